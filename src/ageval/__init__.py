@@ -1,0 +1,1 @@
+"""Test AI agents and agent skills."""

@@ -1,0 +1,1 @@
+"""The case format's names for handlers, builders and checkers."""
