@@ -1,0 +1,3 @@
+from ageval.cli.app import main
+
+main()

@@ -1,0 +1,51 @@
+"""Exit codes, and the one place where errors become messages."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import sys
+
+import typer
+
+from ageval.cli.options import with_bare_report_filled
+from ageval.errors import AttemptError, InputError, RunStopped
+
+PASSED, FAILED, BROKEN, INTERRUPTED = 0, 1, 2, 130
+MOST_PROBLEMS_SHOWN = 50
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def run_to_exit(app: typer.Typer, name: str) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(with_bare_report_filled(sys.argv[1:]), prog_name=name)
+    except InputError as error:
+        for problem in error.problems[:MOST_PROBLEMS_SHOWN]:
+            _complain(problem)
+        if len(error.problems) > MOST_PROBLEMS_SHOWN:
+            print(f"... and {len(error.problems) - MOST_PROBLEMS_SHOWN} more", file=sys.stderr)
+        sys.exit(BROKEN)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(BROKEN)
+    except (RunStopped, AttemptError) as error:
+        _complain(error)
+        sys.exit(BROKEN)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _complain(f"{where}{error.strerror or error}\n  fix: check the path, its permissions and the free disk space")
+        sys.exit(BROKEN)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+
+
+def _complain(error: object) -> None:
+    from ageval.secrets import redact
+
+    text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], redact(str(error)))
+    print(f"error: {text}", file=sys.stderr)

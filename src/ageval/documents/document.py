@@ -1,0 +1,151 @@
+"""A parsed file that can still say on which line a value stood."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from ageval.documents import toml_lines, yaml_values
+from ageval.documents.explain import explain, most_specific
+from ageval.documents.spec import Invalid
+from ageval.documents.text import read_text
+from ageval.errors import InputError, Location, Problem
+
+Keys = tuple[str | int, ...]
+"""The way from the top of a document to one value."""
+ModelT = TypeVar("ModelT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    text: str
+    data: Any
+    code: str | None = None
+    """The error code of the problems that name no other."""
+
+    @classmethod
+    def read(cls, path: Path, *, code: str | None = None) -> Document:
+        """Read a YAML file, or a TOML file if its name says so."""
+        return cls.from_text(read_text(path, code=code), path, code=code)
+
+    @classmethod
+    def from_text(cls, text: str, path: Path, *, code: str | None = None) -> Document:
+        try:
+            data = tomllib.loads(text) if path.suffix == ".toml" else yaml_values.parse(text)
+        except yaml_values.YamlProblem as error:
+            raise InputError.of(error.cause, fix=error.fix, at=Location(path, error.line), code=code) from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            at = Location(path, toml_lines.of_error(error))
+            raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
+        if data is None:
+            raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
+        return cls(path, text, data, code)
+
+    def parse(self, model: type[ModelT], keys: Keys = (), *, context: Any = None) -> ModelT:
+        """The value at `keys` as a `model`. Raises `InputError` with every mistake in it.
+
+        Where the model wants text and YAML saw a number or a boolean, it gets the text as typed: `1.10`, `no`.
+        """
+        data = self.data
+        while True:
+            try:
+                return model.model_validate(_value_at(data, keys), context=context)
+            except ValidationError as error:
+                errors = [(self._existing(keys + each["loc"]), each) for each in error.errors(include_url=False)]
+            retyped = self._with_text_as_typed(data, [at for at, each in errors if each["type"] == "string_type"])
+            if retyped is None:
+                problems = sorted(self._problems(errors), key=lambda problem: (problem.at and problem.at.line) or 0)
+                raise InputError(*dict.fromkeys(problems))
+            data = retyped
+
+    def at(self, *keys: str | int) -> Location:
+        """The line of the value at `keys`, or of the nearest thing above it that is there."""
+        if self.path.suffix == ".toml":
+            return Location(self.path, toml_lines.of_key(self.text, keys))
+        return Location(self.path, self._node(keys)[0])
+
+    def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
+        return Problem(cause, fix, self.at(*keys), code or self.code)
+
+    def _problems(self, errors: list[tuple[Keys, ErrorDetails]]) -> Iterator[Problem]:
+        for keys, alternatives in most_specific(errors):
+            raised = alternatives[0].get("ctx", {}).get("error")
+            if isinstance(raised, Invalid):
+                yield self.problem(keys + raised.at, raised.cause, fix=raised.fix, code=raised.code)
+            else:
+                cause, fix = explain(keys, alternatives)
+                yield self.problem(keys, cause, fix=fix)
+
+    def _existing(self, location: Sequence[str | int]) -> Keys:
+        """Pydantic's location without the parts that are not in the file, such as the names of union members."""
+        value, keys = self.data, []
+        for key in location:
+            in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
+            if in_list or (isinstance(value, dict) and key in value):
+                value = value[key]
+                keys.append(key)
+        return tuple(keys)
+
+    def _with_text_as_typed(self, data: Any, places: list[Keys]) -> Any:
+        places = [keys for keys in places if keys and isinstance(_value_at(data, keys), int | float)]
+        if not places or self.path.suffix == ".toml":
+            return None
+        for keys in places:
+            data = _replaced(data, keys, str(self._node(keys)[1].value))
+        return data
+
+    @functools.cached_property
+    def _root(self) -> Any:
+        # Composed only when a line or a spelling is asked for, which a sound file seldom needs.
+        return next(node for node in yaml.compose_all(self.text, yaml_values.Loader) if "null" not in node.tag)
+
+    def _node(self, keys: Keys) -> tuple[int, Any]:
+        try:
+            marked = node = self._root
+        except yaml.YAMLError:  # The composer, unlike YAML itself, refuses an anchor that is defined twice.
+            return 1, yaml.ScalarNode("", _value_at(self.data, self._existing(keys)))
+        for key in keys:
+            if (child := _child(node, key)) is None:
+                break
+            marked, node = child
+        return marked.start_mark.line + 1, node
+
+
+def _child(node: Any, key: str | int) -> tuple[Any, Any] | None:
+    """The node that gives the child's line, and the child."""
+    if isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
+        return node.value[key], node.value[key]
+    if not isinstance(node, yaml.MappingNode):
+        return None
+    merged: list[Any] = []
+    for name, value in node.value:
+        if name.value == key:
+            return name, value
+        if name.value == "<<":
+            merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+    return next(filter(None, (_child(source, key) for source in merged)), None)
+
+
+def _value_at(data: Any, keys: Keys) -> Any:
+    for key in keys:
+        data = data[key]
+    return data
+
+
+def _replaced(data: Any, keys: Keys, value: Any) -> Any:
+    """A copy along the way to `keys` only, since an alias may share the containers with other places."""
+    if not keys:
+        return value
+    changed = copy.copy(data)
+    changed[keys[0]] = _replaced(data[keys[0]], keys[1:], value)
+    return changed

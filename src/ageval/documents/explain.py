@@ -1,0 +1,86 @@
+"""Pydantic's errors in the words of someone editing a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from pydantic_core import ErrorDetails
+
+from ageval.documents.spec import UnknownKey
+from ageval.errors import suggest
+
+_Keys = tuple[str | int, ...]
+_WANTED = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "model_attributes_type": "a mapping",
+    "none_required": "nothing",
+}
+_LONGEST_VALUE_SHOWN = 60
+
+
+def most_specific(errors: list[tuple[_Keys, ErrorDetails]]) -> Iterator[tuple[_Keys, list[ErrorDetails]]]:
+    """One group for each mistake.
+
+    A union reports once for every member. The members of the wrong type form one group, which is dropped if another
+    member got further. A required key is not reported missing when it is there, misspelt.
+    """
+    mistyped: dict[_Keys, list[ErrorDetails]] = {}
+    reached: set[_Keys] = set()
+    misspelt = {(keys[:-1], _unknown_key_fix(error)) for keys, error in errors if error["type"] == "extra_forbidden"}
+    for keys, error in errors:
+        reached.update(keys[:length] for length in range(len(keys)))
+        if error["type"] in _WANTED:
+            mistyped.setdefault(keys, []).append(error)
+            continue
+        reached.add(keys)
+        if error["type"] != "missing" or (keys, f"did you mean {error['loc'][-1]!r}?") not in misspelt:
+            yield keys, [error]
+    yield from ((keys, group) for keys, group in mistyped.items() if keys not in reached)
+
+
+def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
+    """The cause and the fix."""
+    error = alternatives[0]
+    kind, name, value = error["type"], _name(keys), _shown(error["input"])
+    if kind == "extra_forbidden":
+        return f"unknown key {keys[-1]!r}" + (f" in {_name(keys[:-1])}" if keys[:-1] else ""), _unknown_key_fix(error)
+    if kind == "missing":
+        return f"{name} lacks the required key {error['loc'][-1]!r}", f"add `{error['loc'][-1]}`"
+    if kind in _WANTED:
+        wanted = " or ".join(dict.fromkeys(_WANTED[each["type"]] for each in alternatives))
+        return f"{name} must be {wanted}, but is {value}", f"write {wanted} here"
+    if kind in ("literal_error", "union_tag_invalid"):
+        context = error["ctx"]
+        choices = re.findall(r"'([^']*)'", context.get("expected") or context["expected_tags"])
+        typed = context.get("tag", error["input"])
+        return f"{name} cannot be {_shown(typed)}", suggest(str(typed), choices)
+    rule = re.sub(r"^(Value error, |(Input|String|List|Dictionary|Value) )", "", error["msg"])
+    rule = rule.removesuffix(" after validation, not 0")
+    return f"{name} cannot be {value}", f"it {rule}" if rule.startswith("should") else rule
+
+
+def _unknown_key_fix(error: ErrorDetails) -> str:
+    valid = error["input"].valid if isinstance(error["input"], UnknownKey) else ()
+    return suggest(str(error["loc"][-1]), valid)
+
+
+def _name(keys: _Keys) -> str:
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+    return f"`{path}`" if path else "the file"
+
+
+def _shown(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "empty" if value is None else str(value).lower()
+    if isinstance(value, dict | list):
+        return ("a mapping" if isinstance(value, dict) else "a list") if value else repr(value)
+    text = repr(value)
+    return text if len(text) <= _LONGEST_VALUE_SHOWN else f"{text[:_LONGEST_VALUE_SHOWN]}..."

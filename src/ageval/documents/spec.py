@@ -1,0 +1,71 @@
+"""The base of every model that is read from a file that people write."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+class Invalid(ValueError):
+    """Raised by a validator. `at` leads from the value being validated to the offending one."""
+
+    def __init__(self, cause: str, *, fix: str, code: str | None = None, at: tuple[str | int, ...] = ()) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+        self.code = code
+        self.at = at
+
+
+@dataclass(frozen=True)
+class UnknownKey:
+    """Stands in for the value of an unknown key, and carries the valid keys into pydantic's error."""
+
+    valid: tuple[str, ...]
+
+
+class Spec(BaseModel):
+    """Frozen and strict: an unknown key is an error, `true` is not 1, and `"false"` is not a boolean.
+
+    A key with nothing after it counts as left out, unless its field admits null.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        defer_build=True,
+        allow_inf_nan=False,
+        serialize_by_alias=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mark_unknown_and_empty_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        takes_null = _keys(cls)
+        if data.keys() <= takes_null.keys() and None not in data.values():
+            return data
+        forbids = cls.model_config.get("extra") == "forbid"
+        return {
+            key: UnknownKey(tuple(takes_null)) if forbids and key not in takes_null else value
+            for key, value in data.items()
+            if value is not None or takes_null.get(key, True)
+        }
+
+
+@functools.cache
+def _keys(model: type[Spec]) -> dict[str, bool]:
+    """Each key of the model, and whether null is a value for it."""
+    return {field.alias or name: _admits_null(field.annotation) for name, field in model.model_fields.items()}
+
+
+def _admits_null(annotation: Any) -> bool:
+    if annotation in (Any, object, type(None)) or getattr(annotation, "__name__", "") == "JsonValue":
+        return True
+    is_union = "Union" in type(annotation).__name__
+    return is_union and any(map(_admits_null, annotation.__args__))

@@ -1,0 +1,186 @@
+"""YAML 1.1 to JSON-like values, within limits.
+
+Values are built from the C parser's events, not by `yaml.load`, so that a duplicate key, deep nesting or an alias
+that expands without end is refused at the event that shows it. Keys and dates stay text, as typed.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+MAX_DEPTH = 100
+MAX_VALUES = 250_000
+"""Counted with every alias expanded."""
+MAX_CHARACTERS = 64 << 20
+"""Of all text, likewise expanded."""
+
+Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+_RESOLVER: Any = yaml.resolver.Resolver()
+_CONSTRUCTOR = yaml.constructor.SafeConstructor()
+
+
+class YamlProblem(Exception):
+    def __init__(self, cause: str, fix: str, mark: Any) -> None:
+        self.cause = cause
+        self.fix = fix
+        self.line: int | None = mark.line + 1 if mark else None
+
+
+@dataclass(frozen=True, slots=True)
+class _Anchored:
+    value: Any
+    values: int
+    characters: int
+    depth: int
+
+
+def parse(text: str) -> Any:
+    """The one document in `text`; None if there is none. Raises `YamlProblem`."""
+    try:
+        return _Builder(text).document()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_problem(text, error) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode().count(b"\n", 0, error.position)
+        mark = yaml.Mark("", 0, line, 0, None, 0)
+        raise YamlProblem("the text holds a control character", "remove it", mark) from None
+
+
+class _Builder:
+    def __init__(self, text: str) -> None:
+        self._next = Loader(text).get_event
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = 0
+        self._characters = 0
+        self._deepest = 0
+
+    def document(self) -> Any:
+        found = None
+        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 1)) is not None:
+                if found is not None:
+                    raise YamlProblem("the file holds a second document", "remove the `---` line", event.start_mark)
+                found = value
+        return found
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = type(event)
+        if kind is yaml.AliasEvent:
+            return self._alias(event, depth)
+        if event.anchor is not None:
+            return self._anchored(event, depth)
+        if kind is yaml.ScalarEvent:
+            self._count(event, 1, len(event.value), depth)
+            return _scalar(event)
+        self._count(event, 1, 0, depth)
+        if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
+            raise _unknown_tag(event)
+        if kind is yaml.MappingStartEvent:
+            return self._mapping(depth + 1)
+        items = []
+        while type(item := self._next()) is not yaml.SequenceEndEvent:
+            items.append(self._value(item, depth + 1))
+        return items
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        mapping: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        keys: dict[str, Any] = {}
+        while type(key := self._next()) is not yaml.MappingEndEvent:
+            if type(key) is not yaml.ScalarEvent:
+                raise YamlProblem("a key must be text", "put quotes around text that holds { or [", key.start_mark)
+            value = self._value(self._next(), depth)
+            if key.value == "<<" and key.implicit[0]:
+                merged = _merged(value, key) | merged
+                continue
+            if keys.setdefault(key.value, key) is not key:
+                cause = f"duplicate key {key.value!r}, first given on line {keys[key.value].start_mark.line + 1}"
+                raise YamlProblem(cause, "keep one of the two", key.start_mark)
+            mapping[key.value] = value
+        return merged | mapping if merged else mapping
+
+    def _anchored(self, event: Any, depth: int) -> Any:
+        name, event.anchor = event.anchor, None
+        self._anchors.pop(name, None)
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = depth
+        value = self._value(event, depth)
+        self._anchors[name] = _Anchored(
+            value, self._values - values, self._characters - characters, self._deepest - depth
+        )
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        anchored = self._anchors.get(event.anchor)
+        if anchored is None:
+            cause = f"alias *{event.anchor} has no finished anchor before it"
+            raise YamlProblem(cause, f"define &{event.anchor} first, and do not use it inside itself", event.start_mark)
+        self._count(event, anchored.values, anchored.characters, depth + anchored.depth)
+        return anchored.value
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            cause = f"with its aliases expanded, the file passes {MAX_VALUES:,} values or {MAX_CHARACTERS >> 20} MiB"
+            raise YamlProblem(cause, "move the bulk into a data file", event.start_mark)
+        if depth > self._deepest:
+            self._deepest = depth
+            if depth > MAX_DEPTH:
+                raise YamlProblem(f"values nest more than {MAX_DEPTH} deep", "flatten them", event.start_mark)
+
+
+def _merged(value: Any, key: Any) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for source in value if isinstance(value, list) else [value]:
+        if not isinstance(source, dict):
+            raise YamlProblem("`<<` merges only mappings", "give it the alias of a mapping", key.start_mark)
+        merged = source | merged
+    return merged
+
+
+def _scalar(event: Any) -> Any:
+    if event.tag in (None, "!"):
+        return _plain(event.value) if event.implicit[0] else event.value
+    if event.tag in (f"{_TAG}str", f"{_TAG}timestamp"):
+        return event.value
+    try:
+        return _construct(event.tag, event.value)
+    except (KeyError, ValueError, IndexError):
+        raise _unknown_tag(event) from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _plain(text: str) -> Any:
+    try:
+        return _construct(_RESOLVER.resolve(yaml.ScalarNode, text, (True, False)), text)
+    except (KeyError, ValueError):
+        return text
+
+
+def _construct(tag: str, text: str) -> Any:
+    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float"):
+        raise KeyError(tag)
+    return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
+
+
+def _unknown_tag(event: Any) -> YamlProblem:
+    cause = f"the tag {event.tag.replace(_TAG, '!!')} cannot be used here"
+    return YamlProblem(cause, "remove it, or put quotes around text that starts with !", event.start_mark)
+
+
+def _syntax_problem(text: str, error: yaml.MarkedYAMLError) -> YamlProblem:
+    mark = error.problem_mark
+    lines = text.split("\n")
+    line = lines[mark.line] if mark and mark.line < len(lines) else ""
+    if "\t" in line[: len(line) - len(line.lstrip())]:
+        return YamlProblem("the line is indented with a tab", "indent with spaces", mark)
+    began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+    fix = "check the indentation and brackets, and put quotes around text that holds `: ` or starts with a symbol"
+    return YamlProblem(f"this is not valid YAML: {error.problem}{began}", fix, mark)

@@ -1,0 +1,1 @@
+"""Where commands execute: `docker`, `bubblewrap` or `local`, behind one small protocol."""

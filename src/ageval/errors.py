@@ -1,0 +1,129 @@
+"""The four ways in which work ends early.
+
+| Exception      | Whose fault        | Result                                     |
+|----------------|--------------------|--------------------------------------------|
+| `InputError`   | The user's input   | Refused before any attempt starts          |
+| `AgentFailure` | The agent's        | That attempt is FAIL                       |
+| `AttemptError` | Anything around it | That attempt is ERROR; the others go on    |
+| `RunStopped`   | Shared by them all | The run stops, and can be resumed later on |
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+MOST_CHOICES_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Location:
+    path: Path
+    line: int | None = None
+
+    def __str__(self) -> str:
+        path = self.path
+        if path.is_absolute() and path != Path.cwd() and path.is_relative_to(Path.cwd()):
+            path = path.relative_to(Path.cwd())
+        return str(path) if self.line is None else f"{path}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake in the input: where it is, why it is one, and what to do about it."""
+
+    cause: str
+    fix: str
+    at: Location | None = None
+    code: str | None = None
+
+    def __str__(self) -> str:
+        where = f"{self.at}: " if self.at else ""
+        code = f"{self.code}: " if self.code else ""
+        return f"{where}{code}{self.cause}\n  fix: {self.fix}"
+
+
+class InputError(Exception):
+    """The input cannot be used. `problems` holds every mistake that was found."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    @classmethod
+    def of(cls, cause: str, *, fix: str, at: Location | None = None, code: str | None = None) -> InputError:
+        return cls(Problem(cause, fix, at, code))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class Problems:
+    """Gathers mistakes, so that the user sees them all at once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Problem, None] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def add(self, *problems: Problem) -> None:
+        self._found.update(dict.fromkeys(problems))
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.add(*error.problems)
+
+    def raise_if_any(self) -> None:
+        if self._found:
+            raise InputError(*self._found)
+
+
+class AgentFailure(Exception):
+    """The agent did something that ends its work, such as using up a limit."""
+
+    def __init__(self, reason: str, *, limit: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.limit = limit
+
+
+class AttemptError(Exception):
+    """Something broke around the agent. `title` is a stable name for scripts; `message` is for people."""
+
+    def __init__(self, title: str, message: str) -> None:
+        super().__init__(title, message)
+        self.title = title
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.title}: {self.message}"
+
+
+class RunStopped(Exception):
+    """Going on would only fail every remaining attempt: a bad key, a spent budget, a lost engine, a full disk."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n  fix: {self.fix}"
+
+
+def suggest(typed: str, choices: Iterable[str]) -> str:
+    """A fix for a name that is not among `choices`: the nearest one, or else the list."""
+    names = list(choices)
+    if nearest := difflib.get_close_matches(typed, names, n=1):
+        return f"did you mean {nearest[0]!r}?"
+    if not names:
+        return "remove it"
+    more = f" and {len(names) - MOST_CHOICES_LISTED} more" if len(names) > MOST_CHOICES_LISTED else ""
+    return f"use one of: {', '.join(names[:MOST_CHOICES_LISTED])}{more}"

@@ -1,0 +1,150 @@
+"""One view of a folder for everything that hashes or copies it, so that whatever is copied is hashed."""
+
+from __future__ import annotations
+
+import fnmatch
+import hashlib
+import os
+import re
+import shutil
+import stat
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+JUNK_PATTERNS = (
+    *(".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
+    *("*~", ".*.swp", ".*.swo", ".#*", "#*#"),
+    *("__pycache__", "*.pyc", ".pytest_cache", ".mypy_cache", ".ruff_cache"),
+)
+_JUNK = re.compile("|".join(map(fnmatch.translate, JUNK_PATTERNS)))
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A file, folder or link. `name` is its `/`-separated path in the tree that it is hashed or copied into."""
+
+    name: str
+    kind: Literal["file", "folder", "link"]
+    source: Path | bytes = b""
+    """Where a file's content is, or the content itself."""
+    executable: bool = False
+    target: str = ""
+    """Where a link points."""
+
+    def sha256(self) -> str:
+        if isinstance(self.source, bytes):
+            return hashlib.sha256(self.source).hexdigest()
+        return sha256_of(self.source)
+
+
+def is_junk(name: str) -> bool:
+    return _JUNK.match(name) is not None
+
+
+def walk(
+    folder: Path, prefix: str = "", *, skip: Callable[[str], bool] | None = None, keep_junk: bool = False
+) -> Iterator[Entry]:
+    """Everything below `folder`, depth first and sorted, following no link. A missing folder is empty.
+
+    Names start with `prefix`. `skip` gets each such name, and leaves a folder out whole.
+    """
+    try:
+        with os.scandir(folder) as scan:
+            children = sorted(scan, key=lambda child: child.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for child in children:
+        name = f"{prefix}/{child.name}" if prefix else child.name
+        if (not keep_junk and is_junk(child.name)) or (skip and skip(name)):
+            continue
+        path = folder / child.name
+        if child.is_symlink():
+            yield Entry(name, "link", path, target=os.readlink(path))  # noqa: PTH115 - Path would normalise it
+        elif child.is_dir():
+            yield Entry(name, "folder", path)
+            yield from walk(path, name, skip=skip, keep_junk=keep_junk)
+        elif child.is_file():
+            yield Entry(name, "file", path, executable=bool(child.stat().st_mode & stat.S_IXUSR))
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def fingerprint(entry: Entry) -> str:
+    """All that counts about an entry beside its name."""
+    if entry.kind == "file":
+        return f"{'executable' if entry.executable else 'file'}:{entry.sha256()}"
+    return f"link:{entry.target}" if entry.kind == "link" else "folder"
+
+
+def tree_digest(entries: Iterable[Entry]) -> str:
+    """Moves with any name, content, executable bit or link target; not with times, owners or location."""
+    digest = hashlib.sha256()
+    for entry in entries:
+        digest.update(os.fsencode(f"{entry.name}\0{fingerprint(entry)}\0"))
+    return f"sha256:{digest.hexdigest()}"
+
+
+def copy_entries(entries: Iterable[Entry], into: Path) -> None:
+    """Write trusted entries below `into`, replacing files and links that are in the way."""
+    for entry in entries:
+        path = into / entry.name
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        if entry.kind == "folder":
+            path.mkdir(parents=True, exist_ok=True)
+            continue
+        remove_tree(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry.kind == "link":
+            path.symlink_to(entry.target)
+            continue
+        if isinstance(entry.source, bytes):
+            path.write_bytes(entry.source)
+        else:
+            shutil.copyfile(entry.source, path)
+        path.chmod(0o755 if entry.executable else 0o644)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old content or the new, never a part, whenever the process dies."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove a folder if it is there, even when parts of it were made read-only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.is_dir() and not folder.is_symlink():
+        folder.chmod(0o700)
+        for parent, names, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in names):
+                if not child.is_symlink():
+                    child.chmod(0o700)
+        shutil.rmtree(folder)
+
+
+def cache_folder() -> Path:
+    """Where downloads are kept. Anything in it can be fetched again."""
+    import platformdirs
+
+    return Path(os.environ.get("AGEVAL_CACHE_DIR") or platformdirs.user_cache_dir("ageval"))
+
+
+def state_folder() -> Path:
+    """Where the user's decisions, such as consent to a prepare script, are kept."""
+    import platformdirs
+
+    return Path(os.environ.get("AGEVAL_STATE_DIR") or platformdirs.user_state_dir("ageval"))

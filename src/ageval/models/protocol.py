@@ -1,0 +1,59 @@
+"""The one model protocol."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from ageval.errors import Location
+from ageval.transcript import Message, ToolSchema
+
+
+@dataclass(frozen=True)
+class Price:
+    """In US dollars for a million tokens."""
+
+    input: float
+    output: float
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    name: str
+    """A LiteLLM model id, such as `openai/gpt-5`."""
+    base_url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    """The key itself. Without one, the provider's usual variable is read."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Further arguments of the completion call: `temperature`, `max_tokens`, `reasoning_effort`, `extra_body`."""
+    timeout_seconds: float = 180
+    max_retries: int = 4
+    retry_seconds: float | None = None
+    """Ends the retries sooner, once this much time has gone into them."""
+    cache_prompts: bool = False
+    """Add the marks that some providers need before they cache a prompt."""
+    price: Price | None = None
+    """For a model whose price LiteLLM does not know."""
+    declared_at: Location | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: ModelSettings
+    conversation: str
+    """The conversation's name, by which a recording finds its replies."""
+    messages: Sequence[Message]
+    """Valid only until `complete` returns: callers pass their own list, not a copy."""
+    tools: Sequence[ToolSchema] = ()
+    response_schema: Mapping[str, Any] | None = None
+    """A JSON Schema for the reply, used where the provider can enforce one."""
+
+
+class Model(Protocol):
+    async def complete(self, request: Request) -> Message:
+        """An assistant message whose `generation` is set.
+
+        A cut-off reply or malformed arguments are results, not exceptions. Raises `AgentFailure` when a script or a
+        limit runs out, `AttemptError` when the provider keeps failing, and `RunStopped` for a bad key or no budget.
+        """

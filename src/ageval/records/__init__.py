@@ -1,0 +1,1 @@
+"""The run record, `ageval.run/1`. Statistics, reports and comparisons read nothing else."""

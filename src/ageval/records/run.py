@@ -1,0 +1,100 @@
+"""`run.json`: what was planned, and with which set-up. Totals are never stored; they are computed from attempts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple
+
+from pydantic import Field
+
+from ageval.transcript import Record
+from ageval.version import __version__
+
+FORMAT = "ageval.run/1"
+RunStatus = Literal["running", "finished", "interrupted", "stopped"]
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Slot(NamedTuple):
+    """The place of one planned attempt."""
+
+    task_id: str
+    number: int
+    """From 1."""
+
+
+class Setup(Record):
+    """All that can change a task's score beside its own files."""
+
+    agent: str = "yama"
+    model: str | None = None
+    scripted: bool = False
+    """The replies come from a response script or a recording, not from a live model."""
+    sampling: dict[str, Any] = {}
+    judge: str | None = None
+    other_roles: dict[str, str] = {}
+    """The model of each further role, such as a simulated user."""
+    environment: str | None = None
+    network: str | None = None
+    limits: dict[str, float] = {}
+    resources: dict[str, float] = {}
+    overrides: dict[str, Any] = {}
+    without_skills: tuple[str, ...] = ()
+
+
+class PlannedTask(Record):
+    """A task, or a plugin's case, as it was when the run began."""
+
+    id: str
+    digest: str
+    attempts: int
+    setup: Setup
+    description: str = ""
+    min_pass_rate: float | None = None
+    """The share of attempts that must pass, when a case sets a bar of its own."""
+
+
+class Source(Record):
+    kind: Literal["dataset", "harbor", "plugin"]
+    name: str
+    path: str
+    """The folder that was run."""
+    version: str | None = None
+    package_digest: str | None = None
+    """Absent when only some tasks were read."""
+    lock: Literal["current", "stale", "absent"] = "absent"
+
+
+class Origin(Record):
+    kind: Literal["regrade", "replay"]
+    run_id: str
+
+
+class RunHeader(Record):
+    format: Literal["ageval.run/1"] = "ageval.run/1"
+    id: str
+    source: Source
+    tasks: tuple[PlannedTask, ...]
+    options: dict[str, Any] = {}
+    """The command's options, which are enough to plan the same run again. Never holds a key."""
+    min_pass_rate: float | None = None
+    origin: Origin | None = None
+    status: RunStatus = "running"
+    stop_reason: str | None = None
+    warnings: tuple[str, ...] = ()
+    started_at: datetime = Field(default_factory=now)
+    ended_at: datetime | None = None
+    ageval_version: str = __version__
+
+    @property
+    def planned(self) -> int:
+        return sum(task.attempts for task in self.tasks)
+
+    def slots(self) -> Iterator[Slot]:
+        """Round by round, so that a run that is cut short has sampled its tasks evenly."""
+        for number in range(1, max((task.attempts for task in self.tasks), default=0) + 1):
+            yield from (Slot(task.id, number) for task in self.tasks if number <= task.attempts)

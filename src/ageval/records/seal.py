@@ -1,0 +1,61 @@
+"""JSON files that carry their own hash, so that damage and edits show when they are read.
+
+The hash is not a signature: whoever owns the files can also recompute it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import orjson
+from pydantic import BaseModel
+
+from ageval.errors import InputError, Location
+from ageval.secrets import redact_json
+
+
+def digest_of(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def to_json(record: BaseModel) -> bytes:
+    """Strict JSON in UTF-8, with secrets masked."""
+    try:
+        content = record.model_dump_json(exclude_none=False, exclude_defaults=False).encode()
+    except ValueError:
+        # A model's reply or a file's name can hold half of a surrogate pair, which UTF-8 cannot.
+        content = json.dumps(record.model_dump(), ensure_ascii=False, default=str).encode(errors="replace")
+    return redact_json(content)
+
+
+def sealed(record: BaseModel) -> bytes:
+    fields = orjson.loads(to_json(record))
+    return orjson.dumps(fields | {"seal": _seal(fields)}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    try:
+        fields = orjson.loads(path.read_bytes())
+    except (OSError, orjson.JSONDecodeError) as error:
+        raise damaged(path, f"cannot be read ({error})") from None
+    if not isinstance(fields, dict):
+        raise damaged(path, "is not a JSON object")
+    return fields
+
+
+def unsealed(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+    if fields.pop("seal", None) != _seal(fields):
+        raise damaged(path)
+    return fields
+
+
+def damaged(path: Path, what: str = "does not match its hash, so it was edited or damaged") -> InputError:
+    fix = "restore it from a copy, or delete the attempt's folder and resume the run"
+    return InputError.of(f"this part of the record {what}", fix=fix, at=Location(path), code="record_damaged")
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    return digest_of(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS))

@@ -1,0 +1,226 @@
+"""A run's folder.
+
+    run.json
+    attempts/<task>/<number>[.<retry>]/result.json, details.json, outputs/, attachments/<sha256>
+
+An attempt's folder is written under another name and then renamed, so it is there whole or not at all.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ageval.errors import InputError, Location, RunStopped
+from ageval.files import remove_tree, sha256_of, tree_digest, walk
+from ageval.records import seal
+from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
+from ageval.records.run import FORMAT, RunHeader, Slot
+
+_ATTEMPT_FOLDER = re.compile(r"(\d+)(?:\.(\d+))?")
+_PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,79}")
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:8]
+
+
+def outputs_digest(folder: Path) -> str:
+    """Leaves out folders, because git and zip do not keep empty ones."""
+    return tree_digest(entry for entry in walk(folder) if entry.kind != "folder")
+
+
+class RunStore:
+    def __init__(self, folder: Path, header: RunHeader) -> None:
+        self.folder = folder
+        self.header = header
+
+    @classmethod
+    def create(cls, runs_folder: Path, header: RunHeader) -> RunStore:
+        store = cls(runs_folder.absolute() / header.id, header)
+        with _writing(store.folder):
+            (store.folder / "attempts").mkdir(parents=True)
+        store.update()
+        return store
+
+    @classmethod
+    def open(cls, folder: Path) -> RunStore:
+        path = folder / "run.json"
+        fields = seal.read_fields(path)
+        if fields.get("format") != FORMAT:
+            cause = f"the record's format is {fields.get('format')!r}, and this version reads {FORMAT!r}"
+            raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format")
+        store = cls(folder.absolute(), RunHeader.model_validate(seal.unsealed(fields, path)))
+        if store.header.status == "running" and not store.is_live():
+            store.header = store.header.model_copy(update={"status": "interrupted"})
+        return store
+
+    def update(self, **changes: object) -> None:
+        self.header = self.header.model_copy(update=changes)
+        partial = self.folder / ".run.json.partial"
+        with _writing(self.folder):
+            _write_durably(partial, seal.sealed(self.header))
+            partial.replace(self.folder / "run.json")
+
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Be the run's one writer. The kernel releases the lock when its holder dies, however it dies."""
+        with _locked(self.folder, fcntl.LOCK_EX, tries=10) as acquired:
+            if not acquired:
+                cause = f"run {self.header.id} is still going on in another process"
+                raise InputError.of(cause, fix="wait for it, or stop it first", at=Location(self.folder))
+            remove_tree(self.folder / ".partial")
+            try:
+                yield
+            finally:
+                remove_tree(self.folder / ".partial")
+
+    def is_live(self) -> bool:
+        with _locked(self.folder, fcntl.LOCK_SH, tries=1) as acquired:
+            return not acquired
+
+    def save(self, attempt: Attempt) -> AttemptResult:
+        """Store a finished attempt beside any earlier try at its slot, and return the result as stored."""
+        slot = attempt.result.slot
+        retry = 0
+        while self.attempt_folder(slot, retry).exists():
+            retry += 1
+        partial = self.folder / ".partial" / attempt.result.id
+        details = seal.to_json(attempt.details)
+        with _writing(self.folder):
+            partial.mkdir(parents=True)
+            changes: dict[str, object] = {"retry": retry, "details_digest": seal.digest_of(details)}
+            if attempt.outputs:
+                shutil.move(attempt.outputs, partial / "outputs")
+                changes["outputs_digest"] = attempt.result.outputs_digest or outputs_digest(partial / "outputs")
+            _keep_attachments(attempt.details, partial / "attachments")
+            content = seal.sealed(attempt.result.model_copy(update=changes))
+            _write_durably(partial / "details.json", details)
+            _write_durably(partial / "result.json", content)
+            final = self.attempt_folder(slot, retry)
+            final.parent.mkdir(parents=True, exist_ok=True)
+            partial.rename(final)
+        return AttemptResult.model_validate_json(content)
+
+    def results(self, *, skip: Container[tuple[Slot, int]] = (), superseded: bool = False) -> Iterator[AttemptResult]:
+        """The latest try at each finished slot, in the plan's order, each checked against its hash.
+
+        `superseded` adds the earlier tries, which were paid for too. `skip` holds slots and retries already read.
+        """
+        for task in self.header.tasks:
+            for slot, retry in self._tries(task.id, superseded=superseded):
+                if slot.number <= task.attempts and (slot, retry) not in skip:
+                    yield self._read_result(slot, retry)
+
+    def result(self, slot: Slot) -> AttemptResult | None:
+        retry = 0
+        while self.attempt_folder(slot, retry).exists():
+            retry += 1
+        return self._read_result(slot, retry - 1) if retry else None
+
+    def details(self, result: AttemptResult) -> AttemptDetails:
+        path = self.folder_of(result) / "details.json"
+        content = path.read_bytes() if path.is_file() else b""
+        if seal.digest_of(content) != result.details_digest:
+            raise seal.damaged(path)
+        return AttemptDetails.model_validate_json(content)
+
+    def load(self, result: AttemptResult) -> Attempt:
+        """The whole attempt, with every part checked against its hash."""
+        outputs = self.folder_of(result) / "outputs" if result.outputs_digest else None
+        if outputs and outputs_digest(outputs) != result.outputs_digest:
+            raise seal.damaged(outputs)
+        return Attempt(result, self.details(result), outputs)
+
+    def attachment(self, result: AttemptResult, sha256: str) -> Path | None:
+        """The stored copy of an image or file that was attached to a message."""
+        path = self.folder_of(result) / "attachments" / sha256
+        return path if re.fullmatch(r"[0-9a-f]{64}", sha256) and path.is_file() and sha256_of(path) == sha256 else None
+
+    def folder_of(self, result: AttemptResult) -> Path:
+        return self.attempt_folder(result.slot, result.retry)
+
+    def attempt_folder(self, slot: Slot, retry: int = 0) -> Path:
+        name = f"{slot.number}.{retry}" if retry else str(slot.number)
+        return self.folder.joinpath("attempts", _folder_name(slot.task_id), name)
+
+    def _tries(self, task_id: str, *, superseded: bool) -> list[tuple[Slot, int]]:
+        try:
+            names = os.listdir(self.folder / "attempts" / _folder_name(task_id))  # noqa: PTH208 - no Path for each
+        except FileNotFoundError:
+            return []
+        matches = filter(None, map(_ATTEMPT_FOLDER.fullmatch, names))
+        tries = sorted((Slot(task_id, int(match[1])), int(match[2] or 0)) for match in matches)
+        return tries if superseded else list(dict(tries).items())
+
+    def _read_result(self, slot: Slot, retry: int) -> AttemptResult:
+        path = self.attempt_folder(slot, retry) / "result.json"
+        result = AttemptResult.model_validate(seal.unsealed(seal.read_fields(path), path))
+        if (result.slot, result.retry) != (slot, retry):
+            raise seal.damaged(path, "belongs to another attempt")
+        return result
+
+
+def _folder_name(task_id: str) -> str:
+    """Readable, and distinct for distinct ids even where the file system ignores case."""
+    if _PLAIN_NAME.fullmatch(task_id):
+        return task_id
+    readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", task_id).strip(".-")[-60:]
+    return f"{readable}+{hashlib.sha256(os.fsencode(task_id)).hexdigest()[:10]}"
+
+
+def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
+    messages = (
+        message for each in details.transcript.conversations for message in each.messages if not message.outcome
+    )
+    for part in (part for message in messages if isinstance(message.content, list) for part in message.content):
+        # A part that names a file must also know its hash, or an agent's message could pull in a host file.
+        if "fixture" in part and (path := Path(part["fixture"])).is_file() and sha256_of(path) == part.get("sha256"):
+            folder.mkdir(exist_ok=True)
+            shutil.copyfile(path, folder / part["sha256"])
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        fix = "free some disk space" if full else "make that folder writable, or set AGEVAL_RUNS_DIR to another"
+        raise RunStopped(f"cannot write the record in {folder}: {error.strerror or error}", fix) from error
+
+
+@contextmanager
+def _locked(folder: Path, mode: int, *, tries: int) -> Iterator[bool]:
+    """Locks the folder itself, which leaves no file behind and works on a read-only record."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        acquired = False
+        for remaining in reversed(range(tries)):
+            try:
+                fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                # A reader holds the lock for an instant while it asks whether the run is live.
+                time.sleep(0.02 if remaining else 0)
+            else:
+                acquired = True
+                break
+        yield acquired
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Many attempts as one run: scheduling, resuming, regrading and replaying."""

@@ -1,0 +1,174 @@
+"""The one transcript: what every agent writes, and every check, record and report reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Role = Literal["system", "user", "assistant", "tool"]
+Content = str | list[dict[str, Any]]
+"""Text, or a list of parts: `text`, the case format's `input_image` and `input_file`, or OpenAI's own parts."""
+
+
+class Record(BaseModel):
+    """Base of everything that is stored. Fields are only ever added, with defaults, within a format version."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Usage(Record):
+    calls: int = 0
+    input_tokens: int = 0
+    """Includes the tokens read from and written to the provider's cache."""
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost_usd: float | None = 0.0
+    """None when a call's price or token count is unknown."""
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @classmethod
+    def total(cls, parts: Iterable[Usage]) -> Usage:
+        usages = list(parts)
+        costs = [usage.cost_usd for usage in usages if usage.cost_usd is not None]
+        counts = {name: sum(getattr(usage, name) for usage in usages) for name in _USAGE_COUNTS}
+        return cls(**counts, cost_usd=sum(costs) if len(costs) == len(usages) else None)
+
+
+_USAGE_COUNTS = tuple(name for name in Usage.model_fields if name != "cost_usd")
+
+
+class ToolCall(Record):
+    id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    malformed: str | None = None
+    """The text that the model sent when it was not a JSON object; `arguments` is then empty."""
+
+
+class ToolOutcome(Record):
+    """What came of a call, beside the text that the model was shown."""
+
+    is_error: bool = False
+    exit_code: int | None = None
+    denied: bool = False
+    result: Any = None
+    """The tool's own value, unless that is just the message's text. See `Message.result`."""
+    result_is_text: bool = False
+    seconds: float = 0.0
+
+    @property
+    def succeeded(self) -> bool:
+        return not self.is_error and not self.denied and not self.exit_code
+
+
+class Generation(Record):
+    """Marks an assistant message as a model's reply, rather than history or an injection."""
+
+    model: str
+    usage: Usage = Usage(calls=1)
+    finish_reason: str = "stop"
+    started_at: float = 0.0
+    """Seconds since the epoch; puts the replies of several conversations in order."""
+    seconds: float = 0.0
+    retries: tuple[str, ...] = ()
+    """Why each earlier try at this reply failed."""
+
+
+class Message(Record):
+    role: Role
+    content: Content = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
+    outcome: ToolOutcome | None = None
+    """Set on the result of a call that was really handled."""
+    generation: Generation | None = None
+    extra: dict[str, Any] | None = None
+    """Further fields that go back to the provider untouched, such as thinking blocks."""
+    step: str | None = None
+    """The step that added it; None for the opening messages."""
+    given: bool = False
+    """The author wrote it, as history or an injection. Its calls were not made by the agent."""
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "\n".join(part["text"] for part in self.content if part.get("type") == "text")
+
+    @property
+    def result(self) -> Any:
+        """The value that a tool returned."""
+        return self.content if self.outcome is None or self.outcome.result_is_text else self.outcome.result
+
+    def to_dict(self) -> dict[str, Any]:
+        """The chat-style form that users' code sees. Arguments are a mapping, not JSON text."""
+        message: dict[str, Any] = {"role": self.role}
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        message["content"] = self.content
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message | self.extra if self.extra else message
+
+
+class ToolSchema(Record):
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+class Conversation(BaseModel):
+    """Messages are only ever appended, so a record holds each of them once."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    name: str
+    """Unique within an attempt, and the same each time the attempt is played."""
+    kind: Literal["agent", "judge", "gateway"] = "agent"
+    """`gateway` holds the model calls of an outside agent, whose actions are in an `agent` conversation."""
+    tools: list[ToolSchema] = Field(default_factory=list)
+    messages: list[Message] = Field(default_factory=list)
+    dropped_steps: list[str] = Field(default_factory=list)
+    """Steps that the model no longer sees, because they ran out of rounds."""
+
+    def context(self) -> list[Message]:
+        """What the model is sent next."""
+        if not self.dropped_steps:
+            return self.messages
+        return [message for message in self.messages if message.step not in self.dropped_steps]
+
+    def generations(self) -> Iterator[Generation]:
+        return (message.generation for message in self.messages if message.generation)
+
+
+class Transcript(BaseModel):
+    """Every conversation of one attempt, in the order in which they began."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    conversations: list[Conversation] = Field(default_factory=list)
+
+    def begin(self, name: str, kind: Literal["agent", "judge", "gateway"] = "agent") -> Conversation:
+        """Start a conversation. A name that is taken gets a number: `solver`, `solver#2`."""
+        earlier = sum(other.name.partition("#")[0] == name for other in self.conversations)
+        conversation = Conversation(name=f"{name}#{earlier + 1}" if earlier else name, kind=kind)
+        self.conversations.append(conversation)
+        return conversation
+
+    @property
+    def messages(self) -> list[Message]:
+        """What the agents said and did."""
+        return [message for each in self.conversations if each.kind == "agent" for message in each.messages]
+
+    def usage(self) -> Usage:
+        return Usage.total(generation.usage for each in self.conversations for generation in each.generations())
