@@ -1,0 +1,164 @@
+"""The live display in a terminal. It is drawn only while something goes on, so that prompts are left alone."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Self
+
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.text import Text
+
+from ageval.progress import Advance, Reporter
+from ageval.records.attempt import AttemptResult
+from ageval.records.run import RunHeader, Slot
+from ageval.report.live import Tally, opening_line
+from ageval.report.screen import STATUS_STYLES, shorten_name
+from ageval.report.words import duration, one_line, printable
+from ageval.runs.scheduler import Observer
+
+MOST_ROWS = 5
+BAR_WIDTH = 30
+SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+
+
+@dataclass(eq=False)
+class _Activity:
+    label: str
+    total_bytes: int | None
+    bytes_done: int = 0
+    began: float = field(default_factory=time.monotonic)
+
+    def advance(self, size: int) -> None:
+        self.bytes_done += size
+
+    def progress(self) -> str:
+        if self.total_bytes:
+            return f"{decimal(self.bytes_done)} of {decimal(self.total_bytes)}"
+        return decimal(self.bytes_done) if self.bytes_done else _since(self.began)
+
+
+class Panel(Observer, Reporter):
+    """Events only change counters; rich's thread draws them a few times a second, however fast they come."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._tally: Tally | None = None
+        self._running: dict[Slot, float] = {}
+        self._latest: deque[AttemptResult] = deque(maxlen=MOST_ROWS)
+        self._activities: list[_Activity] = []
+        self._switching = threading.Lock()
+        self._closed = False
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._draw,
+            transient=True,
+            refresh_per_second=8,
+            redirect_stdout=False,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self._show_if_busy()
+
+    def notice(self, text: str) -> None:
+        self._console.print(Text(printable(text), "dim"), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self._console.print(Text.assemble(("warning: ", "yellow"), printable(text)), soft_wrap=True)
+
+    def output(self, line: str) -> None:
+        self.notice(f"  {line.rstrip()}")
+
+    @contextmanager
+    def activity(self, label: str, total_bytes: int | None = None) -> Iterator[Advance]:
+        activity = _Activity(one_line(label), total_bytes)
+        self._activities.append(activity)
+        self._show_if_busy()
+        try:
+            yield activity.advance
+        finally:
+            self._activities.remove(activity)
+            self._show_if_busy()
+
+    def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
+        self._tally = Tally.of(header, finished)
+        self._running.clear()
+        self._latest.clear()
+        self.notice(opening_line(header, self._tally))
+        self._show_if_busy()
+
+    def attempt_began(self, slot: Slot) -> None:
+        self._running[slot] = time.monotonic()
+
+    def attempt_ended(self, result: AttemptResult) -> None:
+        self._running.pop(result.slot, None)
+        self._latest.append(result)
+        if self._tally:
+            self._tally.add(result)
+
+    def _show_if_busy(self) -> None:
+        with self._switching:
+            if (self._tally or self._activities) and not self._closed:
+                self._live.start()
+            else:
+                self._live.stop()
+
+    def _draw(self) -> Group:
+        # Other threads go on changing these while they are drawn, hence the copies.
+        running, spinner = self._running.copy(), SPINNER[int(time.monotonic() * 8) % len(SPINNER)]
+        lines = [
+            _line((f"{result.status:<6}", STATUS_STYLES[result.status]), _name(result.slot), _outcome(result))
+            for result in self._latest.copy()
+        ]
+        lines += [
+            _line((f"{spinner:<6}", "cyan"), _name(slot), (f"  {_since(began)}", "dim"))
+            for slot, began in list(running.items())[:MOST_ROWS]
+        ]
+        lines += [
+            _line((f"{spinner:<6}", "cyan"), activity.label, (f"  {activity.progress()}", "dim"))
+            for activity in self._activities[:MOST_ROWS]
+        ]
+        if self._tally:
+            lines += [_line(), *_totals(self._tally, len(running))]
+        return Group(*lines)
+
+
+def _totals(tally: Tally, running: int) -> list[Text]:
+    bar, counted = Text(), 0
+    for name, style in STATUS_STYLES.items():
+        counted += tally.statuses[name]
+        bar.append("━" * (BAR_WIDTH * counted // max(tally.planned, counted, 1) - len(bar)), style)
+    bar.append("─" * (BAR_WIDTH - len(bar)), "dim")
+    left = tally.time_left()
+    figures = Text(", ").join(Text(*figure) for figure in tally.figures())
+    return [
+        _line(bar, f"  {tally.done:,} of {tally.planned:,} done", (f", {left}" if left else "", "dim")),
+        _line(figures, f", {running} running"),
+    ]
+
+
+def _line(*parts: str | Text | tuple[str, str]) -> Text:
+    return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
+
+
+def _name(slot: Slot) -> str:
+    return f"{shorten_name(slot.task_id, 40)} #{slot.number}"
+
+
+def _outcome(result: AttemptResult) -> tuple[str, str]:
+    return f"  {duration(result.seconds)}  {one_line(result.reason[:200])}", "dim"
+
+
+def _since(began: float) -> str:
+    seconds = time.monotonic() - began
+    return f"{seconds:.0f} s" if seconds < 60 else duration(seconds)

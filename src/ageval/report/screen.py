@@ -1,0 +1,111 @@
+"""Lines of text for a terminal or a log. Every run ends here, so it does without rich's slow import."""
+
+from __future__ import annotations
+
+import os
+import sys
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple, TextIO
+
+from ageval.report.words import one_line, printable
+
+LOG_WIDTH = 80
+WIDEST = 120
+_CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "magenta": "35", "cyan": "36"}
+STATUS_STYLES = {"PASS": "bold green", "FAIL": "bold red", "ERROR": "bold yellow"}
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str = ""
+
+
+Span = str | Styled
+
+
+def status(word: str, width: int = 0) -> Styled:
+    return Styled(word.ljust(width), STATUS_STYLES.get(word, "dim"))
+
+
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def cells(text: str) -> int:
+    """How many columns the text takes."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def shorten(text: str, width: int) -> str:
+    """One line of at most `width` columns."""
+    text = one_line(text)
+    if cells(text) <= width:
+        return text
+    kept = text[: max(width - 3, 0)]
+    while kept and cells(kept) > width - 3:
+        kept = kept[:-1]
+    return f"{kept}..."
+
+
+def shorten_name(name: str, width: int) -> str:
+    """Keeps the end, where the ids of tasks and the paths of cases differ."""
+    return shorten(one_line(name)[::-1], width)[::-1]
+
+
+class Screen:
+    """All that it prints is made printable first, so no text can move the cursor or pose as a colour."""
+
+    def __init__(self, *, to_stderr: bool = False) -> None:
+        self._stream = sys.stderr if to_stderr else sys.stdout
+        terminal = is_terminal(self._stream)
+        self._coloured = terminal and not os.environ.get("NO_COLOR")
+        columns = os.get_terminal_size(self._stream.fileno()).columns if terminal else 0
+        self.width = min(max(columns or LOG_WIDTH, 40), WIDEST)
+
+    def line(self, *spans: Span) -> None:
+        """Never wrapped, so that a command stays whole for pasting."""
+        self._stream.write("".join(map(self._paint, spans)).rstrip(" ") + "\n")
+        self._stream.flush()
+
+    def paragraph(self, text: str, *, lead: Span = "", style: str = "") -> None:
+        """Wrapped to the screen, and hanging after `lead`."""
+        indent = cells(_plain(lead))
+        text = one_line(text)
+        room = max(self.width - indent, 20)
+        widest_character = 1 if cells(text) == len(text) else 2
+        for index, line in enumerate(textwrap.wrap(text, room // widest_character, break_on_hyphens=False) or [""]):
+            self.line(" " * indent if index else lead, Styled(line, style))
+
+    def block(self, text: str, *, indent: int = 2, style: str = "") -> None:
+        """Keeps the text's own lines, as for code and program output."""
+        for line in printable(text).rstrip().split("\n"):
+            self.line(" " * indent, Styled(line, style))
+
+    def table(self, rows: Sequence[Sequence[Span]], *, elastic: int = 0, right: Sequence[int] = ()) -> None:
+        """The `elastic` column gives way when the screen is narrow; those in `right` are aligned right."""
+        texts = [[one_line(_plain(cell)) for cell in row] for row in rows]
+        widths = [max(map(cells, column)) for column in zip(*texts, strict=True)]
+        widths[elastic] -= max(0, min(sum(widths) + 2 * (len(widths) - 1) - self.width, widths[elastic] - 12))
+        for row, row_texts in zip(rows, texts, strict=True):
+            spans: list[Span] = []
+            for index, (cell, whole) in enumerate(zip(row, row_texts, strict=True)):
+                text = shorten_name(whole, widths[index])
+                gap = " " * (widths[index] - cells(text))
+                styled = Styled(text, cell.style if isinstance(cell, Styled) else "")
+                spans += [gap, styled, "  "] if index in right else [styled, gap, "  "]
+            self.line(*spans)
+
+    def _paint(self, span: Span) -> str:
+        text = printable(_plain(span))
+        if not (self._coloured and text and isinstance(span, Styled) and span.style):
+            return text
+        return f"\x1b[{';'.join(_CODES[name] for name in span.style.split())}m{text}\x1b[0m"
+
+
+def _plain(span: Span) -> str:
+    return span if isinstance(span, str) else span.text
