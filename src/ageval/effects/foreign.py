@@ -1,0 +1,126 @@
+"""Reads the tool calls and results of other frameworks' messages into our own."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ageval.transcript import Message, ToolCall, ToolOutcome
+
+_Fields = Mapping[str, Any]
+_CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use")
+_EXIT_CODE_KEYS = ("exit_code", "exitCode", "returncode")
+_READS_AS_ERROR = re.compile(r"\s*(error:|error (executing|invoking|calling) |an error occurred while )", re.IGNORECASE)
+"""OpenAI's form has no error flag, so frameworks report a failure with one of these openings."""
+
+
+def read_messages(source: object) -> Iterator[Message]:
+    """Raises `TypeError` for anything else than messages, since "no calls" would let a negative check pass."""
+    messages = source.get("messages") if isinstance(source, Mapping) else getattr(source, "messages", source)
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise TypeError(f"expected a list of messages or an object with `.messages`, but got {type(source).__name__}")
+    for message in messages:
+        if isinstance(message, Message):
+            yield message
+        else:
+            yield from _translate(_fields(message))
+
+
+def _fields(value: Any) -> _Fields:
+    """The providers' own clients return objects rather than dicts."""
+    if isinstance(value, Mapping):
+        return value
+    fields: _Fields = value.model_dump() if hasattr(value, "model_dump") else getattr(value, "__dict__", {})
+    return fields
+
+
+def _translate(message: _Fields) -> Iterator[Message]:
+    kind = message.get("role") or message.get("type")
+    if not kind:
+        raise TypeError(f"a message needs a `role`, and this one has only the keys {list(message)}")
+    if kind in ("tool", "function"):
+        call_id = message.get("tool_call_id") if kind == "tool" else message.get("name")
+        flag = message["status"] == "error" if message.get("status") else message.get("is_error")
+        yield _result(call_id, message.get("content"), failed=flag)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        yield _result(message.get("call_id"), message.get("output"), failed=None)
+    elif kind in ("function_call", "custom_tool_call"):
+        yield Message(role="assistant", tool_calls=(_call(message.get("call_id"), message),))
+    else:
+        content = message.get("content")
+        blocks = [_fields(block) for block in content] if isinstance(content, list | tuple) else []
+        if calls := tuple(_listed_calls(message)) or tuple(_calls_in(blocks)):
+            yield Message(role="assistant", tool_calls=calls)
+        yield from _results_in(blocks)
+
+
+def _listed_calls(message: _Fields) -> Iterator[ToolCall]:
+    for call in map(_fields, message.get("tool_calls") or ()):
+        yield _call(call.get("id"), _fields(call.get("function") or call.get("custom") or call))
+    if function := _fields(message.get("function_call")):
+        yield _call(function.get("name"), function)
+
+
+def _calls_in(blocks: list[_Fields]) -> Iterator[ToolCall]:
+    for block in blocks:
+        if block.get("type") in _CALL_BLOCKS:
+            yield _call(block.get("id"), block)
+        elif use := _fields(block.get("toolUse")):
+            yield _call(use.get("toolUseId"), use)
+
+
+def _results_in(blocks: list[_Fields]) -> Iterator[Message]:
+    for block in blocks:
+        if str(block.get("type")).endswith("tool_result"):
+            content = block.get("content")
+            failed = bool(block.get("is_error")) or str(_fields(content).get("type")).endswith("_error")
+            yield _result(block.get("tool_use_id"), content, failed=failed)
+        elif result := _fields(block.get("toolResult")):
+            yield _result(result.get("toolUseId"), result.get("content"), failed=result.get("status") == "error")
+
+
+def _call(call_id: object, function: _Fields) -> ToolCall:
+    sent = next((function[key] for key in ("arguments", "input", "args") if function.get(key)), {})
+    arguments = _parsed(sent) if isinstance(sent, str) else sent
+    call = ToolCall(id=str(call_id or ""), name=str(function.get("name") or ""))
+    if isinstance(arguments, Mapping):
+        return call.model_copy(update={"arguments": dict(arguments)})
+    return call.model_copy(update={"malformed": str(sent)})
+
+
+def _result(call_id: object, content: Any, *, failed: bool | None) -> Message:
+    """`failed` is the form's own error flag, or None where it has none."""
+    parts = [_part(each) for each in content] if isinstance(content, list | tuple) else [content or ""]
+    text = "\n".join(_as_text(part) for part in parts)
+    values = [_parsed(part) if isinstance(part, str) else part for part in parts]
+    reports = [value for value in values if isinstance(value, Mapping)]
+    codes = [report.get(key) for report in reports for key in _EXIT_CODE_KEYS]
+    if failed is None:
+        failed = bool(_READS_AS_ERROR.match(text)) or any(report.get("error") for report in reports)
+    exit_code = next((code for code in codes if isinstance(code, int) and code), None)
+    outcome = ToolOutcome(is_error=bool(failed), exit_code=exit_code, result=values[0] if len(values) == 1 else values)
+    return Message(role="tool", tool_call_id=str(call_id or ""), content=text, outcome=outcome)
+
+
+def _part(block: Any) -> Any:
+    """The text or the JSON value in a block of a result. Images and documents hold nothing to search."""
+    fields = _fields(block)
+    if fields.get("type") in ("image", "image_url", "input_image", "document") or fields.keys() in (
+        {"image"},
+        {"document"},
+    ):
+        return ""
+    return next((fields[key] for key in ("text", "json") if fields.get(key) is not None), fields or block)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

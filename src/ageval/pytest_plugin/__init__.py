@@ -1,0 +1,1 @@
+"""Fixtures, case collection and repeats for pytest."""
