@@ -1,0 +1,87 @@
+"""What a run and an attempt may spend. A limit stops the next call, so calls under way can pass it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
+from ageval.models.protocol import Model, Price, Request
+from ageval.transcript import Message, Usage
+
+
+@dataclass
+class Budget:
+    """Shared by every attempt of a run."""
+
+    usd: float
+    spent: float = 0.0
+    unmetered_model: str | None = None
+    """A model that gave a reply of unknown cost, after which `spent` is too low."""
+
+    def check(self) -> None:
+        if self.unmetered_model:
+            cause = f"the budget cannot be kept: the cost of a reply from {self.unmetered_model} is unknown"
+            raise RunStopped(cause, "use a server that reports token usage, or resume without --budget")
+        if self.spent >= self.usd:
+            cause = f"the budget of ${self.usd:g} is spent (${self.spent:.4f} so far)"
+            raise RunStopped(cause, "resume the run with a larger --budget")
+
+
+class Metered:
+    """Holds one attempt's model calls to its own limits and to the run's budget."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        budget: Budget | None = None,
+        max_tokens: int | None = None,
+        max_cost_usd: float | None = None,
+    ) -> None:
+        self._model = model
+        self._budget = budget
+        self._max_tokens = max_tokens
+        self._max_cost_usd = max_cost_usd
+        self._tokens = 0
+        self._cost_usd = 0.0
+
+    async def complete(self, request: Request) -> Message:
+        if self._max_tokens is not None and self._tokens >= self._max_tokens:
+            reason = f"the attempt used {self._tokens:,} tokens, and its limit is {self._max_tokens:,}"
+            raise AgentFailure(reason, limit="max_tokens")
+        if self._max_cost_usd is not None and self._cost_usd >= self._max_cost_usd:
+            reason = f"the attempt cost ${self._cost_usd:.4f}, and its limit is ${self._max_cost_usd:g}"
+            raise AgentFailure(reason, limit="max_cost_usd")
+        if self._budget:
+            self._budget.check()
+        reply = await self._model.complete(request)
+        if reply.generation:
+            self._count(reply.generation.usage, reply.generation.model)
+        return reply
+
+    def _count(self, usage: Usage, model: str) -> None:
+        self._tokens += usage.total_tokens
+        if usage.cost_usd is not None:
+            self._cost_usd += usage.cost_usd
+            if self._budget:
+                self._budget.spent += usage.cost_usd
+            return
+        if self._budget:
+            self._budget.unmetered_model = model
+        if self._max_cost_usd is not None:
+            raise AttemptError("unknown_usage", f"max_cost_usd cannot be kept: a reply from {model} has no known cost")
+        if self._max_tokens is not None and not usage.total_tokens:
+            raise AttemptError("unknown_usage", f"max_tokens cannot be kept: {model} reported no token usage")
+
+
+def parse_price(text: str) -> Price:
+    """`IN,OUT`, in US dollars for a million tokens."""
+    try:
+        numbers = [float(part) for part in text.split(",")]
+    except ValueError:
+        numbers = []
+    if len(numbers) != 2 or not all(math.isfinite(number) and number >= 0 for number in numbers):
+        fix = "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10"
+        raise InputError.of(f"{text!r} is not a price", fix=fix)
+    return Price(*numbers)

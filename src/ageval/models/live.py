@@ -1,0 +1,150 @@
+"""Real models, through LiteLLM."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import re
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from ageval import secrets
+from ageval.errors import AgentFailure, AttemptError, Problem, Problems, RunStopped
+from ageval.models import library
+from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
+from ageval.models.faults import Fault, fault_of
+from ageval.models.keys import key_problem, key_source
+from ageval.models.pace import Pace
+from ageval.models.protocol import ModelSettings, Request
+from ageval.progress import reporter
+from ageval.transcript import Generation, Message
+
+FIRST_WAIT_SECONDS = {"passing": 0.5, "rate_limit": 2.0}
+LONGEST_WAIT_SECONDS = 120.0
+MOST_TRIES = 50
+"""Bounds the tries that `max_retries` does not count."""
+
+
+def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
+    """Raises `InputError` for a missing key, or for an unknown price if one is needed."""
+    if not settings:
+        return
+    secrets.remember_variables()
+    problems = Problems()
+    distinct = {(each.name, each.base_url, each.api_key, each.price): each for each in settings}.values()
+    problems.add(*filter(None, map(key_problem, distinct)))
+    if need_price:
+        problems.add(*filter(None, map(_price_problem, distinct)))
+    problems.raise_if_any()
+    library.loading()
+
+
+def _price_problem(settings: ModelSettings) -> Problem | None:
+    if settings.price or _has_listed_price(settings.name):
+        return None
+    cause = f"the price of the model {settings.name} is unknown, so a limit on cost cannot be kept"
+    fix = "give US dollars for a million tokens: --price IN,OUT, or `price: {input: IN, output: OUT}` under `model`"
+    return Problem(cause, fix, settings.declared_at)
+
+
+def _has_listed_price(model: str) -> bool:
+    try:
+        return any(library.loading().result().cost_per_token(model, prompt_tokens=1, completion_tokens=1))
+    except Exception:  # LiteLLM raises the base class for a model that it does not know.
+        return False
+
+
+class LiveModel:
+    """One serves a whole run, so that what one call learns of a server holds for all."""
+
+    def __init__(self) -> None:
+        self._paces: defaultdict[tuple[str, str | None], Pace] = defaultdict(Pace)
+        self._unsupported: defaultdict[str, set[str]] = defaultdict(set)
+        self._stop: RunStopped | None = None
+
+    async def complete(self, request: Request) -> Message:
+        litellm = await library.loaded()
+        settings = request.settings
+        pace = self._paces[settings.name, settings.base_url]
+        started_at, started = time.time(), time.monotonic()
+        faults: list[Fault] = []
+        counted, successes = 0, pace.successes
+        while True:
+            async with pace.turn():
+                sent_at = time.monotonic()
+                outcome = await self._try(litellm, request)
+                if not isinstance(outcome, Fault):
+                    pace.succeeded()
+                    break
+                self._raise_if_lasting(outcome, settings)
+                wait = _wait_after(outcome, counted)
+                if outcome.kind == "rate_limit":
+                    pace.refused(sent_at=sent_at, wait=wait)
+            faults.append(outcome)
+            # A 429 while other calls get through is the run's haste, not this call's failure.
+            counted += outcome.kind != "rate_limit" or pace.successes == successes
+            successes = pace.successes
+            if not _may_retry(settings, counted, len(faults), time.monotonic() + wait - started):
+                tries = f"{len(faults)} tries" if faults[1:] else "1 try"
+                raise AttemptError("provider_error", f"{settings.name} failed after {tries}: {outcome.message}")
+            await asyncio.sleep(wait)
+        generation = Generation(
+            model=settings.name,
+            started_at=started_at,
+            seconds=time.monotonic() - started,
+            retries=tuple(fault.message for fault in faults),
+        )
+        return message_of(outcome, request, generation)
+
+    async def _try(self, litellm: Any, request: Request) -> Any:
+        """LiteLLM's response, or a `Fault`."""
+        if self._stop:
+            raise RunStopped(self._stop.cause, self._stop.fix)
+        arguments = arguments_for(request, without=self._unsupported[request.settings.name])
+        try:
+            # LiteLLM's own timeout is for each read, so a trickling server would never reach it.
+            async with asyncio.timeout(request.settings.timeout_seconds):
+                response = await litellm.acompletion(**arguments)
+        except Exception as error:  # A reply that LiteLLM cannot read raises anything.
+            fault = fault_of(error, litellm)
+            optional = request.settings.options if isinstance(error, litellm.UnsupportedParamsError) else ()
+            if fault.kind == "refused" and self._drop_named(
+                fault, request.settings, {*optional, RESPONSE_FORMAT} & arguments.keys()
+            ):
+                return await self._try(litellm, request)
+            return fault
+        return response if response.choices else Fault("passing", "the reply holds no message")
+
+    def _drop_named(self, fault: Fault, settings: ModelSettings, names: set[str]) -> bool:
+        named = {name for name in names if re.search(rf"\b{re.escape(name)}\b", fault.message)}
+        for name in sorted(named - self._unsupported[settings.name]):
+            reporter().warn(f"{settings.name} does not take this {name}, so it is left out")
+        self._unsupported[settings.name] |= named
+        return bool(named)
+
+    def _raise_if_lasting(self, fault: Fault, settings: ModelSettings) -> None:
+        match fault.kind:
+            case "context_full":
+                raise AgentFailure(f"the context window of {settings.name} is full", limit="context_window")
+            case "refused":
+                raise AttemptError("provider_error", f"{settings.name} refused the request: {fault.message}")
+            case "bad_key":
+                cause = f"the key for {settings.name} was refused: {fault.message}"
+                self._stop = RunStopped(cause, f"correct {key_source(settings)}")
+                raise self._stop
+            case "no_quota":
+                cause = f"the quota for {settings.name} is spent: {fault.message}"
+                self._stop = RunStopped(cause, "add credit with the provider, or use another key")
+                raise self._stop
+
+
+def _wait_after(fault: Fault, earlier_faults: int) -> float:
+    backoff = FIRST_WAIT_SECONDS[fault.kind] * 2**earlier_faults * random.uniform(0.75, 1.25)
+    return min(backoff if fault.retry_after is None else fault.retry_after, LONGEST_WAIT_SECONDS)
+
+
+def _may_retry(settings: ModelSettings, counted: int, tries: int, seconds: float) -> bool:
+    in_time = settings.retry_seconds is None or seconds < settings.retry_seconds
+    return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MOST_TRIES

@@ -1,0 +1,20 @@
+"""From the name that a user writes to a LiteLLM model id."""
+
+from __future__ import annotations
+
+import os
+
+DEFAULT_MODEL = "gpt-5"
+_OPENAI_FAMILIES = ("gpt-", "chatgpt-", "o1", "o3", "o4")
+
+
+def model_id(name: str, provider: str | None = None) -> str:
+    """A bare name is OpenAI's, reached through OpenRouter when that is the only key at hand."""
+    if provider := provider or os.environ.get("YAMA_MODEL_PROVIDER"):
+        return f"{provider}/{name.removeprefix(f'{provider}/')}"
+    if "/" in name:
+        return name
+    has_openrouter_key = os.environ.get("OPENROUTER_API_KEY") or os.environ.get("OR_API_KEY")
+    if has_openrouter_key and not os.environ.get("OPENAI_API_KEY"):
+        return f"openrouter/openai/{name}" if name.startswith(_OPENAI_FAMILIES) else f"openrouter/{name}"
+    return f"openai/{name}"

@@ -1,0 +1,190 @@
+"""Response scripts: replies written down beforehand, which stand in for a model."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from pydantic import Field, RootModel
+
+from ageval.documents import Document, Keys, Spec
+from ageval.documents.templates import render
+from ageval.errors import AgentFailure, Problems
+from ageval.models.protocol import Request
+from ageval.models.wire import call_from_wire, to_wire
+from ageval.transcript import Generation, Message, Role, ToolCall, Transcript
+
+SCRIPTED = "script"
+"""The model's name in the record."""
+
+
+class ScriptedCall(Spec):
+    name: str = Field(min_length=1)
+    arguments: dict[str, Any] | str = {}
+    """Text is read as a model's own would be, so a script can make a malformed call."""
+    id: str | None = None
+
+    def to_call(self, default_id: str) -> ToolCall:
+        if isinstance(self.arguments, str):
+            return call_from_wire(self.id or default_id, self.name, self.arguments)
+        return ToolCall(id=self.id or default_id, name=self.name, arguments=self.arguments)
+
+
+class Expectation(Spec):
+    """What the request must look like."""
+
+    tools: list[str] | None = None
+    last_role: Role | None = None
+    last_user_contains: str | None = Field(default=None, min_length=1)
+
+    def unmet_by(self, request: Request) -> str | None:
+        if self.tools is not None and self.tools != (offered := [tool.name for tool in request.tools]):
+            return f"expected the tools {self.tools}, but the model was offered {offered}"
+        last_role = request.messages[-1].role if request.messages else None
+        if self.last_role not in (None, last_role):
+            return f"expected the last message's role to be {self.last_role!r}, but it was {last_role!r}"
+        if self.last_user_contains is not None and not _last_user_says(self.last_user_contains, request):
+            return f"expected the last user message to contain {self.last_user_contains!r}"
+        return None
+
+
+def _last_user_says(text: str, request: Request) -> bool:
+    last = next((message for message in reversed(request.messages) if message.role == "user"), None)
+    if last is None:
+        return False
+    # The text may be given as it reads, or as it looks inside the request's JSON.
+    sent = json.dumps(to_wire(last)["content"], ensure_ascii=False)
+    return text in sent or json.dumps(text, ensure_ascii=False)[1:-1] in sent
+
+
+class Response(Spec):
+    content: str = ""
+    tool_calls: list[ScriptedCall] = []
+    finish_reason: Literal["length", "content_filter"] | None = None
+    """Set for a reply that ended early."""
+    expect: Expectation | None = None
+
+
+class ScriptFile(Spec):
+    responses: list[Response]
+
+
+class _BareScriptFile(RootModel[list[Response]], defer_build=True):
+    pass
+
+
+@dataclass(frozen=True)
+class Script:
+    path: Path
+    responses: tuple[Response, ...]
+
+
+def load_script(path: Path, parameters: Mapping[str, Any] | None = None) -> Script:
+    """With `parameters`, each text in the script is a template over them."""
+    document = Document.read(path)
+    if parameters is not None and ("{{" in document.text or "{%" in document.text):
+        document = _rendered(document, parameters)
+    if isinstance(document.data, list):
+        return Script(path, tuple(document.parse(_BareScriptFile).root))
+    return Script(path, tuple(document.parse(ScriptFile).responses))
+
+
+def _rendered(document: Document, parameters: Mapping[str, Any]) -> Document:
+    problems = Problems()
+
+    def fill(text: str, keys: Keys) -> str:
+        with problems.gathering():
+            text = render(text, parameters, lambda: document.at(*keys))
+        return text
+
+    data = _with_each_text(document.data, fill)
+    problems.raise_if_any()
+    return replace(document, data=data)
+
+
+def _with_each_text(value: Any, change: Callable[[str, Keys], str], keys: Keys = ()) -> Any:
+    if isinstance(value, str):
+        return change(value, keys)
+    if isinstance(value, list):
+        return [_with_each_text(item, change, (*keys, index)) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {key: _with_each_text(item, change, (*keys, key)) for key, item in value.items()}
+    return value
+
+
+class ScriptedModel:
+    """A cursor over a script."""
+
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        self._used = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._script.responses) - self._used
+
+    async def complete(self, request: Request) -> Message:
+        name = self._script.path.name
+        if not self.remaining:
+            raise AgentFailure(f"the response script {name} is exhausted: it has no response {self._used + 1}")
+        response = self._script.responses[self._used]
+        self._used += 1
+        if response.expect and (unmet := response.expect.unmet_by(request)):
+            raise AgentFailure(f"response {self._used} of the script {name} {unmet}")
+        calls = tuple(
+            call.to_call(f"script-call-{self._used}-{number}") for number, call in enumerate(response.tool_calls, 1)
+        )
+        finish_reason = response.finish_reason or ("tool_calls" if calls else "stop")
+        generation = Generation(model=SCRIPTED, finish_reason=finish_reason, started_at=time.time())
+        return Message(role="assistant", content=response.content, tool_calls=calls, generation=generation)
+
+
+def script_of(transcript: Transcript, *, template: bool = False) -> str:
+    """A script that gives the transcript's replies again. With `template`, it does so in a task too."""
+    replies = [
+        (message, message.generation)
+        for conversation in transcript.conversations
+        for message in conversation.messages
+        if message.generation
+    ]
+    replies.sort(key=lambda reply: reply[1].started_at)
+    responses = [_response_of(*reply) for reply in replies]
+    if template:
+        responses = _with_each_text(responses, lambda text, _: _as_literal_template(text))
+    return yaml.dump({"responses": responses}, Dumper=_ReadableDumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _response_of(message: Message, generation: Generation) -> dict[str, Any]:
+    response: dict[str, Any] = {"content": message.text} if message.text or not message.tool_calls else {}
+    if message.tool_calls:
+        response["tool_calls"] = [
+            {"name": call.name, "arguments": call.arguments if call.malformed is None else call.malformed}
+            for call in message.tool_calls
+        ]
+    if generation.finish_reason in ("length", "content_filter"):
+        response["finish_reason"] = generation.finish_reason
+    return response
+
+
+def _as_literal_template(text: str) -> str:
+    if "{{" not in text and "{%" not in text:
+        return text
+    # Jinja rewrites line ends even inside a raw block.
+    if "endraw" in text or "\r" in text:
+        return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
+    return f"{{% raw %}}{text}{{% endraw %}}"
+
+
+class _ReadableDumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # YAML takes these three for line breaks, and keeps them only between double quotes.
+        style = '"' if any(mark in data for mark in "\x85\u2028\u2029") else "|" if "\n" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_ReadableDumper.add_representer(str, _ReadableDumper.represent_str)

@@ -1,0 +1,88 @@
+"""Between the transcript's messages and OpenAI's chat format, which LiteLLM speaks for every provider."""
+
+from __future__ import annotations
+
+import base64
+import json
+from pathlib import Path
+from typing import Any
+
+import orjson
+
+from ageval.errors import AttemptError
+from ageval.transcript import Content, Message, ToolCall, ToolSchema
+
+MAX_ARGUMENT_DEPTH = 100
+
+
+def to_wire(message: Message) -> dict[str, Any]:
+    """The message as it is sent. Malformed arguments go back as `{}`, since providers refuse invalid JSON."""
+    sent = message.to_dict()
+    if not isinstance(message.content, str):
+        sent["content"] = _with_attachments_converted(message.content)
+    if message.tool_calls:
+        sent["tool_calls"] = [call_to_wire(call) for call in message.tool_calls]
+    return sent
+
+
+def call_to_wire(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def tool_to_wire(tool: ToolSchema) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return {"type": "function", "function": function}
+
+
+def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
+    """`arguments` is whatever a model wrote: anything but a JSON object that can be stored makes a malformed call."""
+    try:
+        value = orjson.loads(arguments)
+    except orjson.JSONDecodeError:
+        value = None
+    if isinstance(value, dict) and not nests_deeper_than(MAX_ARGUMENT_DEPTH, value):
+        return ToolCall(id=call_id, name=name, arguments=value)
+    return ToolCall(id=call_id, name=name, malformed=arguments)
+
+
+def nests_deeper_than(depth: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(nests_deeper_than(depth - 1, item) for item in items)
+
+
+def _with_attachments_converted(parts: list[dict[str, Any]]) -> Content:
+    sent: list[dict[str, Any]] = []
+    paths: list[str] = []
+    first_path_at = 0
+    for part in parts:
+        if "fixture" not in part:
+            sent.append(part)
+        elif part.get("delivery") == "file_content":
+            sent.append(_inlined(part))
+        else:
+            first_path_at = first_path_at if paths else len(sent)
+            paths.append(f"\n- {part['fixture']}")
+    if paths:
+        listing = "Files:" + "".join(paths)
+        text_at = next((index for index, part in enumerate(sent) if part.get("type") == "text"), None)
+        if text_at is None:
+            sent.insert(first_path_at, {"type": "text", "text": listing})
+        else:
+            sent[text_at] = sent[text_at] | {"text": f"{sent[text_at]['text'].rstrip()}\n{listing}"}
+    if len(sent) == 1 and sent[0].keys() == {"type", "text"}:
+        return str(sent[0]["text"])
+    return sent
+
+
+def _inlined(attachment: dict[str, Any]) -> dict[str, Any]:
+    try:
+        content = Path(attachment["fixture"]).read_bytes()
+    except OSError as error:
+        raise AttemptError("fixture_unreadable", f"cannot read {attachment['fixture']}: {error.strerror}") from None
+    url = f"data:{attachment['media_type']};base64,{base64.b64encode(content).decode()}"
+    if attachment["type"] == "input_image":
+        return {"type": "image_url", "image_url": {"url": url}}
+    return {"type": "file", "file": {"file_data": url}}
