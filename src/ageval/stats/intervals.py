@@ -1,0 +1,107 @@
+"""95% intervals that take the task as the unit.
+
+Attempts at one task tend to end alike, so they are worth less than as many tasks. Each interval is Wilson's, for the
+number of independent trials that the tasks are worth.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from math import sqrt
+from typing import NamedTuple
+
+from ageval.stats.estimators import pass_at_k, pass_power_k
+from ageval.transcript import Record
+
+Z = 1.959963984540054
+"""The normal distribution's 97.5th percentile."""
+IMAGINED_TASKS = 1.0
+"""At each of 0% and 100%. They enter the spread only, so that a few tasks that happen to agree do not look certain."""
+
+Interval = tuple[float, float]
+
+
+class Tally(NamedTuple):
+    """Of one task."""
+
+    passed: int
+    planned: int
+
+
+class Estimate(Record):
+    value: float
+    ci95: Interval
+
+
+class AtK(Estimate):
+    n_tasks: int
+    incomplete_tasks: int
+    """Those with fewer than k attempts, which the figure leaves out."""
+
+
+def wilson(rate: float, trials: float) -> Interval:
+    if not trials:
+        return 0.0, 1.0
+    pull = Z * Z / trials
+    centre = (rate + pull / 2) / (1 + pull)
+    margin = sqrt(pull * rate * (1 - rate) + pull * pull / 4) / (1 + pull)
+    return (max(0.0, centre - margin) if rate > 0 else 0.0), (min(1.0, centre + margin) if rate < 1 else 1.0)
+
+
+def pass_rate(tasks: Sequence[Tally]) -> Estimate:
+    """Passed over planned attempts. A lone task has no spread between tasks, so its interval is about it alone."""
+    planned = sum(task.planned for task in tasks)
+    rate = sum(task.passed for task in tasks) / planned if planned else 0.0
+    tasks = [task for task in tasks if task.planned]
+    if len(tasks) < 2:
+        return Estimate(value=rate, ci95=wilson(rate, planned))
+    rates, weights = [task.passed / task.planned for task in tasks], [task.planned for task in tasks]
+    return Estimate(value=rate, ci95=wilson(rate, min(planned, _worth(rates, weights))))
+
+
+def pass_at_each_k(tasks: Sequence[Tally]) -> dict[int, AtK]:
+    return {k: _at_k(tasks, k, pass_at_k, lambda p, k: 1 - (1 - p) ** k) for k in reported_ks(t.planned for t in tasks)}
+
+
+def pass_power_each_k(tasks: Sequence[Tally]) -> dict[int, AtK]:
+    return {k: _at_k(tasks, k, pass_power_k, pow) for k in reported_ks(task.planned for task in tasks)}
+
+
+def reported_ks(attempts: Iterable[int]) -> list[int]:
+    """1 to 5, the powers of two and the multiples of five, as far as the attempts go, and each task's own number."""
+    counts = set(attempts)
+    most = max(counts, default=0)
+    return [k for k in range(1, most + 1) if k < 5 or k % 5 == 0 or k.bit_count() == 1 or k in counts]
+
+
+def _at_k(
+    tasks: Sequence[Tally],
+    k: int,
+    estimator: Callable[[int, int, int], float],
+    of_rate: Callable[[float, int], float],
+) -> AtK:
+    alike = Counter(task for task in tasks if task.planned >= k)
+    values = [value for task, count in alike.items() for value in [estimator(task.planned, task.passed, k)] * count]
+    mean = sum(values) / len(values)
+    if len(values) == 1:
+        low, high = (of_rate(end, k) for end in pass_rate(list(alike)).ci95)
+    else:
+        attempts = sum(task.planned for task in alike.elements())
+        low, high = wilson(mean, min(attempts, _worth(values, [1] * len(values))))
+    ci95 = min(low, mean), max(high, mean)
+    return AtK(value=mean, ci95=ci95, n_tasks=len(values), incomplete_tasks=len(tasks) - len(values))
+
+
+def _worth(values: Sequence[float], weights: Sequence[int]) -> float:
+    """How many independent pass-or-fail trials would give a mean as steady as that of these tasks.
+
+    Tasks that are all at 0 or 1 are worth one trial each, and the less they spread the more they are worth.
+    """
+    total = sum(weights)
+    tasks = total * total / sum(weight * weight for weight in weights)
+    shares = [weight * tasks / total for weight in weights]
+    size = tasks + 2 * IMAGINED_TASKS
+    mean = (sum(share * value for share, value in zip(shares, values, strict=True)) + IMAGINED_TASKS) / size
+    within = sum(share * value * (1 - value) for share, value in zip(shares, values, strict=True)) / size
+    return tasks / (1 - within / (mean * (1 - mean)))

@@ -1,0 +1,193 @@
+"""What a run came to. Every rate divides by the attempts that were planned."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ageval.records.attempt import AttemptResult, SkillTrigger, Status
+from ageval.records.run import PlannedTask, RunHeader
+from ageval.stats import intervals
+from ageval.stats.intervals import AtK, Estimate, Tally
+from ageval.transcript import Record, Usage
+
+
+class Counts(Record):
+    planned: int
+    passed: int
+    failed: int
+    errors: int
+    unfinished: int
+    pass_rate: Estimate
+    mean_score: float
+    """An attempt that has no score counts as 0."""
+    usage: Usage
+    seconds: float
+    """The attempts' own times, added up."""
+
+    @property
+    def scored(self) -> int:
+        return self.passed + self.failed
+
+    @property
+    def tally(self) -> Tally:
+        return Tally(self.passed, self.planned)
+
+
+class TaskSummary(Counts):
+    id: str
+    min_pass_rate: float | None
+    status: Literal["PASS", "FAIL", "ERROR", "UNFINISHED"]
+    """PASS when every attempt passed, or enough of them for the task's own bar."""
+
+    @property
+    def flaky(self) -> bool:
+        """An ERROR is not the agent's doing, so it makes no task flaky."""
+        return bool(self.passed and self.failed)
+
+
+class SkillSummary(Record):
+    """How well the agent tells when a skill is called for, from the `skill_loaded` and `skill_not_loaded` checks."""
+
+    skill: str
+    true_positives: int
+    false_positives: int
+    false_negatives: int
+    true_negatives: int
+    precision: Estimate | None
+    """Of the times it was loaded, the share in which it should have been. None if it never was."""
+    recall: Estimate | None
+    """Of the times it should have been loaded, the share in which it was. None if no check asked for it."""
+
+
+class RunSummary(Counts):
+    run_id: str
+    tasks: tuple[TaskSummary, ...]
+    unit: Literal["task", "attempt"]
+    """What the intervals range over: tasks like these, or further attempts at the run's only task."""
+    pass_at_k: dict[int, AtK]
+    pass_power_k: dict[int, AtK]
+    flaky: tuple[str, ...]
+    skills: tuple[SkillSummary, ...]
+    wall_seconds: float | None
+    """From start to end, with any pause before a resume. None if the end was not recorded."""
+    min_pass_rate: float | None
+    min_pass_rate_met: bool | None
+    exit_code: int
+
+
+@dataclass
+class _Running:
+    """Adds up one task's attempts."""
+
+    latest: dict[int, tuple[int, Status, float]] = field(default_factory=dict)
+    usage: Usage | None = None
+    seconds: float = 0.0
+    triggers: list[SkillTrigger] = field(default_factory=list)
+
+    def add(self, result: AttemptResult) -> None:
+        this_try = (result.retry, result.status, 0.0 if result.status == "ERROR" else result.score or 0.0)
+        self.latest[result.number] = max(this_try, self.latest.get(result.number, this_try))
+        self.usage = Usage.total((self.usage, result.usage)) if self.usage else result.usage
+        self.seconds += result.seconds
+        if result.status != "ERROR":
+            self.triggers += result.skills
+
+
+def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary:
+    """Reads `results` once. Of several tries at one slot the latest is counted, and all are paid for."""
+    running: defaultdict[str, _Running] = defaultdict(_Running)
+    for result in results:
+        running[result.task_id].add(result)
+    tasks = tuple(_task_summary(task, running[task.id]) for task in header.tasks)
+    tallies = [task.tally for task in tasks]
+    rate = intervals.pass_rate(tallies)
+    met = None if header.min_pass_rate is None else rate.value >= header.min_pass_rate
+    return RunSummary(
+        run_id=header.id,
+        planned=header.planned,
+        passed=sum(task.passed for task in tasks),
+        failed=sum(task.failed for task in tasks),
+        errors=sum(task.errors for task in tasks),
+        unfinished=sum(task.unfinished for task in tasks),
+        pass_rate=rate,
+        mean_score=sum(task.mean_score for task in tasks) / max(len(tasks), 1),
+        usage=Usage.total(task.usage for task in tasks),
+        seconds=sum(task.seconds for task in tasks),
+        tasks=tasks,
+        unit="attempt" if len(tasks) == 1 else "task",
+        pass_at_k=intervals.pass_at_each_k(tallies),
+        pass_power_k=intervals.pass_power_each_k(tallies),
+        flaky=tuple(task.id for task in tasks if task.flaky),
+        skills=_skill_summaries([running[task.id].triggers for task in tasks]),
+        wall_seconds=(header.ended_at - header.started_at).total_seconds() if header.ended_at else None,
+        min_pass_rate=header.min_pass_rate,
+        min_pass_rate_met=met,
+        exit_code=_exit_code(header, tasks, met),
+    )
+
+
+def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
+    counts = Counter(status for _, status, _ in running.latest.values())
+    rate = intervals.pass_rate([Tally(counts["PASS"], task.attempts)])
+    passes = rate.value >= (1 if task.min_pass_rate is None else task.min_pass_rate)
+    return TaskSummary(
+        id=task.id,
+        planned=task.attempts,
+        passed=counts["PASS"],
+        failed=counts["FAIL"],
+        errors=counts["ERROR"],
+        unfinished=task.attempts - counts.total(),
+        pass_rate=rate,
+        mean_score=sum(score for _, _, score in running.latest.values()) / max(task.attempts, 1),
+        usage=running.usage or Usage(),
+        seconds=running.seconds,
+        min_pass_rate=task.min_pass_rate,
+        status="PASS" if passes else "FAIL" if counts["FAIL"] else "ERROR" if counts["ERROR"] else "UNFINISHED",
+    )
+
+
+def _exit_code(header: RunHeader, tasks: Sequence[TaskSummary], met: bool | None) -> int:
+    """The run's bar stands in for "every attempt passes". It does not lift a bar that a case sets for itself."""
+    if header.status == "interrupted":
+        return 130
+    if header.status == "stopped" or any(task.unfinished for task in tasks):
+        return 2
+    if met is False:
+        to_blame = [task for task in tasks if task.passed < task.planned]
+    else:
+        to_blame = [task for task in tasks if task.status != "PASS" and (not met or task.min_pass_rate is not None)]
+    if not to_blame:
+        return 0
+    if header.source.kind == "plugin":  # In the case format a failure outranks an error.
+        return 1 if any(task.failed for task in to_blame) else 2
+    return 2 if any(task.errors for task in to_blame) else 1
+
+
+def _skill_summaries(by_task: Sequence[Sequence[SkillTrigger]]) -> tuple[SkillSummary, ...]:
+    seen: defaultdict[str, defaultdict[int, Counter[tuple[bool, bool]]]] = defaultdict(lambda: defaultdict(Counter))
+    for task, triggers in enumerate(by_task):
+        for trigger in triggers:
+            seen[trigger.skill][task][trigger.expected, trigger.loaded] += 1
+    return tuple(_skill_summary(skill, list(seen[skill].values())) for skill in sorted(seen))
+
+
+def _skill_summary(skill: str, tasks: Sequence[Counter[tuple[bool, bool]]]) -> SkillSummary:
+    hit, needless, missed, spared = (True, True), (False, True), (True, False), (False, False)
+
+    def hits_against(mistake: tuple[bool, bool]) -> Estimate | None:
+        tallies = [Tally(task[hit], task[hit] + task[mistake]) for task in tasks if task[hit] or task[mistake]]
+        return intervals.pass_rate(tallies) if tallies else None
+
+    total = sum(tasks, Counter[tuple[bool, bool]]())
+    return SkillSummary(
+        skill=skill,
+        true_positives=total[hit],
+        false_positives=total[needless],
+        false_negatives=total[missed],
+        true_negatives=total[spared],
+        precision=hits_against(needless),
+        recall=hits_against(missed),
+    )
