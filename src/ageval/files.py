@@ -10,7 +10,7 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +33,11 @@ class Entry:
     executable: bool = False
     target: str = ""
     """Where a link points."""
+    mode: int | None = None
+    """Permission bits for a copy in an environment, where the usual ones will not do."""
+
+    def under(self, folder: str) -> Entry:
+        return replace(self, name=f"{folder}/{self.name}")
 
     def sha256(self) -> str:
         if isinstance(self.source, bytes):

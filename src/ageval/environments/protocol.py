@@ -45,7 +45,9 @@ class EnvironmentSpec:
     user: str | None = AGENT_USER
     """None is the image's own user."""
     workdir: str | None = None
-    """Where commands start, if not in the workspace."""
+    """The workspace's path in a container, if not the usual one."""
+    installs: tuple[str, ...] = ()
+    """Shell scripts that are run as root on top of the image, each cached as a layer."""
     variables: Mapping[str, str] = field(default_factory=dict)
     resources: Resources = Resources()
     platform: str | None = None

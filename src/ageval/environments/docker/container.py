@@ -1,0 +1,239 @@
+"""One container as an `Environment`.
+
+Files and commands go over the console when it is free and can be believed. The engine's API does the same work more
+slowly, and is the answer to whatever the image lacks or the agent has broken.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import posixpath
+import shlex
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from docker.errors import APIError, NotFound
+
+from ageval.environments import archive, commands, transfer
+from ageval.environments.docker import settings
+from ageval.environments.docker.engine import api, failing_as, in_thread, problem, remove_container
+from ageval.environments.docker.images import image_id_for
+from ageval.environments.docker.processes import Console, attach_exec, exec_argv
+from ageval.environments.protocol import Command, EnvironmentSpec, Process
+from ageval.errors import AttemptError
+from ageval.files import Entry
+from ageval.records.attempt import Isolation, RefusedOutput
+
+__all__ = ["DockerEnvironment", "problem", "start"]
+
+_CONSOLE_NEEDS = ("setsid", "env", "head", "cat", "tar")
+_ANSWER_SECONDS = 10
+_ENDED_FROM_OUTSIDE = (137, 143, 255)
+
+
+class DockerEnvironment:
+    python = "python3"
+
+    def __init__(self, spec: EnvironmentSpec, image_id: str, container_id: str, connection: Any = None) -> None:
+        """`connection` is attached to the container's console, if it has one."""
+        self._id = container_id
+        self._user = settings.user_of(spec)
+        self._console = Console(connection, self._kill_group) if connection else None
+        self._only_ours_ran = True
+        self._closed = False
+        self.host_workspace = spec.host_workspace
+        self.layout = settings.layout_of(spec)
+        self.isolation = Isolation(
+            environment="docker", network=spec.network, image_id=image_id, container_id=container_id
+        )
+
+    async def make_layout(self) -> None:
+        folders = (self.layout.workspace, self.layout.artifacts, self.layout.home)
+        if console := self._free_console():
+            writable = " && ".join(f"[ -w {shlex.quote(folder)} ]" for folder in (self.layout.root, *folders))
+            if not await console.ask(" && ".join(f"command -v {name}" for name in _CONSOLE_NEEDS), _ANSWER_SECONDS):
+                console.retire()
+            elif await console.ask(f"mkdir -p {shlex.join(folders)} && {writable}", _ANSWER_SECONDS):
+                return
+        await self._put_by_api([Entry(self.layout.root[1:], "folder", mode=0o1777)], "/")
+        for folder in folders:
+            await self._put_by_api([Entry(posixpath.basename(folder), "folder")], posixpath.dirname(folder))
+
+    async def spawn(self, command: Command) -> Process:
+        self._only_ours_ran = False
+        return await self._spawn(command)
+
+    async def put(self, entries: Iterable[Entry], folder: str) -> None:
+        if not (entries := list(entries)):
+            return
+        if self._only_ours_ran and self._free_console():
+            with contextlib.suppress(transfer.TransferFailed):
+                return await transfer.send(self._spawn, entries, folder)
+        await self._put_by_api(entries, folder)
+
+    async def get(self, path: str, into: Path) -> list[RefusedOutput]:
+        if self._only_ours_ran and self._free_console():
+            with contextlib.suppress(transfer.TransferFailed):
+                return await transfer.receive(self._spawn, path, into)
+        return await in_thread(lambda: self._get_by_api(path, into))
+
+    async def stop_processes(self) -> None:
+        if self._only_ours_ran:
+            return
+        everything = "kill -9 -1 2>/dev/null; :"
+        if (console := self._free_console()) and await console.ask(everything, _ANSWER_SECONDS):
+            self._only_ours_ran = True
+            return
+        stopped = await commands.run(self, Command(["sh", "-c", everything], cwd="/"), timeout=_ANSWER_SECONDS)
+        if stopped.exit_code != 0:
+            # Nothing more can be started, as after a fork bomb. Files can still be read from a stopped container.
+            await in_thread(self._restart)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            await asyncio.shield(in_thread(self._remove))
+        finally:
+            if self._console:
+                self._console.close()
+
+    def _free_console(self) -> Console | None:
+        return self._console if self._console and self._console.is_free else None
+
+    async def _spawn(self, command: Command) -> Process:
+        cwd = command.cwd or self.layout.workspace
+        if not command.needs_eof and command.user is None and (console := self._free_console()):
+            return await console.spawn(command.argv, cwd, command.variables)
+        exec_id, connection = await in_thread(lambda: self._start_exec(command, cwd))
+        return await attach_exec(
+            connection,
+            lambda group: self._kill_group(group, command.user),
+            lambda: in_thread(lambda: self._exit_code(exec_id)),
+        )
+
+    async def _kill_group(self, group: int, user: str | None = None) -> None:
+        command = Command(["sh", "-c", f"kill -9 -{group} {group}"], cwd="/", user=user)
+        process = await self._spawn(command)
+        await process.wait()
+
+    def _start_exec(self, command: Command, cwd: str) -> tuple[str, Any]:
+        def create() -> str:
+            argv, user = exec_argv(command.argv, cwd), command.user or ""
+            made = api().exec_create(self._id, argv, stdin=True, user=user, environment=dict(command.variables))
+            return str(made["Id"])
+
+        with failing_as("environment_lost"):
+            try:
+                exec_id = create()
+            except APIError as error:
+                if error.status_code != 409:
+                    raise
+                self._revive()
+                exec_id = create()
+            return exec_id, api().exec_start(exec_id, socket=True)
+
+    def _exit_code(self, exec_id: str) -> int:
+        with failing_as("environment_lost"):
+            # The streams can end a moment before the process does, or long before if it closed them itself.
+            while (state := api().exec_inspect(exec_id))["Running"] or state["ExitCode"] is None:
+                time.sleep(0.01)
+        return int(state["ExitCode"])
+
+    def _revive(self) -> None:
+        """The agent may bring its container down, by using up the memory, but that must not earn it another try."""
+        state = api().inspect_container(self._id)["State"]
+        if state["ExitCode"] in _ENDED_FROM_OUTSIDE and not state["OOMKilled"]:
+            raise AttemptError("environment_lost", "the container was stopped from outside")
+        api().start(self._id)
+
+    def _restart(self) -> None:
+        with failing_as("environment_lost"):
+            api().restart(self._id, timeout=0)
+
+    def _remove(self) -> None:
+        with failing_as("environment_cleanup_failed"):
+            remove_container(self._id)
+
+    async def _put_by_api(self, entries: list[Entry], folder: str) -> None:
+        owner = await self._numeric_user()
+
+        def upload() -> None:
+            # The engine needs an existing target, so what is missing of `folder` goes into the archive.
+            target, below = folder, entries
+            while True:
+                with archive.pack(below, owner=owner) as packed:
+                    try:
+                        api().put_archive(self._id, target, packed)
+                        return
+                    except NotFound:
+                        if target == "/":
+                            raise
+                target, name = posixpath.split(posixpath.normpath(target))
+                below = [each.under(name) for each in below]
+
+        with failing_as("environment_upload_failed"):
+            await in_thread(upload)
+
+    def _get_by_api(self, path: str, into: Path) -> list[RefusedOutput]:
+        with failing_as("environment_collect_failed"), archive.spool() as packed:
+            try:
+                chunks, _ = api().get_archive(self._id, posixpath.normpath(path))
+                with contextlib.closing(chunks):
+                    for chunk in chunks:
+                        archive.append(packed, chunk)
+            except archive.TooLarge as error:
+                return [RefusedOutput(path="", reason=str(error))]
+            except APIError as error:
+                api().inspect_container(self._id)  # Raises if what is missing is the container.
+                if isinstance(error, NotFound) or "not a directory" in str(error):
+                    return []
+                if "too many links" in str(error):
+                    return [RefusedOutput(path="", reason="is behind a loop of links")]
+                raise
+            return archive.unpack(packed, into)
+
+    async def _numeric_user(self) -> tuple[int, int]:
+        ids = (self._user or "").split(":")
+        if len(ids) != 2 or not all(map(str.isdecimal, ids)):
+            process = await self._spawn(Command(["sh", "-c", "id -u; id -g"], cwd="/"))
+            ids = (await process.stdout.read()).decode(errors="replace").split()
+            if len(ids) != 2 or not all(map(str.isdecimal, ids)):
+                said = (await process.stderr.read()).decode(errors="replace").strip()
+                raise AttemptError("environment_start_failed", f"cannot run `sh` and `id` in the image: {said}")
+            self._user = ":".join(ids)
+        return int(ids[0]), int(ids[1])
+
+
+async def start(spec: EnvironmentSpec) -> DockerEnvironment:
+    image_id = await in_thread(lambda: image_id_for(spec))
+    launching = in_thread(lambda: _launch(spec, image_id))
+    environment = None
+    try:
+        environment = DockerEnvironment(spec, image_id, *await asyncio.shield(launching))
+        await environment.make_layout()
+    except BaseException:
+        # After Ctrl-C the engine still finishes the container, so wait for it in order to remove it.
+        with contextlib.suppress(Exception):
+            await (environment or DockerEnvironment(spec, image_id, *await launching)).close()
+        raise
+    return environment
+
+
+def _launch(spec: EnvironmentSpec, image_id: str) -> tuple[str, Any]:
+    if spec.host_workspace:
+        spec.host_workspace.mkdir(parents=True, exist_ok=True)
+    with failing_as("environment_start_failed"):
+        container_id = api().create_container(**settings.container_settings(spec, image_id))["Id"]
+        try:
+            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+            connection = api().attach_socket(container_id, params=streams)
+            api().start(container_id)
+        except BaseException:
+            remove_container(container_id)
+            raise
+    return container_id, connection

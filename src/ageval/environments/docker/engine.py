@@ -1,0 +1,75 @@
+"""The one client of the Docker engine, and what its failures mean."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import docker
+from docker.errors import APIError, DockerException
+from requests import RequestException
+
+from ageval.errors import AttemptError, Problem, RunStopped
+
+OWNER_LABEL = "dev.ageval.owner"
+RUN_LABEL = "dev.ageval.run"
+IMAGE_LABEL = "dev.ageval.image"
+_START_IT = "start Docker, and check that `docker info` works for this user"
+T = TypeVar("T")
+
+
+@functools.cache
+def api() -> Any:
+    return docker.from_env(max_pool_size=64, timeout=120).api
+
+
+def problem() -> Problem | None:
+    try:
+        api().ping()
+    except (DockerException, RequestException) as error:
+        denied = "Permission denied" in str(error)
+        return Problem("this user may not use the Docker engine" if denied else "no Docker engine answers", _START_IT)
+    return None
+
+
+@contextlib.contextmanager
+def failing_as(title: str) -> Iterator[None]:
+    """Turn the SDK's errors into an ERROR with this title, or stop the run if every attempt would meet them."""
+    try:
+        yield
+    except (DockerException, RequestException, ConnectionError) as error:
+        said = str(error.explanation if isinstance(error, APIError) else error)
+        if problem():
+            raise RunStopped("the Docker engine stopped answering", _START_IT) from error
+        if "no space left on device" in said:
+            raise RunStopped("Docker's disk is full", "free some space; `ageval clean --images` helps") from error
+        raise AttemptError(title, said) from error
+
+
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Like `asyncio.to_thread`, but never queued behind long builds, and never in the way of the process's exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def settle() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(settle,), daemon=True).start()
+    return asyncio.wrap_future(future)
+
+
+def remove_container(container_id: str) -> None:
+    try:
+        api().remove_container(container_id, force=True, v=True)
+    except APIError as error:
+        if error.status_code != 404 and "already in progress" not in str(error):
+            raise

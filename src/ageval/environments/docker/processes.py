@@ -1,0 +1,165 @@
+"""Two ways to run a process in a container: `docker exec`, and the container's own console, which is far quicker."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import shlex
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from ageval.environments.docker.stream import STDERR, STDOUT, Stream
+from ageval.environments.output import UntilMarker, new_marker, print_marker
+
+KillGroup = Callable[[int], Awaitable[None]]
+_KILL_SECONDS = 5
+
+CONSOLE_LOOP = """NL='
+'
+read -r token
+while IFS= read -r line; do case $line in *"$token"*) eval "${line#*"$token"}";; esac; done"""
+"""The container's first process, which nothing inside can signal. It ends with its input, so also with a killed run.
+
+Only a line with the token is a job. Any other is input that the job before left unread.
+"""
+
+
+class ContainerProcess:
+    """The first line of its stdout is its process id, which the engine's API does not give."""
+
+    def __init__(self, stream: Stream, kill_group: KillGroup, exit_code: Callable[[], Awaitable[int]]) -> None:
+        self._stream = stream
+        self._kill_group = kill_group
+        self._exit_code = exit_code
+        self.stdout = stream.new_reader()
+        self.stderr = stream.new_reader()
+        self._first_line = b""
+        self._process_id: int | None = None
+        self._started = asyncio.Event()
+        self.ended = asyncio.Event()
+        self._killed = False
+
+    def feed(self, stream: int, data: bytes) -> None:
+        if stream == STDOUT and not self._started.is_set():
+            self._first_line, newline, data = (self._first_line + data).partition(b"\n")
+            if not newline:
+                return
+            if self._first_line.isdigit():
+                self._process_id = int(self._first_line)
+            else:  # The runtime's complaint that nothing could be started.
+                self.feed(STDERR, self._first_line + newline)
+            self._started.set()
+        if not self._killed and not self.ended.is_set():
+            (self.stdout if stream == STDOUT else self.stderr).feed_data(data)
+
+    def end(self) -> None:
+        self.stdout.feed_eof()
+        self.stderr.feed_eof()
+        self._started.set()
+        self.ended.set()
+
+    async def write(self, data: bytes) -> None:
+        if not self.ended.is_set():
+            await self._stream.write(data)
+
+    def close_stdin(self) -> None:
+        self._stream.close_input()
+
+    async def wait(self) -> int:
+        await self.ended.wait()
+        return 137 if self._killed else await self._exit_code()
+
+    async def kill(self) -> None:
+        if self.ended.is_set():
+            return
+        self._killed = True
+        self._stream.resume_reading()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_KILL_SECONDS):
+                    await self._started.wait()
+                    if self._process_id is not None:
+                        await self._kill_group(self._process_id)
+                    await self.ended.wait()
+        finally:
+            self.end()
+
+
+def exec_argv(argv: Sequence[str], cwd: str) -> list[str]:
+    # It waits for a line first, because the SDK loses output that arrives together with the HTTP response's head.
+    return ["sh", "-c", 'read -r _; echo $$; cd "$0" || exit 126; exec "$@"', cwd, *argv]
+
+
+async def attach_exec(
+    connection: Any, kill_group: KillGroup, exit_code: Callable[[], Awaitable[int]]
+) -> ContainerProcess:
+    stream = Stream(connection, lambda *frame: process.feed(*frame), lambda: process.end())
+    process: ContainerProcess = ContainerProcess(stream, kill_group, exit_code)
+    await stream.write(b"\n")
+    return process
+
+
+class Console:
+    """Runs one job at a time on the streams of `CONSOLE_LOOP`: about a millisecond, against fifty for an exec."""
+
+    def __init__(self, connection: Any, kill_group: KillGroup) -> None:
+        self._stream = Stream(connection, self._on_frame, self._on_end)
+        self._kill_group = kill_group
+        self._token = new_marker()
+        self._greeting = f"{self._token}\n"
+        self._job: ContainerProcess | None = None
+        self._until: dict[int, UntilMarker] = {}
+        self._usable = True
+
+    @property
+    def is_free(self) -> bool:
+        return self._usable and self._job is None
+
+    async def spawn(self, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> ContainerProcess:
+        # `setsid` gives the job a process group that can be killed without touching the console.
+        launch = ["sh", "-c", 'echo $$; cd "$0" || exit 126; exec "$@"', cwd, *argv]
+        if variables:
+            launch = ["env", *(f"{name}={value}" for name, value in variables.items()), *launch]
+        return await self._start("setsid " + shlex.join(launch).replace("\n", "'\"$NL\"'"))
+
+    async def ask(self, script: str, timeout: float) -> bool:
+        """Whether a line of shell succeeds, run by the first process itself. One that hangs retires the console."""
+        job = await self._start(script)
+        try:
+            return await asyncio.wait_for(job.wait(), timeout) == 0
+        except TimeoutError:
+            return False
+
+    def retire(self) -> None:
+        self._usable = False
+
+    def close(self) -> None:
+        self._stream.close()
+
+    async def _start(self, script: str) -> ContainerProcess:
+        marker = new_marker()
+        until = self._until = {STDOUT: UntilMarker(marker), STDERR: UntilMarker(marker)}
+
+        async def exit_code() -> int:
+            return 137 if until[STDOUT].code is None else until[STDOUT].code
+
+        job = self._job = ContainerProcess(self._stream, self._kill_group, exit_code)
+        greeting, self._greeting = self._greeting, ""
+        line = f"{greeting}{self._token}{script}; {print_marker(marker, '$?')}; {print_marker(marker)} >&2\n"
+        await self._stream.write(line.encode(errors="surrogateescape"))
+        return job
+
+    def _on_frame(self, stream: int, data: bytes) -> None:
+        until = self._until.get(stream)
+        if self._job is None or until is None or until.code is not None:
+            return
+        self._job.feed(stream, until.feed(data))
+        if all(each.code is not None for each in self._until.values()):
+            self._job.end()
+            self._job = None
+            self._stream.resume_reading()
+
+    def _on_end(self) -> None:
+        self._usable = False
+        if self._job:
+            self._job.end()
