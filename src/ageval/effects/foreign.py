@@ -82,7 +82,7 @@ def _results_in(blocks: list[_Fields]) -> Iterator[Message]:
 
 
 def _call(call_id: object, function: _Fields) -> ToolCall:
-    sent = next((function[key] for key in ("arguments", "input", "args") if function.get(key)), {})
+    sent: Any = next((function[key] for key in ("arguments", "input", "args") if function.get(key)), {})
     arguments = _parsed(sent) if isinstance(sent, str) else sent
     call = ToolCall(id=str(call_id or ""), name=str(function.get("name") or ""))
     if isinstance(arguments, Mapping):

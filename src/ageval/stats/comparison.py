@@ -124,9 +124,9 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if len(a.tasks) == 1:
         yield "With one task, attempts are compared, and the verdict holds for that task alone."
     elif len(a.tasks) < FEWEST_TASKS and comparison.verdict == "inconclusive":
-        yield f"{len(a.tasks)} tasks are too few for a verdict on tasks like them. Add tasks, or read each task's p-value."
+        yield f"{len(a.tasks)} tasks are too few to generalise from. Add tasks, or read each task's p-value."
     if not isclose(comparison.difference, b.pass_rate.value - a.pass_rate.value, abs_tol=1e-9):
-        yield "The tasks have unequal numbers of attempts. The difference weighs tasks alike; pass rates weigh attempts."
+        yield "Tasks have unequal numbers of attempts. The difference weighs tasks alike; pass rates weigh attempts."
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+from ageval.cli.exits import FAILED
+
+
+class FailOn(StrEnum):
+    worse = "worse"
+    inconclusive = "inconclusive"
+
+
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="The baseline run: an id, a prefix, a folder, or `latest`.")],
+    b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")],
+    fail_on: Annotated[
+        FailOn | None,
+        typer.Option("--fail-on", help="Exit 1 if B is worse; with `inconclusive`, unless B is better."),
+    ] = None,
+    allow_changed: Annotated[
+        bool, typer.Option("--allow-changed", help="Go on although tasks were edited between the runs.")
+    ] = False,
+    report: options.Report = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say whether run B is better than run A, task by task, and what differs in their set-up.
+
+    \b
+    Example:
+      ageval compare 3f2a latest --fail-on worse
+    """
+    from ageval.records.find import find_run
+    from ageval.stats.comparison import compare_runs
+
+    run_a, run_b = find_run(a), find_run(b)
+    comparison = compare_runs(run_a, run_b, allow_changed=allow_changed)
+    if report is not None:
+        from ageval.report.html import write_comparison
+
+        path = Path(f"compare-{run_a.header.id}-{run_b.header.id}.html" if report == options.DEFAULT_REPORT else report)
+        write_comparison(comparison, run_a, run_b, path)
+        typer.echo(f"report: {path}", err=True)
+    if as_json:
+        options.print_json(comparison.to_json())
+    else:
+        from ageval.report.terminal import print_comparison
+
+        print_comparison(comparison)
+    if fail_on and comparison.verdict in ("worse", fail_on):
+        raise typer.Exit(FAILED)

@@ -1,0 +1,120 @@
+"""What `run --json` prints. Its keys are ageval-cli's: `suite_run_id` is a run, and `run_id` an attempt."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ageval.records.attempt import AttemptResult
+from ageval.records.store import RunStore
+from ageval.stats.estimators import pass_at_k, pass_power_k
+from ageval.stats.summary import RunSummary, TaskSummary, summarize
+
+_Json = dict[str, Any]
+
+
+def run_json(store: RunStore, *, single: bool) -> _Json:
+    """`single` asks for the shape of one attempt, in place of the shape of a whole run."""
+    header = store.header
+    tries = list(store.results(superseded=True))
+    summary = summarize(header, tries)
+    latest = list({result.slot: result for result in tries}.values())
+    shared = {
+        "suite_run_id": header.id,
+        "exit_code": summary.exit_code,
+        "dataset_id": header.source.name,
+        "dataset_version": header.source.version,
+        "stop_reason": header.stop_reason,
+        "warnings": list(header.warnings),
+    }
+    if single:
+        return shared | (_one_attempt(store, latest[0]) if latest else _no_attempt(store))
+    by_task: dict[str, list[AttemptResult]] = {task.id: [] for task in header.tasks}
+    for result in latest:
+        by_task[result.task_id].append(result)
+    setups = [[task.id, task.digest, task.setup.model_dump(mode="json")] for task in header.tasks]
+    return shared | {
+        "schema": "ageval.suite.summary/1",
+        "status": {0: "PASS", 1: "FAIL"}.get(summary.exit_code, "ERROR"),
+        "task_ids": list(by_task),
+        "n_attempts": max((task.attempts for task in header.tasks), default=0),
+        "planned": summary.planned,
+        "counts": {
+            "pass": summary.passed,
+            "fail": summary.failed,
+            "error": summary.errors,
+            "skipped": summary.unfinished,
+        },
+        "metrics": metrics_json(summary),
+        "tasks": [_task(task, by_task[task.id], list(summary.pass_at_k)) for task in summary.tasks],
+        "attempts": [_attempt(result) for result in latest],
+        "config_fingerprint": "sha256:" + hashlib.sha256(json.dumps(setups, sort_keys=True).encode()).hexdigest(),
+        "summary_path": _from_root(store, store.folder / "run.json"),
+    }
+
+
+def metrics_json(summary: RunSummary) -> _Json:
+    named = {"mean_score", "unit", "pass_at_k", "pass_power_k", "flaky", "skills", "usage", "seconds", "wall_seconds"}
+    rate = {"pass_rate": summary.pass_rate.value, "ci95": list(summary.pass_rate.ci95)}
+    return rate | summary.model_dump(mode="json", include=named | {"min_pass_rate", "min_pass_rate_met"})
+
+
+def _attempt(result: AttemptResult) -> _Json:
+    named = result.model_dump(
+        mode="json", include={"task_id", "status", "score", "reason", "metrics", "error", "limit"}
+    )
+    return named | {"run_id": result.id, "attempt_index": result.number - 1}
+
+
+def _one_attempt(store: RunStore, result: AttemptResult) -> _Json:
+    folder = _from_root(store, store.folder_of(result))
+    return (
+        _attempt(result)
+        | result.model_dump(mode="json", include={"agent_invocations", "task_digest", "isolation", "usage", "seconds"})
+        | {
+            "kind": result.isolation.environment if result.isolation else store.header.tasks[0].setup.environment,
+            "evidence_path": folder,
+            "logs": folder,
+        }
+    )
+
+
+def _no_attempt(store: RunStore) -> _Json:
+    """The run stopped first. A script still finds the keys that it reads."""
+    header, folder = store.header, _from_root(store, store.folder)
+    message = header.stop_reason or "the attempt did not finish"
+    return dict.fromkeys(("run_id", "score", "limit")) | {
+        "task_id": header.tasks[0].id,
+        "status": "ERROR",
+        "reason": message,
+        "metrics": {},
+        "error": {"phase": "run", "title": f"run_{header.status}", "message": message},
+        "agent_invocations": 0,
+        "kind": header.tasks[0].setup.environment,
+        "evidence_path": folder,
+        "logs": folder,
+    }
+
+
+def _task(task: TaskSummary, results: list[AttemptResult], ks: list[int]) -> _Json:
+    """As in ageval-cli, a task's `status` is that of its best attempt."""
+    best = min(results, key=lambda result: ("PASS", "FAIL", "ERROR").index(result.status), default=None)
+    shown = _attempt(best) if best else {"status": "ERROR"}
+    n, c = task.planned, task.passed
+    return {key: shown.get(key) for key in ("status", "run_id", "error", "limit")} | {
+        "task_id": task.id,
+        "score": task.mean_score,
+        "n": n,
+        "c": c,
+        "ci95": list(task.pass_rate.ci95),
+        "flaky": task.flaky,
+        "pass_at_k": {str(k): pass_at_k(n, c, k) for k in ks if k <= n},
+        "pass_power_k": {str(k): pass_power_k(n, c, k) for k in ks if k <= n},
+    }
+
+
+def _from_root(store: RunStore, path: Path) -> str:
+    root = Path(store.header.source.path)
+    return str(path.relative_to(root) if path.is_relative_to(root) else path)
