@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
 from ageval.report.words import one_line, printable
 
 LOG_WIDTH = 80
 WIDEST = 120
+NARROWEST_COLUMN = 10
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "magenta": "35", "cyan": "36"}
 STATUS_STYLES = {"PASS": "bold green", "FAIL": "bold red", "ERROR": "bold yellow"}
 
@@ -86,19 +87,26 @@ class Screen:
         for line in printable(text).rstrip().split("\n"):
             self.line(" " * indent, Styled(line, style))
 
-    def table(self, rows: Sequence[Sequence[Span]], *, elastic: int = 0, right: Sequence[int] = ()) -> None:
-        """The `elastic` column gives way when the screen is narrow; those in `right` are aligned right."""
-        texts = [[one_line(_plain(cell)) for cell in row] for row in rows]
-        widths = [max(map(cells, column)) for column in zip(*texts, strict=True)]
-        widths[elastic] -= max(0, min(sum(widths) + 2 * (len(widths) - 1) - self.width, widths[elastic] - 12))
-        for row, row_texts in zip(rows, texts, strict=True):
-            spans: list[Span] = []
-            for index, (cell, whole) in enumerate(zip(row, row_texts, strict=True)):
-                text = shorten_name(whole, widths[index])
-                gap = " " * (widths[index] - cells(text))
-                styled = Styled(text, cell.style if isinstance(cell, Styled) else "")
-                spans += [gap, styled, "  "] if index in right else [styled, gap, "  "]
+    def table(self, rows: Sequence[Sequence[Span]], *, elastic: int = 0) -> None:
+        for spans in self.aligned(rows, elastic=elastic):
             self.line(*spans)
+
+    def aligned(self, rows: Sequence[Sequence[Span]], *, elastic: int) -> Iterator[list[Span]]:
+        """Each row with its columns padded. The `elastic` column gives way when the screen is narrow."""
+        if not rows:
+            return
+        widths = [max(cells(one_line(_plain(cell))) for cell in column) for column in zip(*rows, strict=True)]
+        excess = sum(width + 2 for width in widths if width) - 2 - self.width
+        widths[elastic] -= max(0, min(excess, widths[elastic] - NARROWEST_COLUMN))
+        for row in rows:
+            spans: list[Span] = []
+            for cell, width in zip(row, widths, strict=True):
+                text = shorten_name(_plain(cell), width)
+                spans += [
+                    Styled(text, cell.style) if isinstance(cell, Styled) else text,
+                    " " * (width - cells(text) + 2),
+                ]
+            yield spans
 
     def _paint(self, span: Span) -> str:
         text = printable(_plain(span))

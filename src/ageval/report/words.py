@@ -54,3 +54,8 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def short_digest(text: str) -> str:
+    """Enough of a digest to tell it from another. Other text is left whole."""
+    return text[:19] if text.startswith("sha256:") else text

@@ -1,0 +1,54 @@
+"""A comparison in words, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ageval.report.overview import interval_of, some
+from ageval.report.words import count, duration, money, points, short_digest
+
+if TYPE_CHECKING:
+    from ageval.stats.comparison import Comparison, Flip
+    from ageval.stats.summary import RunSummary
+
+_VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "B may or may not be better"}
+
+
+def headline(comparison: Comparison) -> str:
+    tasks = count(len(comparison.a.tasks), "task")
+    return f"{_VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
+
+
+def certainty(comparison: Comparison) -> str:
+    low, high = map(points, comparison.ci95)
+    return f"95% interval {low} to {high} points, p-value {p_value(comparison.p_value)}"
+
+
+def p_value(value: float) -> str:
+    return "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def side_note(side: RunSummary) -> str:
+    return f"{interval_of(side.pass_rate)}; cost {money(side.usage.cost_usd)}; {duration(side.seconds)} in attempts"
+
+
+def greatest_flips(comparison: Comparison, most: int) -> list[Flip]:
+    """From the greatest loss to the greatest gain, leaving out the smallest changes."""
+    greatest = sorted(comparison.flipped, key=lambda flip: -abs(flip.difference))[:most]
+    return sorted(greatest, key=lambda flip: flip.difference)
+
+
+def setup_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
+    """Each setting that differs, with its value in A and in B."""
+    return [
+        (f"{each.name} (in {some(each.tasks)})" if each.tasks else each.name, _setting(each.a), _setting(each.b))
+        for each in comparison.setup_differences
+    ]
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_setting, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else short_digest(str(value))

@@ -1,0 +1,199 @@
+"""What every format says of a run, gathered in one reading of its record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from ageval.records.attempt import AttemptResult, Status
+from ageval.records.run import Setup
+from ageval.records.store import RunStore
+from ageval.report.words import count, duration, money, percent
+from ageval.stats.intervals import Estimate
+from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
+
+MOST_REASONS_PER_TASK = 3
+LONGEST_REASON = 300
+MOST_NAMED = 4
+_VERDICTS = {0: "PASS", 1: "FAIL"}
+_SCORING = {
+    "separate_container": "scored in a separate container",
+    "agent_container": "scored in the agent's container",
+    "separate_process": "scored in a separate process",
+}
+_TROUBLE_FIRST = {"FAIL": 0, "ERROR": 0, "UNFINISHED": 1, "PASS": 2}
+
+
+@dataclass(slots=True)
+class Setback:
+    """The attempts at one task that did not pass for the same reason."""
+
+    status: Status
+    reason: str
+    number: int
+    """Of the first of them."""
+    times: int = 0
+
+
+class Overview:
+    """Keeps tallies and a few reasons for each task. `watch` is shown the latest try at each slot as it is read."""
+
+    def __init__(self, store: RunStore, watch: Callable[[AttemptResult], None] | None = None) -> None:
+        self.header = store.header
+        self.setbacks: dict[str, list[Setback]] = {}
+        self.image_ids: set[str] = set()
+        self._isolations: set[tuple[str, str, str | None]] = set()
+        self._workspace_crossed = False
+        self._setups: list[Setup] = [task.setup for task in self.header.tasks]
+        self.summary = summarize(self.header, self._noting(store.results(superseded=True), watch))
+
+    @property
+    def verdict(self) -> str:
+        """Agrees with the exit code."""
+        if self.header.status != "finished":
+            return self.header.status.upper()
+        return _VERDICTS.get(self.summary.exit_code, "ERROR")
+
+    @property
+    def noun(self) -> str:
+        return "case" if self.header.source.kind == "plugin" else "task"
+
+    def trouble_first(self) -> list[TaskSummary]:
+        return sorted(self.summary.tasks, key=lambda task: (_TROUBLE_FIRST[task.status], task.pass_rate.value))
+
+    def facts(self) -> dict[str, str]:
+        """The lines under the headline, by their labels."""
+        summary, setups = self.summary, self._setups
+        facts = {
+            "Attempts": f"{summary.planned:,} planned, {summary.scored:,} scored, {count(summary.errors, 'error')}, "
+            f"{summary.unfinished:,} unfinished",
+            "Required": self._bar(),
+            "Flaky": some(summary.flaky),
+            "Skills": "; ".join(map(_skill, summary.skills)),
+            "Agent": some(setup.agent for setup in setups if setup.agent != "yama"),
+            "Model": some(map(model_of, setups)),
+            "Judge": some(setup.judge for setup in setups),
+            "Other roles": some(f"{role}: {model}" for setup in setups for role, model in setup.other_roles.items()),
+            "Without": some(f"skill {name}" for setup in setups for name in setup.without_skills),
+            "Overrides": some(f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
+            "Environment": self._environment(),
+            "Cost": self._cost(),
+            "Time": "" if summary.wall_seconds is None else duration(summary.wall_seconds),
+        }
+        return {label: text for label, text in facts.items() if text}
+
+    def cautions(self) -> list[str]:
+        """What a reader must know before quoting the rate."""
+        header, cautions = self.header, []
+        if header.status in ("stopped", "interrupted"):
+            what = "The run stopped" if header.status == "stopped" else "The run was interrupted"
+            cautions.append(f"{what}: {header.stop_reason}" if header.stop_reason else f"{what} before its end.")
+        if header.origin:
+            cautions.append(f"This is a {header.origin.kind} of run {header.origin.run_id}.")
+        if any(setup.scripted for setup in self._setups):
+            cautions.append("The model was scripted, so the rate says nothing about a live model.")
+        if any(environment == "local" for environment, _, _ in self._environments()):
+            cautions.append("The local environment gives no isolation: commands ran on the host.")
+        if header.source.lock == "stale":
+            cautions.append("The dataset has changed since it was locked.")
+        return list(dict.fromkeys([*cautions, *header.warnings]))
+
+    def _noting(
+        self, results: Iterable[AttemptResult], watch: Callable[[AttemptResult], None] | None
+    ) -> Iterator[AttemptResult]:
+        for _, group in groupby(results, key=lambda result: (result.task_id, result.number)):
+            tries = list(group)
+            yield from tries
+            self._note(tries[-1])
+            if watch:
+                watch(tries[-1])
+
+    def _note(self, result: AttemptResult) -> None:
+        if isolation := result.isolation:
+            self._isolations.add((isolation.environment, isolation.network, isolation.scored_in))
+            self._workspace_crossed |= isolation.workspace_crossed
+            self.image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
+        if result.status == "PASS":
+            return
+        setbacks, reason = self.setbacks.setdefault(result.task_id, []), reason_of(result)[:LONGEST_REASON]
+        same = next((each for each in setbacks if (each.status, each.reason) == (result.status, reason)), None)
+        if same:
+            same.times += 1
+        elif len(setbacks) < MOST_REASONS_PER_TASK or all(each.status != result.status for each in setbacks):
+            setbacks.append(Setback(result.status, reason, result.number, 1))
+
+    def _bar(self) -> str:
+        if self.summary.min_pass_rate is None:
+            return ""
+        return (
+            f"{percent(self.summary.min_pass_rate)} to pass, {'met' if self.summary.min_pass_rate_met else 'not met'}"
+        )
+
+    def _environments(self) -> set[tuple[str, str, str | None]]:
+        """What the attempts really had, or else what was planned."""
+        planned = ((each.environment, each.network or "", None) for each in self._setups if each.environment)
+        return self._isolations or set(planned)
+
+    def _environment(self) -> str:
+        found = self._environments()
+        scored = {(environment, network) for environment, network, scoring in found if scoring}
+        described = sorted(isolation_of(*each) for each in found if each[2] or each[:2] not in scored)
+        return "; ".join(described) + (", which was given the workspace" if self._workspace_crossed else "")
+
+    def _cost(self) -> str:
+        usage = self.summary.usage
+        if not usage.total_tokens and usage.cost_usd == 0:
+            return ""
+        cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
+        return f"{money(usage.cost_usd)} for {usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out"
+
+
+def score_of(counts: Counts) -> str:
+    """Such as `8 of 10, 2 errors`. Whatever did not pass stays in sight."""
+    parts = [
+        f"{counts.passed:,} of {counts.planned:,}",
+        counts.errors and count(counts.errors, "error"),
+        counts.failed and f"{counts.failed:,} failed",
+        counts.unfinished and f"{counts.unfinished:,} unfinished",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def interval_of(estimate: Estimate) -> str:
+    return " to ".join(map(percent, estimate.ci95))
+
+
+def reason_of(result: AttemptResult) -> str:
+    if result.reason or result.status == "PASS":
+        return result.reason
+    if result.error:
+        return f"{result.error.title}: {result.error.message}"
+    return f"reached the limit {result.limit}" if result.limit else "no reason was given"
+
+
+def model_of(setup: Setup) -> str | None:
+    if setup.scripted:
+        return "scripted" if setup.model in (None, "scripted") else f"scripted, in place of {setup.model}"
+    return setup.model
+
+
+def isolation_of(environment: str, network: str, scored_in: str | None) -> str:
+    if environment == "local":
+        parts = ["local (no isolation)"]
+    else:
+        parts = [environment, "no network" if network == "none" else network and f"network {network}"]
+    return ", ".join(filter(None, [*parts, _SCORING.get(scored_in or "")]))
+
+
+def some(names: Iterable[str | None]) -> str:
+    """The distinct names, or the first few of them."""
+    distinct = [name for name in dict.fromkeys(names) if name]
+    more = f" and {len(distinct) - MOST_NAMED:,} more" if len(distinct) > MOST_NAMED else ""
+    return ", ".join(distinct[:MOST_NAMED]) + more
+
+
+def _skill(skill: SkillSummary) -> str:
+    figures = {"precision": skill.precision, "recall": skill.recall}
+    known = [f"{name} {percent(each.value)} ({interval_of(each)})" for name, each in figures.items() if each]
+    return f"{skill.skill}: {', '.join(known) or 'never called for, never loaded'}"

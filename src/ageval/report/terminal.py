@@ -1,0 +1,128 @@
+"""A run's summary and a comparison, in 80 columns."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ageval.records.store import RunStore
+from ageval.report import comparing
+from ageval.report.commands import reference_to, resume_command, show_command
+from ageval.report.overview import Overview, interval_of, score_of
+from ageval.report.screen import Screen, Span, Styled, shorten, status
+from ageval.report.words import percent
+
+if TYPE_CHECKING:
+    from ageval.stats.comparison import Comparison
+
+MOST_TASKS = 20
+MOST_KS = 5
+_VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "inconclusive": "bold yellow"}
+
+
+def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool = False) -> None:
+    screen, overview = Screen(to_stderr=to_stderr), Overview(store)
+    summary = overview.summary
+    screen.line()
+    rate = Styled(f"{percent(summary.pass_rate.value)} passed", "bold")
+    screen.line(status(overview.verdict), "  ", rate, f": {score_of(summary)}")
+    over = f"{overview.noun}s like these" if summary.unit == "task" else f"attempts at this one {overview.noun}"
+    indent = " " * (len(overview.verdict) + 2)
+    screen.paragraph(f"95% interval {interval_of(summary.pass_rate)}, over {over}", lead=indent, style="dim")
+    screen.line()
+    _print_tasks(screen, overview, len(summary.tasks) if every_task else MOST_TASKS)
+    _print_ks(screen, overview)
+    source = store.header.source
+    print_facts(screen, {"Run": f"{store.header.id} of {source.name}"} | overview.facts())
+    screen.line()
+    if cautions := overview.cautions():
+        for caution in cautions:
+            screen.paragraph(caution, lead=Styled("! ", "bold yellow"))
+        screen.line()
+    screen.line(Styled("Next: ", "dim"), Styled(_next_command(overview, reference_to(store)), "cyan"))
+
+
+def print_facts(screen: Screen, facts: dict[str, str]) -> None:
+    width = max(map(len, facts), default=0) + 2
+    for label, text in facts.items():
+        screen.paragraph(text, lead=Styled(label.ljust(width), "dim"))
+
+
+def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
+    tasks = overview.trouble_first()
+    if len(tasks) > most:
+        tasks = [task for task in tasks if task.status in ("FAIL", "ERROR")][:most]
+    rows: list[list[Span]] = []
+    for task in tasks:
+        word = "-" if task.status == "UNFINISHED" else task.status
+        bar = "" if task.min_pass_rate in (None, 1) else f" (needs {percent(task.min_pass_rate or 0)})"
+        rows.append([status(word), task.id, Styled(score_of(task) + bar if task.planned > 1 else "", "dim")])
+    for task, line in zip(tasks, screen.aligned(rows, elastic=1), strict=True):
+        screen.line(*line)
+        for setback in overview.setbacks.get(task.id, ()):
+            more = f" and {setback.times - 1} more" if setback.times > 1 else ""
+            lead = f"  #{setback.number}{more}: " if task.planned > 1 else "  "
+            screen.line(Styled(lead, "dim"), shorten(setback.reason, screen.width - len(lead)))
+    troubled = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
+    if troubled > len(tasks):
+        screen.line(Styled(f"... and {troubled - len(tasks):,} more that did not pass", "dim"))
+    if tasks:
+        screen.line()
+
+
+def _print_ks(screen: Screen, overview: Overview) -> None:
+    summary = overview.summary
+    ks = [k for k in summary.pass_at_k if k > 1]
+    if not ks:
+        return
+    rows: list[list[Span]] = [[Styled(title, "dim") for title in ("k", "pass@k (any of k)", "pass^k (all of k)")]]
+    for k in [*ks[:-1][: MOST_KS - 1], ks[-1]]:
+        figures = (summary.pass_at_k[k], summary.pass_power_k[k])
+        rows.append([str(k), *(f"{percent(each.value)} ({interval_of(each)})" for each in figures)])
+    screen.table(rows)
+    screen.line()
+
+
+def _next_command(overview: Overview, reference: str) -> str:
+    if overview.header.status in ("stopped", "interrupted"):
+        return resume_command(overview.header, reference)
+    for task in overview.trouble_first():
+        if setbacks := overview.setbacks.get(task.id):
+            return show_command(reference, task.id, setbacks[0].number)
+    return f"ageval view {reference}"
+
+
+def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None:
+    screen = Screen(to_stderr=to_stderr)
+    screen.line()
+    verdict = Styled(f"{comparison.verdict.upper()}  ", _VERDICT_STYLES[comparison.verdict])
+    screen.paragraph(comparing.headline(comparison), lead=verdict, style="bold")
+    screen.paragraph(comparing.certainty(comparison), lead=" " * len(verdict.text), style="dim")
+    screen.line()
+    for name, side in (("A", comparison.a), ("B", comparison.b)):
+        rate = f"{percent(side.pass_rate.value)} passed: {score_of(side)}"
+        screen.line(Styled(name, "bold"), f"  {side.run_id}  {rate}")
+        screen.paragraph(comparing.side_note(side), lead=" " * (len(side.run_id) + 5), style="dim")
+    _print_flips(screen, comparison)
+    screen.line()
+    screen.line(Styled("What differs in the set-up:" if comparison.setup_differences else "Same set-up.", "dim"))
+    for name, a, b in comparing.setup_rows(comparison)[:MOST_TASKS]:
+        screen.paragraph(f"{name}: {a} -> {b}", lead="  ")
+    if comparison.notes:
+        screen.line()
+    for note in comparison.notes:
+        screen.paragraph(note, lead=Styled("! ", "bold yellow"))
+
+
+def _print_flips(screen: Screen, comparison: Comparison) -> None:
+    if not comparison.flipped:
+        return
+    flips = comparing.greatest_flips(comparison, MOST_TASKS)
+    rows: list[list[Span]] = [[Styled(title, "dim") for title in ("Flipped", "", "A", "B", "p")]]
+    for flip in flips:
+        way = Styled("gained", "green") if flip.difference > 0 else Styled("lost", "red")
+        tallies = (f"{side.passed} of {side.planned}" for side in (flip.a, flip.b))
+        rows.append([way, flip.task_id, *tallies, comparing.p_value(flip.p_value)])
+    screen.line()
+    screen.table(rows, elastic=1)
+    if left_out := len(comparison.flipped) - len(flips):
+        screen.line(Styled(f"... and {left_out:,} more; --json lists them all", "dim"))
