@@ -16,7 +16,7 @@ from ageval.transcript import Record
 
 Z = 1.959963984540054
 """The normal distribution's 97.5th percentile."""
-IMAGINED_TASKS = 1.0
+IMAGINED_TASKS = 0.5
 """At each of 0% and 100%. They enter the spread only, so that a few tasks that happen to agree do not look certain."""
 
 Interval = tuple[float, float]

@@ -13,12 +13,12 @@ from typing import Literal, NamedTuple
 from ageval.stats.intervals import Interval, Tally, Z
 
 Verdict = Literal["better", "worse", "inconclusive"]
-IMAGINED_FLIPS = 0.5
+IMAGINED_FLIPS = 0.1
 """Whole tasks imagined to have flipped. They enter the spread only, as a few small changes may hide a large one."""
 CONTINUITY = 0.25
 """Of one attempt. It brings the normal approximation close to the exact mid-p value when few tasks differ."""
 FEWEST_TASKS = 5
-"""With fewer, even a flip of every task from fail to pass is not significant."""
+"""With fewer, even a flip of every task from fail to pass is hardly significant, or not at all."""
 
 
 class Difference(NamedTuple):

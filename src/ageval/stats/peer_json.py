@@ -85,8 +85,10 @@ def _no_attempt(store: RunStore) -> _Json:
     """The run stopped first. A script still finds the keys that it reads."""
     header, folder = store.header, _from_root(store, store.folder)
     message = header.stop_reason or "the attempt did not finish"
-    return dict.fromkeys(("run_id", "score", "limit")) | {
+    return dict.fromkeys(("run_id", "score", "limit", "isolation", "usage", "seconds")) | {
         "task_id": header.tasks[0].id,
+        "task_digest": header.tasks[0].digest,
+        "attempt_index": 0,
         "status": "ERROR",
         "reason": message,
         "metrics": {},

@@ -74,7 +74,7 @@ def differences(a: Setups, b: Setups, task_ids: Sequence[str]) -> tuple[SetupDif
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in settings.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and (value or not prefix):
             yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+        else:  # An override to null is not the same as no override.
+            yield f"{prefix}{name}", "null" if prefix and value is None else value
