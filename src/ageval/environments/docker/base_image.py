@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
+from docker.errors import APIError
+
 from ageval.environments.docker.build import UNRESOLVED, build_image, find_image, pull_image
+from ageval.environments.docker.engine import api
 from ageval.environments.leftovers import scratch_folder
 from ageval.errors import AttemptError
 from ageval.files import walk
@@ -63,7 +67,12 @@ def _from_packages(tag: str, python_version: str | None, platform: str | None) -
             raise AttemptError(UNRESOLVED, message)
         _unpack_essential(context / "essential", context / "root")
         entries = walk(context, skip=lambda name: name in ("essential/partial", "packages/partial"), keep_junk=True)
-        return build_image(_recipe("packages"), entries, tag=tag, label=tag, platform=platform)
+        image_id = build_image(_recipe("packages"), entries, tag=tag, label=tag, platform=platform)
+    # The first stage is twice the size of the image, and of no further use.
+    for stage in api().images(quiet=True, filters={"label": "dev.ageval.stage=bootstrap"}):
+        with contextlib.suppress(APIError):
+            api().remove_image(stage)
+    return image_id
 
 
 def _apt(scratch: Path, downloads: Path, *arguments: str, check: bool = True) -> None:

@@ -71,7 +71,8 @@ class DockerEnvironment:
             return
         if self._only_ours_ran and self._free_console():
             with contextlib.suppress(transfer.TransferFailed):
-                return await transfer.send(self._spawn, entries, folder)
+                await transfer.send(self._spawn, entries, folder)
+                return
         await self._put_by_api(entries, folder)
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:

@@ -6,6 +6,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 from docker.utils.build import PatternMatcher
 from filelock import FileLock
@@ -127,4 +128,4 @@ def _not_ignored(context: tuple[Entry, ...]) -> list[Entry]:
         return list(context)
     lines = [line.strip() for line in read_text(ignore).splitlines()]
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-    return [entry for entry in context if entry.name != ".dockerignore" and not matcher.matches(entry.name)]
+    return [entry for entry in context if entry.name != ".dockerignore" and not matcher.matches(Path(entry.name))]

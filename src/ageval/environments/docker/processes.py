@@ -141,7 +141,7 @@ class Console:
         until = self._until = {STDOUT: UntilMarker(marker), STDERR: UntilMarker(marker)}
 
         async def exit_code() -> int:
-            return 137 if until[STDOUT].code is None else until[STDOUT].code
+            return 137 if (code := until[STDOUT].code) is None else code
 
         job = self._job = ContainerProcess(self._stream, self._kill_group, exit_code)
         greeting, self._greeting = self._greeting, ""

@@ -13,6 +13,7 @@ RUN mkdir -p /var/lib/dpkg && touch /var/lib/dpkg/status \
  && dpkg --configure --pending \
  && chmod 1777 /tmp /var/tmp \
  && rm -rf /essential /packages /usr/share/doc/* /usr/share/man/* /usr/share/locale/* /usr/lib/python3*/EXTERNALLY-MANAGED
+LABEL dev.ageval.stage=bootstrap
 
 FROM scratch
 COPY --from=bootstrap / /

@@ -1,0 +1,109 @@
+"""The program that runs beside submitted code. Its source is passed to `python -c`, so it imports nothing of ours."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import IO, Any
+
+NO_PYTEST = 86
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+def encode(value: Any) -> Any:
+    """Plain data as JSON that keeps its types apart. Unlike a pickle, reading it runs no code."""
+    if value is None or isinstance(value, (bool, float, str)):
+        return value
+    if isinstance(value, int):
+        return ["int", hex(value)]
+    if isinstance(value, bytes):
+        return ["bytes", value.hex()]
+    if isinstance(value, dict):
+        return ["dict", [encode(pair) for pair in value.items()]]
+    for name, kind in _CONTAINERS.items():
+        if isinstance(value, kind):
+            return [name, [encode(item) for item in value]]  # type: ignore[attr-defined]
+    raise TypeError(f"a {type(value).__name__} is not plain data")
+
+
+def decode(value: Any) -> Any:
+    if not isinstance(value, (list, dict)):
+        return value
+    name, content = value
+    if name == "int":
+        return int(content, 16)
+    if name == "bytes":
+        return bytes.fromhex(content)
+    return {"dict": dict, **_CONTAINERS}[name](map(decode, content))
+
+
+def serve(requests: IO[str], answers: IO[str]) -> None:
+    """The first request names the file to import; each later one is a call."""
+    from importlib.machinery import SourceFileLoader
+
+    module = None
+    for line in requests:
+        request = decode(json.loads(line))
+        try:
+            if module is None:
+                module = sys.modules["submission"] = type(sys)("submission")
+                module.__file__ = request[0]
+                SourceFileLoader("submission", request[0]).exec_module(module)
+                answer = encode(["", None])
+            else:
+                name, args, kwargs = request
+                answer = encode(["", getattr(module, name)(*args, **kwargs)])
+        except BaseException as error:
+            answer = encode([type(error).__name__, str(error)[:2000]])
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+class _Outcomes:
+    """A pytest plugin. A test with parameters counts as one, by its worst case, once all its cases have run."""
+
+    def __init__(self, answers: IO[str]) -> None:
+        self._answers = answers
+        self._unfinished: dict[str, int] = {}
+        self._worst: dict[str, str] = {}
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        for item in session.items:
+            test = item.nodeid.partition("[")[0]
+            self._unfinished[test] = self._unfinished.get(test, 0) + 1
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        test = report.nodeid.partition("[")[0]
+        if not report.passed and self._worst.get(test) != "failed":
+            self._worst[test] = report.outcome
+        if report.when == "teardown":
+            self._unfinished[test] -= 1
+            if not self._unfinished[test]:
+                print(test, self._worst.get(test, "passed"), file=self._answers, flush=True)
+
+
+def test(answers: IO[str]) -> int:
+    try:
+        import pytest
+    except ImportError:
+        return NO_PYTEST
+    print("started", file=answers, flush=True)
+    tests = os.path.abspath("tests")  # noqa: PTH100
+    os.chdir("code")
+    sys.path.append(os.getcwd())  # noqa: PTH109
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull, "--continue-on-collection-errors"]
+    return pytest.main([tests, f"--rootdir={tests}", f"--confcutdir={tests}", *options], [_Outcomes(answers)])
+
+
+def main() -> None:
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    if sys.argv[1] == "test":
+        sys.exit(test(answers))
+    serve(requests, answers)
+
+
+if __name__ == "__main__":
+    main()
