@@ -13,7 +13,7 @@ from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.transcript import Generation, Message, ToolCall, Usage
 
 RESPONSE_FORMAT = "response_format"
-_CACHE_MARKS = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
+_CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 

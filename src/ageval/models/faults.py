@@ -13,7 +13,7 @@ from ageval.secrets import redact
 
 LONGEST_MESSAGE = 500
 _SPENT = re.compile(
-    r"insufficient_quota|check your plan and billing details(?!.*retry)|credit balance is too low", re.S
+    r"insufficient_quota|check your plan and billing details(?!.*retry)|credit balance is too low", re.DOTALL
 )
 _CONTEXT_FULL = re.compile(r"context_length_exceeded|exceeds? the (available )?context (size|window)")
 _FLAGGED = re.compile(r"moderation|flagged", re.IGNORECASE)

@@ -17,7 +17,7 @@ from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
 from ageval.models.faults import Fault, fault_of
 from ageval.models.keys import key_problem, key_source
 from ageval.models.pace import Pace
-from ageval.models.protocol import ModelSettings, Request
+from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
 from ageval.progress import reporter
 from ageval.transcript import Generation, Message
 
@@ -127,7 +127,7 @@ class LiveModel:
     def _raise_if_lasting(self, fault: Fault, settings: ModelSettings) -> None:
         match fault.kind:
             case "context_full":
-                raise AgentFailure(f"the context window of {settings.name} is full", limit="context_window")
+                raise AgentFailure(f"the context window of {settings.name} is full", limit=CONTEXT_WINDOW)
             case "refused":
                 raise AttemptError("provider_error", f"{settings.name} refused the request: {fault.message}")
             case "bad_key":

@@ -9,6 +9,9 @@ from typing import Any, Protocol
 from ageval.errors import Location
 from ageval.transcript import Message, ToolSchema
 
+CONTEXT_WINDOW = "context_window"
+"""The limit that an agent has reached when its history no longer fits the model."""
+
 
 @dataclass(frozen=True)
 class Price:

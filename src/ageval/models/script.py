@@ -99,7 +99,7 @@ def _rendered(document: Document, parameters: Mapping[str, Any]) -> Document:
 
     def fill(text: str, keys: Keys) -> str:
         with problems.gathering():
-            text = render(text, parameters, lambda: document.at(*keys))
+            return render(text, parameters, lambda: document.at(*keys))
         return text
 
     data = _with_each_text(document.data, fill)

@@ -12,7 +12,8 @@ import orjson
 from ageval.errors import AttemptError
 from ageval.transcript import Content, Message, ToolCall, ToolSchema
 
-MAX_ARGUMENT_DEPTH = 100
+MAX_DEPTH = 100
+"""Of JSON from a model or an agent. Much deeper, and it could not be stored."""
 
 
 def to_wire(message: Message) -> dict[str, Any]:
@@ -21,13 +22,17 @@ def to_wire(message: Message) -> dict[str, Any]:
     if not isinstance(message.content, str):
         sent["content"] = _with_attachments_converted(message.content)
     if message.tool_calls:
-        sent["tool_calls"] = [call_to_wire(call) for call in message.tool_calls]
+        sent["tool_calls"] = [_call_to_wire(call) for call in message.tool_calls]
     return sent
 
 
-def call_to_wire(call: ToolCall) -> dict[str, Any]:
+def _call_to_wire(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def arguments_as_written(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False) if call.malformed is None else call.malformed
 
 
 def tool_to_wire(tool: ToolSchema) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
         value = orjson.loads(arguments)
     except orjson.JSONDecodeError:
         value = None
-    if isinstance(value, dict) and not nests_deeper_than(MAX_ARGUMENT_DEPTH, value):
+    if isinstance(value, dict) and not nests_deeper_than(MAX_DEPTH, value):
         return ToolCall(id=call_id, name=name, arguments=value)
     return ToolCall(id=call_id, name=name, malformed=arguments)
 

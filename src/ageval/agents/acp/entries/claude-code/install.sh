@@ -1,0 +1,1 @@
+from_npm claude-agent-acp @agentclientprotocol/claude-agent-acp

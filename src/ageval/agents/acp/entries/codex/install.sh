@@ -1,0 +1,1 @@
+from_npm codex-acp @agentclientprotocol/codex-acp

@@ -1,0 +1,1 @@
+from_npm grok @xai-official/grok

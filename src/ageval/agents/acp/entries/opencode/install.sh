@@ -1,0 +1,1 @@
+from_npm opencode opencode-ai

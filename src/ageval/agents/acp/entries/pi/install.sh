@@ -1,0 +1,1 @@
+from_npm pi-acp @earendil-works/pi-coding-agent pi-acp

@@ -1,0 +1,125 @@
+"""Turns what an ACP agent reports during one turn into our messages."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from pydantic import ValidationError
+
+from ageval.agents.acp.updates import CallUpdate, TextChunk
+from ageval.agents.protocol import Turn
+from ageval.environments.output import Capture
+from ageval.errors import AgentFailure
+from ageval.transcript import Message, ToolCall, ToolOutcome
+
+MAX_CALLS = 10_000
+MAX_TEXT_BYTES = 256 << 10
+_RECENT_CALLS = 100
+
+
+@dataclass
+class _Call:
+    known: CallUpdate
+    """All its updates so far, as one."""
+    position: int
+    """Of its message in the conversation."""
+    announced: bool = False
+    asked: bool = False
+    answered: bool = False
+    began: float = field(default_factory=time.monotonic)
+
+
+class Recorder:
+    def __init__(self, turn: Turn, tool_names: Mapping[str, str]) -> None:
+        """`tool_names` has the names under which the model made its calls, by their ids."""
+        self._turn = turn
+        self._messages = turn.conversation.messages
+        self._tool_names = tool_names
+        self._said = Capture(MAX_TEXT_BYTES)
+        self._calls: list[_Call] = []
+        self._by_id: dict[str, _Call] = {}
+
+    def note(self, update: object) -> None:
+        """Takes a `session/update`. Those of other kinds, and those that make no sense, are skipped."""
+        kind = update.get("sessionUpdate") if isinstance(update, dict) else None
+        with contextlib.suppress(ValidationError):
+            if kind == "agent_message_chunk":
+                self._said.add(TextChunk.model_validate(update).content.text.encode())
+            elif kind in ("tool_call", "tool_call_update"):
+                self._note_call(CallUpdate.model_validate(update), begins=kind == "tool_call")
+
+    def permits(self, update: CallUpdate) -> bool:
+        call = self._by_id.get(update.tool_call_id)
+        if call is None or call.answered:
+            call = self._twin_of(update, lambda other: not other.asked and not other.answered) or self._begin(update)
+        call.asked = True
+        denial = self._turn.denial(self._revise(call, update))
+        if denial is not None:
+            self._answer(call, denial, ToolOutcome(is_error=True, denied=True, result_is_text=True))
+        return denial is None
+
+    def finish(self, *, answered: bool) -> None:
+        if (text := self._take_text()) or answered:
+            self._messages.append(Message(role="assistant", content=text, step=self._turn.step))
+
+    def _note_call(self, update: CallUpdate, *, begins: bool) -> None:
+        call = self._by_id.get(update.tool_call_id)
+        if call is None or (begins and call.announced and call.answered):
+            call = self._twin_of(update, lambda other: not other.announced) or self._begin(update)
+        call.announced = True
+        self._by_id[update.tool_call_id] = call
+        if call.answered:
+            return
+        self._revise(call, update)
+        if (known := call.known).status in ("completed", "failed"):
+            output = Capture(MAX_TEXT_BYTES)
+            output.add(known.output.encode())
+            outcome = ToolOutcome(
+                is_error=known.status == "failed",
+                exit_code=known.exit_code,
+                result_is_text=True,
+                seconds=time.monotonic() - call.began,
+            )
+            self._answer(call, output.text, outcome)
+
+    def _twin_of(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
+        """Some agents ask permission under another id than the call's own, so the two are matched by their input."""
+        recent = itertools.islice(self._calls, max(0, len(self._calls) - _RECENT_CALLS), None)
+        return next((call for call in recent if fits(call) and call.known.arguments == update.arguments), None)
+
+    def _begin(self, update: CallUpdate) -> _Call:
+        if len(self._calls) >= MAX_CALLS:
+            raise AgentFailure(f"the agent made over {MAX_CALLS:,} tool calls in one turn")
+        call = self._by_id[update.tool_call_id] = _Call(update, len(self._messages))
+        self._calls.append(call)
+        self._messages.append(Message(role="assistant", content=self._take_text(), step=self._turn.step))
+        return call
+
+    def _revise(self, call: _Call, update: CallUpdate) -> ToolCall:
+        """A call is often announced before its input is known, so its message is filled in as that arrives."""
+        known = call.known = update.after(call.known)
+        # Cases know the shell as `bash`, whatever an agent calls it, so their checks and deny rules fit any agent.
+        if (command := known.shell_command) is not None:
+            name, arguments = "bash", known.arguments | {"command": command}
+        else:
+            by_kind = "bash" if known.kind == "execute" else known.kind or "other"
+            name, arguments = known.name or self._tool_names.get(known.tool_call_id) or by_kind, known.arguments
+        made = ToolCall(id=known.tool_call_id, name=name, arguments=arguments)
+        self._messages[call.position] = self._messages[call.position].model_copy(update={"tool_calls": (made,)})
+        return made
+
+    def _answer(self, call: _Call, text: str, outcome: ToolOutcome) -> None:
+        call.answered = True
+        self._messages.append(
+            Message(
+                role="tool", tool_call_id=call.known.tool_call_id, content=text, outcome=outcome, step=self._turn.step
+            )
+        )
+
+    def _take_text(self) -> str:
+        said, self._said = self._said, Capture(MAX_TEXT_BYTES)
+        return said.text

@@ -1,0 +1,95 @@
+"""What the three model APIs have in common.
+
+A request comes from the agent, so nothing in it is passed on unread: it could name a host file, a URL for the host or
+the provider to fetch, or another server to send the key to.
+"""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from ageval.transcript import Content, Generation, Message, ToolSchema
+
+Json = dict[str, Any]
+_DATA_URL = re.compile(r"data:[\w.+-]+/[\w.+-]+;base64,[A-Za-z0-9+/=]*")
+
+
+def inline_data(url: str) -> str:
+    if not _DATA_URL.fullmatch(url):
+        raise ValueError("images and files must be sent as base64 data, since the gateway fetches nothing")
+    return url
+
+
+DataUrl = Annotated[str, AfterValidator(inline_data)]
+
+
+class Wire(BaseModel):
+    """Part of somebody else's protocol. Fields that we do not know are left out."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+class Call(Wire):
+    """One request for a reply, in one API."""
+
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+
+    @abstractmethod
+    def history(self) -> Iterator[Message]: ...
+
+    @abstractmethod
+    def offered_tools(self) -> list[ToolSchema]:
+        """The agent's own tools. Those that a provider would run, such as web search, are left out."""
+
+    @abstractmethod
+    def options(self) -> Json:
+        """Further settings under LiteLLM's names; None for those that are not set."""
+
+    @abstractmethod
+    def reply_schema(self) -> Json | None: ...
+
+    @abstractmethod
+    def answer(self, reply: Message, generation: Generation, number: int) -> Json: ...
+
+    @abstractmethod
+    def events(self, answer: Json) -> Iterator[Json | str]:
+        """The same answer as server-sent events."""
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(data_url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": data_url}}
+
+
+def file_part(data_url: str, name: str | None) -> Json:
+    return {"type": "file", "file": {"file_data": data_url, "filename": name or "document.pdf"}}
+
+
+def content_of(parts: list[Json]) -> Content:
+    """Plain text where that is all there is: every server takes it, and an echoed reply is recognised by it."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    return parts
+
+
+def tool_result(call_id: str, parts: list[Json]) -> Message:
+    return Message(role="tool", tool_call_id=call_id, content=content_of(parts))
+
+
+def tool_schema(name: str, description: str | None, parameters: Json | None) -> ToolSchema:
+    tool = ToolSchema(name=name, description=description or "")
+    return tool.model_copy(update={"parameters": parameters}) if parameters else tool
+
+
+def forced_tool(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}

@@ -1,0 +1,150 @@
+"""The host's end of the gateway: starts the relay in the environment, and answers what it passes on."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import secrets
+import time
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import Field
+
+from ageval.agents.executors import Seat
+from ageval.agents.gateway.dialect import Wire
+from ageval.agents.gateway.endpoints import Endpoints
+from ageval.agents.gateway.ledger import Ledger
+from ageval.environments.output import Capture
+from ageval.environments.protocol import Command, Process
+from ageval.errors import AgentFailure, AttemptError
+
+MAX_REQUEST_BYTES = 32 << 20
+MOST_CALLS_AT_ONCE = 16
+T = TypeVar("T")
+
+
+class _Frame(Wire):
+    """The relay runs as the agent's user, so it is trusted no more than the agent."""
+
+    id: int = Field(ge=0, lt=1 << 62)
+    path: str
+    size: int = Field(ge=0, le=MAX_REQUEST_BYTES)
+
+
+@functools.cache
+def _relay_source() -> str:
+    return (Path(__file__).parent / "guest" / "relay.py").read_text(encoding="utf-8")
+
+
+class Gateway:
+    def __init__(self, seat: Seat) -> None:
+        self.ledger = Ledger(seat.transcript.begin("gateway", "gateway"))
+        self._seat = seat
+        self._endpoints = Endpoints(seat.model, seat.settings, self.ledger)
+        self._relay: Process | None = None
+        self._variables: dict[str, str] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._failure: BaseException | None = None
+        self._failed = asyncio.Event()
+        self._calls_under_way = 0
+        self._answered_at = 0.0
+
+    @property
+    def last_busy(self) -> float:
+        """When the agent last waited for the model, on the monotonic clock."""
+        return time.monotonic() if self._calls_under_way else self._answered_at
+
+    async def open(self) -> dict[str, str]:
+        """Starts the relay unless it is running. The result is the variables that lead an agent to it."""
+        if self._relay is not None:
+            return self._variables
+        environment, key = self._seat.environment, f"gateway-{secrets.token_hex(12)}"
+        variables = {"AGEVAL_GATEWAY_KEY": key, "AGEVAL_GATEWAY_MAX_BYTES": str(MAX_REQUEST_BYTES)}
+        command = Command([environment.python, "-I", "-S", "-c", _relay_source()], variables=variables)
+        relay = self._relay = await environment.spawn(command)
+        complaints = Capture(2000)
+        draining = self._start(complaints.drain(relay.stderr))
+        port = (await relay.stdout.readline()).strip()
+        if not port.isdigit():
+            await relay.kill()
+            await draining
+            cause = complaints.text.strip() or port.decode(errors="replace")
+            raise AttemptError(
+                "gateway_start_failed", f"the model gateway needs Python 3.9 or later in the image: {cause}"
+            )
+        self._start(self._serve(relay))
+        origin = f"http://127.0.0.1:{int(port)}"
+        self._variables = {
+            "OPENAI_BASE_URL": f"{origin}/v1",
+            "OPENAI_API_BASE": f"{origin}/v1",
+            "OPENAI_API_KEY": key,
+            "ANTHROPIC_BASE_URL": origin,
+            "ANTHROPIC_API_KEY": key,
+            "AGEVAL_MODEL": self._seat.settings.name.partition("/")[2] or self._seat.settings.name,
+        }
+        return self._variables
+
+    async def serve_during(self, work: Coroutine[Any, Any, T], step: str | None) -> T:
+        """The result of `work`, unless a model call fails first: an agent would hide that, or retry it for ever."""
+        self.ledger.step = step
+        working, failing = asyncio.create_task(work), asyncio.create_task(self._failed.wait())
+        try:
+            await asyncio.wait((working, failing), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            failing.cancel()
+            await asyncio.gather(working, failing, return_exceptions=True)
+        if failure := self._failure or self._endpoints.overflow:
+            raise failure
+        return working.result()
+
+    async def close(self) -> None:
+        """It can be opened again."""
+        tasks, relay, self._relay = list(self._tasks), self._relay, None
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._failure = self._endpoints.overflow = None
+        self._failed.clear()
+        if relay is not None:
+            await relay.kill()
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._failure = self._failure or error
+            self._failed.set()
+
+    async def _serve(self, relay: Process) -> None:
+        places, writing = asyncio.Semaphore(MOST_CALLS_AT_ONCE), asyncio.Lock()
+
+        async def answer(frame: _Frame, body: bytes) -> None:
+            self._calls_under_way += 1
+            try:
+                result = await self._endpoints.answer(frame.path, body)
+            finally:
+                self._calls_under_way -= 1
+                self._answered_at = time.monotonic()
+            head = {"id": frame.id, "status": result.status, "type": result.media_type, "size": len(result.body)}
+            async with writing:
+                await relay.write(orjson.dumps(head) + b"\n" + result.body)
+            places.release()
+
+        while await places.acquire():
+            try:
+                frame = _Frame.model_validate_json(await relay.stdout.readline())
+                body = await relay.stdout.readexactly(frame.size)
+            except (ValueError, EOFError):
+                raise AgentFailure(
+                    "the model gateway's relay was ended or disturbed from inside the environment"
+                ) from None
+            self._start(answer(frame, body))

@@ -1,0 +1,76 @@
+"""What the executors that start somebody else's program have in common."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, StringConstraints, field_validator
+
+from ageval.agents.executors import Options
+from ageval.documents import Invalid
+from ageval.environments.protocol import Environment
+from ageval.files import Entry
+from ageval.transcript import Message
+
+CommandLine = Annotated[str, StringConstraints(pattern=r"\S")] | Annotated[list[str], Field(min_length=1)]
+"""Text for `sh -c`, or a program and its arguments."""
+NOT_STARTED = (126, 127)
+"""The exit codes for a program that is missing or cannot be run."""
+_GATEWAY_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC)_(API_KEY|BASE_URL|API_BASE)|AGEVAL_\w+")
+_NO_SKILLS = "\n<available_skills>\n\n</available_skills>"
+_LAST_WORDS = 400
+
+
+class OutsideOptions(Options):
+    install: str | None = None
+    """A shell script that puts the agent into the image. It runs once, as root, and is cached as a layer."""
+    env: dict[str, str] = {}
+    """Further variables for the agent, taken as they are written."""
+
+    @field_validator("env")
+    @classmethod
+    def _usable_names(cls, env: dict[str, str]) -> dict[str, str]:
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise Invalid(f"{name!r} is not a variable's name", fix="use letters, digits and _", at=(name,))
+            if _GATEWAY_VARIABLES.fullmatch(name):
+                fix = "remove it; the model's key and address belong in the profile's `api_key` and `base_url`"
+                raise Invalid(f"{name} is set by ageval, and leads the agent to the gateway", fix=fix, at=(name,))
+        return env
+
+
+def argv_of(command: str | list[str]) -> list[str]:
+    return ["sh", "-c", command] if isinstance(command, str) else command
+
+
+def with_last_words(reason: str, stderr: str) -> str:
+    last = " ".join(stderr[-_LAST_WORDS:].split())
+    return f"{reason}: {last}" if last else reason
+
+
+async def instruction_from(messages: Sequence[Message], environment: Environment) -> str:
+    """The messages as one text, for an agent that takes no other. Attachments are copied to where it can read them."""
+    folder = f"{environment.layout.home}/attachments"
+    if attachments := [part for message in messages for part in _attachments_of(message)]:
+        await environment.put([Entry(_name_of(part), "file", Path(part["fixture"])) for part in attachments], folder)
+    has_history = any(message.role in ("assistant", "tool") for message in messages)
+    sections = []
+    for message in messages:
+        text = message.text.removesuffix(_NO_SKILLS) if message.role == "system" else message.text
+        if paths := [f"\n- {folder}/{_name_of(part)}" for part in _attachments_of(message)]:
+            text += "\nFiles:" + "".join(paths)
+        text += "".join(f"\n(called {call.name} with {call.arguments})" for call in message.tool_calls)
+        if text.strip():
+            sections.append(f"[{message.role}]\n{text}" if has_history else text)
+    return "\n\n".join(sections)
+
+
+def _attachments_of(message: Message) -> list[dict[str, Any]]:
+    return [] if isinstance(message.content, str) else [part for part in message.content if "fixture" in part]
+
+
+def _name_of(attachment: dict[str, Any]) -> str:
+    return f"{attachment['sha256'][:8]}-{Path(attachment['filename']).name}"
