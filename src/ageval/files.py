@@ -32,7 +32,7 @@ class Entry:
     """Where a file's content is, or the content itself."""
     executable: bool = False
     target: str = ""
-    """Where a link points."""
+    """Where a link points. A file or folder has one if it stands in for a link."""
     mode: int | None = None
     """Permission bits for a copy in an environment, where the usual ones will not do."""
 
@@ -47,6 +47,19 @@ class Entry:
 
 def is_junk(name: str) -> bool:
     return _JUNK.match(name) is not None
+
+
+def entry_at(path: Path, name: str) -> Entry | None:
+    """What is at `path`, not following a link; None if that is nothing, or a special file."""
+    try:
+        mode = path.lstat().st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISLNK(mode):
+        return Entry(name, "link", path, target=os.readlink(path))  # noqa: PTH115 - Path would normalise it
+    if stat.S_ISDIR(mode):
+        return Entry(name, "folder", path)
+    return Entry(name, "file", path, executable=bool(mode & stat.S_IXUSR)) if stat.S_ISREG(mode) else None
 
 
 def walk(
@@ -66,13 +79,10 @@ def walk(
         if (not keep_junk and is_junk(child.name)) or (skip and skip(name)):
             continue
         path = folder / child.name
-        if child.is_symlink():
-            yield Entry(name, "link", path, target=os.readlink(path))  # noqa: PTH115 - Path would normalise it
-        elif child.is_dir():
-            yield Entry(name, "folder", path)
-            yield from walk(path, name, skip=skip, keep_junk=keep_junk)
-        elif child.is_file():
-            yield Entry(name, "file", path, executable=bool(child.stat().st_mode & stat.S_IXUSR))
+        if entry := entry_at(path, name):
+            yield entry
+            if entry.kind == "folder":
+                yield from walk(path, name, skip=skip, keep_junk=keep_junk)
 
 
 def sha256_of(path: Path) -> str:
@@ -83,11 +93,15 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def fingerprint(entry: Entry) -> str:
-    """All that counts about an entry beside its name."""
-    if entry.kind == "file":
-        return f"{'executable' if entry.executable else 'file'}:{entry.sha256()}"
-    return f"link:{entry.target}" if entry.kind == "link" else "folder"
+def fingerprint(entry: Entry, sha256: Callable[[Path], str] = sha256_of) -> str:
+    """All that counts about an entry beside its name. `sha256` may remember the files that it has hashed."""
+    if entry.kind == "link":
+        return f"link:{entry.target}"
+    through = f" via {entry.target}" if entry.target else ""
+    if entry.kind == "folder":
+        return f"folder{through}"
+    content = sha256(entry.source) if isinstance(entry.source, Path) else entry.sha256()
+    return f"{'executable' if entry.executable else 'file'}:{content}{through}"
 
 
 def tree_digest(entries: Iterable[Entry]) -> str:

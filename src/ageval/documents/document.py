@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,10 +51,18 @@ class Document:
             raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
         return cls(path, text, data, code)
 
-    def parse(self, model: type[ModelT], keys: Keys = (), *, context: Any = None) -> ModelT:
+    def parse(
+        self,
+        model: type[ModelT],
+        keys: Keys = (),
+        *,
+        context: Any = None,
+        code_at: Callable[[Keys], str | None] = lambda _: None,
+    ) -> ModelT:
         """The value at `keys` as a `model`. Raises `InputError` with every mistake in it.
 
         Where the model wants text and YAML saw a number or a boolean, it gets the text as typed: `1.10`, `no`.
+        `code_at` gives the error code for mistakes at some places.
         """
         data = self.data
         while True:
@@ -64,7 +72,9 @@ class Document:
                 errors = [(self._existing(keys + each["loc"]), each) for each in error.errors(include_url=False)]
             retyped = self._with_text_as_typed(data, [at for at, each in errors if each["type"] == "string_type"])
             if retyped is None:
-                problems = sorted(self._problems(errors), key=lambda problem: (problem.at and problem.at.line) or 0)
+                problems = sorted(
+                    self._problems(errors, code_at), key=lambda problem: (problem.at and problem.at.line) or 0
+                )
                 raise InputError(*dict.fromkeys(problems))
             data = retyped
 
@@ -74,17 +84,25 @@ class Document:
             return Location(self.path, toml_lines.of_key(self.text, keys))
         return Location(self.path, self._node(keys)[0])
 
+    def as_typed(self, *keys: str | int) -> str:
+        """The number or boolean at `keys` as it is spelt in the file."""
+        value, spelt = _value_at(self.data, keys), self._node(keys)[1].value
+        # `data` may have been given values that the text does not have.
+        return spelt if isinstance(spelt, str) and yaml_values.plain(spelt) == value else str(value)
+
     def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
         return Problem(cause, fix, self.at(*keys), code or self.code)
 
-    def _problems(self, errors: list[tuple[Keys, ErrorDetails]]) -> Iterator[Problem]:
+    def _problems(
+        self, errors: list[tuple[Keys, ErrorDetails]], code_at: Callable[[Keys], str | None]
+    ) -> Iterator[Problem]:
         for keys, alternatives in most_specific(errors):
             raised = alternatives[0].get("ctx", {}).get("error")
             if isinstance(raised, Invalid):
-                yield self.problem(keys + raised.at, raised.cause, fix=raised.fix, code=raised.code)
+                yield self.problem(keys + raised.at, raised.cause, fix=raised.fix, code=raised.code or code_at(keys))
             else:
                 cause, fix = explain(keys, alternatives)
-                yield self.problem(keys, cause, fix=fix)
+                yield self.problem(keys, cause, fix=fix, code=code_at(keys))
 
     def _existing(self, location: Sequence[str | int]) -> Keys:
         """Pydantic's location without the parts that are not in the file, such as the names of union members."""
@@ -101,7 +119,7 @@ class Document:
         if not places or self.path.suffix == ".toml":
             return None
         for keys in places:
-            data = _replaced(data, keys, str(self._node(keys)[1].value))
+            data = _replaced(data, keys, self.as_typed(*keys))
         return data
 
     @functools.cached_property

@@ -147,7 +147,7 @@ def _merged(value: Any, key: Any) -> dict[str, Any]:
 
 def _scalar(event: Any) -> Any:
     if event.tag in (None, "!"):
-        return _plain(event.value) if event.implicit[0] else event.value
+        return plain(event.value) if event.implicit[0] else event.value
     if event.tag in (f"{_TAG}str", f"{_TAG}timestamp"):
         return event.value
     try:
@@ -157,7 +157,8 @@ def _scalar(event: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _plain(text: str) -> Any:
+def plain(text: str) -> Any:
+    """The value of a scalar that has no quotes and no tag."""
     try:
         return _construct(_RESOLVER.resolve(yaml.ScalarNode, text, (True, False)), text)
     except (KeyError, ValueError):

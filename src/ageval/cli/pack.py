@@ -1,0 +1,48 @@
+"""`ageval pack`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+
+
+def pack(
+    dataset: options.Dataset = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PATH", help="The archive, or its folder. Default: ID-VERSION.tar.gz."),
+    ] = None,
+    allow_prepare: options.AllowPrepare = False,
+    asset_dir: options.AssetDir = None,
+    json: options.Json = False,
+) -> None:
+    """Write a dataset as a reproducible archive, without its assets or keys.
+
+    \b
+    Example:
+      ageval pack datasets/hello -o hello.tar.gz && ageval run hello.tar.gz
+    """
+    from ageval.dataset.opening import open_dataset
+    from ageval.dataset.packing import pack_dataset
+    from ageval.errors import Location
+    from ageval.report.live import live_display
+
+    with live_display():
+        packed = pack_dataset(open_dataset(dataset, allow_prepare=allow_prepare, asset_dir=asset_dir), output)
+    if json:
+        options.print_json(
+            {
+                "archive": packed.path,
+                "sha256": packed.sha256,
+                "files": packed.files,
+                "dataset_id": packed.lock.dataset_id,
+                "dataset_version": packed.lock.dataset_version,
+                "packageDigest": packed.lock.package_digest,
+            }
+        )
+    else:
+        print(f"Wrote {Location(packed.path)} with {len(packed.files)} files\nsha256 {packed.sha256}")

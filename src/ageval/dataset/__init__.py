@@ -1,0 +1,1 @@
+"""Datasets: their files, checked and hashed, and the job that runs them."""

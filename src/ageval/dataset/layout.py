@@ -1,0 +1,110 @@
+"""What may lie where. This module needs only the standard library, so that a script can check a bare clone."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from ageval.errors import Location, Problem
+from ageval.files import is_junk, walk
+
+MANIFEST = "ageval.yaml"
+PROFILES = "profiles.yaml"
+LOCK = "ageval.lock"
+TASK_FILES = (
+    *("task.yaml", "case.yaml", "run.py", "evaluator.py"),
+    *("README.md", "pyproject.toml", "uv.lock", "requirements.txt"),
+)
+TASK_FOLDERS = ("data", "evaluation", "solution", "environment", "prompts", "lib", "schemas", "upstream")
+ANSWER_FOLDERS = ("evaluation", "solution")
+_LOCAL_STATE = (".git", ".venv", ".ageval", ".ageval-prepare.json", ".yama")
+
+
+def portable_name(name: str) -> str:
+    """Equal for names that macOS or Windows would take for one."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def holds_keys(name: str) -> bool:
+    return name in (".env", ".envrc") or (name.startswith(".env.") and name != ".env.example")
+
+
+def is_local(name: str) -> bool:
+    """Whether this name, directly in a dataset or a task, belongs to the machine and not to the dataset."""
+    return name in _LOCAL_STATE or holds_keys(name)
+
+
+def is_task_name(name: str) -> bool:
+    return bool(name) and not name.startswith(".") and "/" not in name and "\0" not in name and not is_junk(name)
+
+
+def task_entries(tasks_root: Path) -> list[os.DirEntry[str]]:
+    """Whatever stands in the place of a task, by name. It costs one listing, and no `stat`."""
+    try:
+        with os.scandir(tasks_root) as scan:
+            return sorted((child for child in scan if is_task_name(child.name)), key=lambda child: child.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def has_tasks(tasks_root: Path) -> bool:
+    if not tasks_root.is_dir():
+        return False
+    with os.scandir(tasks_root) as scan:
+        return any(is_task_name(child.name) for child in scan)
+
+
+def shared_problems(root: Path) -> Iterator[Problem]:
+    """A Dockerfile may copy shared/ into the agent's image, so it must hold no answers and no keys."""
+    shared = root / "shared"
+    if os.path.lexists(shared) and not shared.is_dir():
+        yield _invalid(shared, "`shared` must be a folder", "rename the file")
+    for name in ANSWER_FOLDERS:
+        if os.path.lexists(shared / name):
+            yield _invalid(shared / name, "answers in shared/ could reach an agent", f"move them to a task's {name}/")
+    for entry in walk(shared):
+        if entry.kind != "folder" and holds_keys(entry.name.rpartition("/")[2]):
+            yield _invalid(shared / entry.name, "keys in shared/ could reach an agent", "move them to the root's .env")
+
+
+def shadowing_problems(task_folder: Path) -> Iterator[Problem]:
+    """The task's folder comes first on `sys.path`, so its own `shared` would hide the dataset's."""
+    for name in ("shared", "shared.py"):
+        if os.path.lexists(task_folder / name):
+            cause = f"a task's `{name}` would hide the dataset's shared/ from imports"
+            yield _invalid(task_folder / name, cause, "move it into the task's lib/")
+
+
+def unknown_path_problems(task_folder: Path, children: Iterable[tuple[str, bool]], evaluator: str) -> Iterator[Problem]:
+    """`children` are the names directly in the task, each with whether it is a folder."""
+    known = (*TASK_FILES, *TASK_FOLDERS)
+    for name, is_folder in children:
+        if name.startswith(".") or name in (TASK_FOLDERS if is_folder else (*TASK_FILES, evaluator)):
+            continue
+        cause = f"a task cannot hold a {'folder' if is_folder else 'file'} named {name!r}"
+        fix = "move it into data/ (for the agent), evaluation/ (for scoring) or lib/ (code)"
+        if name in ("shared", "shared.py"):
+            fix = "it would hide the dataset's shared/ from imports, so move it into lib/"
+        elif name.endswith("Dockerfile") or name in ("setup.sh", "compose.yaml"):
+            fix = f"move it to environment/{name}"
+        elif name not in known and (near := difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.8)):
+            fix = f"did you mean {near[0]!r}?"
+        yield Problem(cause, fix, Location(task_folder / name), "unknown_package_path")
+
+
+def clash_problems(folder: Path, names: Iterable[str]) -> Iterator[Problem]:
+    """Names below `folder` that some file systems cannot keep apart, or that cannot be written down."""
+    first: dict[str, str] = {}
+    for name in names:
+        if (other := first.setdefault(portable_name(name), name)) != name:
+            cause = f"{name!r} and {other!r} differ only by case or accent encoding, and are one name on macOS"
+            yield _invalid(folder / name, cause, "rename one")
+        elif not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
+            yield _invalid(folder / name, "the name is not UTF-8", "rename it")
+
+
+def _invalid(path: Path, cause: str, fix: str) -> Problem:
+    return Problem(cause, fix, Location(path), "invalid_package")
