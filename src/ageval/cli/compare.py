@@ -42,7 +42,7 @@ def compare(
     if report is not None:
         from ageval.report.html import write_comparison
 
-        path = Path(f"compare-{run_a.header.id}-{run_b.header.id}.html" if report == options.DEFAULT_REPORT else report)
+        path = run_b.folder / f"compare-{run_a.header.id}.html" if report == options.DEFAULT_REPORT else Path(report)
         write_comparison(comparison, run_a, run_b, path)
         typer.echo(f"report: {path}", err=True)
     if as_json:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from math import sqrt
+from math import fsum, sqrt
 from typing import NamedTuple
 
 from ageval.stats.estimators import pass_at_k, pass_power_k
@@ -83,7 +83,7 @@ def _at_k(
 ) -> AtK:
     alike = Counter(task for task in tasks if task.planned >= k)
     values = [value for task, count in alike.items() for value in [estimator(task.planned, task.passed, k)] * count]
-    mean = sum(values) / len(values)
+    mean = fsum(values) / len(values)
     if len(values) == 1:
         low, high = (of_rate(end, k) for end in pass_rate(list(alike)).ci95)
     else:

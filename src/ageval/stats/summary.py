@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from math import fsum
 from typing import Literal
 
 from ageval.records.attempt import AttemptResult, SkillTrigger, Status
@@ -113,7 +114,7 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
         errors=sum(task.errors for task in tasks),
         unfinished=sum(task.unfinished for task in tasks),
         pass_rate=rate,
-        mean_score=sum(task.mean_score for task in tasks) / max(len(tasks), 1),
+        mean_score=fsum(task.mean_score for task in tasks) / max(len(tasks), 1),
         usage=Usage.total(task.usage for task in tasks),
         seconds=sum(task.seconds for task in tasks),
         tasks=tasks,
@@ -141,7 +142,7 @@ def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
         errors=counts["ERROR"],
         unfinished=task.attempts - counts.total(),
         pass_rate=rate,
-        mean_score=sum(score for _, _, score in running.latest.values()) / max(task.attempts, 1),
+        mean_score=fsum(score for _, _, score in running.latest.values()) / max(task.attempts, 1),
         usage=running.usage or Usage(),
         seconds=running.seconds,
         min_pass_rate=task.min_pass_rate,
