@@ -62,6 +62,8 @@ class ToolOutcome(Record):
     """The tool's own value, unless that is just the message's text. See `Message.result`."""
     result_is_text: bool = False
     seconds: float = 0.0
+    mock: dict[str, Any] | None = None
+    """What a mock did besides answering: `match_failed`, or the `state_diff` of its handler."""
 
     @property
     def succeeded(self) -> bool:
@@ -79,6 +81,8 @@ class Generation(Record):
     seconds: float = 0.0
     retries: tuple[str, ...] = ()
     """Why each earlier try at this reply failed."""
+    dropped: tuple[str, ...] = ()
+    """Settings that were asked for but not sent, because the model does not take them."""
 
 
 class Message(Record):

@@ -1,1 +1,21 @@
-"""The case format's names for handlers, builders and checkers."""
+"""The names that a case's handlers and checkers import."""
+
+from ageval.case.code.interface import (
+    CheckerResult,
+    StepResult,
+    ToolCall,
+    ToolCallRecord,
+    ToolMockContext,
+    ToolMockError,
+    workspace_dir,
+)
+
+__all__ = [
+    "CheckerResult",
+    "StepResult",
+    "ToolCall",
+    "ToolCallRecord",
+    "ToolMockContext",
+    "ToolMockError",
+    "workspace_dir",
+]

@@ -17,6 +17,8 @@ class Turn:
     """Goes into every message that the agent adds."""
     denial: Callable[[ToolCall], str | None] = lambda _: None
     """The reason why a call is not allowed; None if it is."""
+    mocked_commands: str | None = None
+    """A folder in the environment that must lead the PATH of whatever the agent runs."""
 
 
 class Agent(Protocol):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from ageval.transcript import Record
+from ageval.transcript import Record, Usage
 
 
 class CheckResult(Record):
@@ -18,6 +18,20 @@ class CheckResult(Record):
     tag: str = "must_pass"
     skipped: bool = False
     """It did not apply to this agent or arm, and counts neither way. `reason` says why."""
+    skill: str | None = None
+    """Set by a check that saw whether this skill was loaded while it was on offer."""
+
+
+class TagTally(NamedTuple):
+    """How the checks with one tag did."""
+
+    passed: int
+    total: int
+    threshold: float
+
+    @property
+    def ok(self) -> bool:
+        return self.passed / self.total >= self.threshold
 
 
 class DimensionScore(Record):
@@ -47,6 +61,10 @@ class StepRecord(Record):
     """The mock state when the agent's turn ended, so that checks can be run again."""
     files: dict[str, Any] = {}
     """What file checks found at that time, by path, for the same purpose."""
+    usage: Usage = Usage()
+    """Of the agent's turn, without the judge."""
+    cache_read_tokens: int = 0
+    """What the turn's last model call read from the provider's cache."""
 
 
 class CaseResult(Record):
@@ -58,3 +76,9 @@ class CaseResult(Record):
     """Set with ERROR: a stable name for what broke."""
     limit: str | None = None
     traceback: str | None = None
+    cut_short: bool = False
+    """It ended before its last step was graded."""
+    conversation: str = "solver"
+    """The name of the agent's conversation in the transcript."""
+    state: dict[str, Any] = {}
+    """The mock state at the end."""

@@ -1,0 +1,1 @@
+"""The Python that a case's author writes: handlers, builders and checkers."""

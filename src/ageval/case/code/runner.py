@@ -1,0 +1,120 @@
+"""Keeps the author's code off the event loop, so that code that blocks can be timed out and stalls no other run."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal
+
+from ageval.case.code.interpreter import FRAME, Done, Interpreter, Job
+from ageval.case.code.loading import Function
+from ageval.errors import AttemptError
+from ageval.transcript import Message
+
+
+class CodeFailed(AttemptError):
+    traceback: str | None = None
+
+
+class AuthorCode:
+    """One run's handlers, builders and checkers, and the mock state that they share. Starts at the first call."""
+
+    def __init__(self, state: dict[str, Any], *, own_process: bool) -> None:
+        self.state = state
+        """Replaced, never changed in place, so an earlier value is a snapshot."""
+        self.running: str | None = None
+        """What has been called and has not returned."""
+        self._own_process = own_process
+        self._worker: _Thread | _Process | None = None
+        self._sent: list[Message] = []
+        self._sent_state: dict[str, Any] | None = None
+
+    async def call(
+        self,
+        kind: Literal["handler", "builder", "checker"],
+        function: Function,
+        config: Mapping[str, Any],
+        facts: dict[str, Any],
+        messages: Sequence[Message],
+    ) -> Any:
+        self._worker = self._worker or (await _Process.start() if self._own_process else _Thread())
+        kept = len(self._sent)
+        if kept and (kept > len(messages) or messages[kept - 1] is not self._sent[-1]):
+            kept = 0
+        self._sent[kept:] = added = messages[kept:]
+        state = None if self.state is self._sent_state else self.state
+        self.running = name = f"the {kind} {function.reference}"
+        job = Job(kind, function, dict(config), facts, kept, [message.to_dict() for message in added], state)
+        done = await self._worker.perform(job)
+        self.running = None
+        if done.state is None:
+            failure = CodeFailed(f"{kind}_failed", f"{name} {done.error}")
+            failure.traceback = done.traceback
+            raise failure
+        self.state = self._sent_state = done.state
+        return done.value
+
+    async def close(self) -> None:
+        if self._worker:
+            await self._worker.close()
+
+
+class _Thread:
+    """For a plugin, where a process for each of many short runs would cost more than the runs do."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Job, Future[Done]] | None] = queue.SimpleQueue()
+        # A daemon, so that a function that never returns does not keep the command from ending.
+        threading.Thread(target=self._serve, name="case code", daemon=True).start()
+
+    async def perform(self, job: Job) -> Done:
+        answer: Future[Done] = Future()
+        self._jobs.put((job, answer))
+        return await asyncio.wrap_future(answer)
+
+    async def close(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        with contextlib.closing(Interpreter()) as interpreter:
+            for job, answer in iter(self._jobs.get, None):
+                if answer.set_running_or_notify_cancel():
+                    answer.set_result(interpreter.perform(job))
+
+
+class _Process:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        self._process = process
+
+    @classmethod
+    async def start(cls) -> _Process:
+        argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.code.interpreter import serve; serve()")
+        pipe = asyncio.subprocess.PIPE
+        return cls(await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, start_new_session=True))
+
+    async def perform(self, job: Job) -> Done:
+        jobs, answers = self._process.stdin, self._process.stdout
+        assert jobs is not None
+        assert answers is not None
+        try:
+            content = pickle.dumps(job)
+            jobs.write(FRAME.pack(len(content)) + content)
+            await jobs.drain()
+            done: Done = pickle.loads(await answers.readexactly(*FRAME.unpack(await answers.readexactly(FRAME.size))))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            code = await self._process.wait()
+            return Done(error=f"ended its process with {f'signal {-code}' if code < 0 else f'exit code {code}'}")
+        return done
+
+    async def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        await self._process.wait()

@@ -1,0 +1,60 @@
+"""A mocked command: `command.py TREES NAME ARGUMENT...`. It runs inside the environment, beside the agent."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+from typing import Any, Optional
+
+Node = dict[str, Any]
+
+
+def matches(pattern: Any, value: Any) -> bool:
+    """`value` is the list of arguments, or their line. The pattern was checked when the case was read."""
+    operator, operand = next(iter(pattern.items())) if isinstance(pattern, dict) else ("equals", pattern)
+    if operator == "contains":
+        return isinstance(operand, str) and operand in value
+    if operator == "matches":
+        return isinstance(value, str) and re.search(operand, value) is not None
+    if operator == "is_instance":
+        return bool(operand == ("string" if isinstance(value, str) else "array"))
+    if operator == "exists":
+        return bool(operand)
+    return value in (operand if operator == "one_of" else [operand])
+
+
+def rule_for(node: Node, arguments: list[str]) -> Optional[Node]:
+    default: Optional[Node] = node.get("default")
+    while arguments and arguments[0] in node.get("commands", {}):
+        node, arguments = node["commands"][arguments[0]], arguments[1:]
+        default = node.get("default", default)
+    values = {"argv": arguments, "argline": " ".join(arguments)}
+    rules: list[Node] = node.get("rules", [])
+    for rule in rules:
+        if all(matches(pattern, values[key]) for key, pattern in rule.get("match", {}).items()):
+            return rule
+    return default
+
+
+def main(trees_path: str, name: str, *arguments: str) -> int:
+    with open(trees_path, encoding="utf-8") as file:  # noqa: PTH123 - importing pathlib would slow every call
+        trees = json.load(file)
+    # Like any other program, end quietly when the reader of a pipe has seen enough.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    rule = rule_for(trees["commands"][name], list(arguments))
+    if rule is None:
+        rule = {"stderr": f"{name}: unknown error\n", "exit_code": 1}
+    elif rule.get("passthrough"):
+        if program := shutil.which(name, path=trees["real_path"]):
+            os.execve(program, [name, *arguments], {**os.environ, "PATH": trees["real_path"]})
+        rule = {"stderr": f"{name}: command not found\n", "exit_code": 127}
+    for descriptor, key in ((1, "stdout"), (2, "stderr")):
+        with os.fdopen(descriptor, "wb", closefd=False) as stream:
+            stream.write(rule.get(key, "").encode())
+    return int(rule.get("exit_code", 0))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,149 @@
+"""The plugin or task that a case lives in. Files that its cases share are read once."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.machinery
+import importlib.util
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ageval.case.code.loading import Function
+from ageval.case.skills import Skill
+from ageval.documents import Invalid, read_text
+from ageval.errors import InputError, Location, suggest
+
+T = TypeVar("T")
+_SHARED_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
+
+
+@dataclass(frozen=True, eq=False)
+class Home:
+    root: Path
+    base: Path
+    """Where the paths in a case start."""
+    system_prompt: Path
+    skill_folders: tuple[Path, ...]
+    own_folders: tuple[Path, ...]
+    """Where a case's code and the files that it copies must be. In a task, all of its files must."""
+    skill_entry: str = "SKILL.md"
+    model: Mapping[str, Any] = field(default_factory=dict)
+    execution: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that a case's own are laid over."""
+    parameters: Mapping[str, Any] | None = None
+    """A task's. Only there is a case's text a template."""
+    _known: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def in_task(self) -> bool:
+        return self.parameters is not None
+
+    def once(self, read: Callable[..., T], *arguments: Any) -> T:
+        key = (read, *arguments)
+        if key not in self._known:
+            self._known[key] = read(*arguments)
+        known: T = self._known[key]
+        return known
+
+    def file(self, written: str, *, own: bool = False) -> Path:
+        """Raises `Invalid` unless the file is there."""
+        return self.once(self._file, written, own or self.in_task)
+
+    def function(self, reference: str) -> Function:
+        """Raises `Invalid` unless the function is there. Nothing is executed."""
+        return self.once(self._function, reference)
+
+    def skill(self, name: str) -> Skill:
+        """Raises `Invalid` if there is no such skill, and `InputError` for a mistake in its file."""
+        return self.once(self._skill, name)
+
+    def _file(self, written: str, own: bool) -> Path:
+        path = Path(os.path.realpath(self.base / written.replace("\0", "")))
+        if "\0" in written or not os.path.isfile(path):  # noqa: PTH113 - Path raises for a name that is too long
+            beside = [child.name for child in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
+            nearest = suggest(path.name, beside)
+            start = f"paths start at {Location(self.base)}"
+            raise Invalid(f"there is no file {written!r}", fix=f"{nearest} ({start})" if "?" in nearest else start)
+        if own and not any(path.is_relative_to(folder) for folder in self.own_folders):
+            where = "the task's folder and shared/" if self.in_task else "the plugin root"
+            raise Invalid(f"{written!r} is outside {where}", fix="move or copy the file there")
+        return path
+
+    def _function(self, reference: str) -> Function:
+        source, _, name = reference.rpartition(":")
+        if not source or not name.isidentifier():
+            raise Invalid(f"{reference!r} names no function", fix="write path/file.py:function or module:function")
+        folders = tuple(dict.fromkeys([self.base, self.root, *(own.parent for own in self.own_folders[1:])]))
+        if source.endswith(".py") or "/" in source:
+            path = self.file(source, own=True)
+            names = self.once(_names_in, path)
+            if names is not None and name not in names:
+                raise Invalid(f"{source} defines no {name!r}", fix=suggest(name, names))
+            return Function(reference, path, name, tuple(dict.fromkeys([path.parent, *folders])))
+        top = source.partition(".")[0]
+        nearby = functools.partial(importlib.machinery.PathFinder.find_spec, top, [str(each) for each in folders])
+        if not top.isidentifier() or not (nearby() or importlib.util.find_spec(top)):
+            raise Invalid(f"there is no module {source!r}", fix="install it, or name a file: path/file.py:function")
+        return Function(reference, source, name, folders)
+
+    def _skill(self, name: str) -> Skill:
+        if not name or name.startswith("/") or ".." in name.split("/") or "\0" in name:
+            raise Invalid(f"{name!r} is not a skill's name", fix="give the name of the skill's folder")
+        for folder in self.skill_folders:
+            if os.path.isdir(folder / name):  # noqa: PTH112 - Path raises for a name that is too long
+                return Skill.read(name, folder / name, self.skill_entry)
+        if not self.in_task and (shared := self._shared_skill(name)):
+            return Skill.read(name, shared, "SKILL.md")
+        known = [entry.parent.name for folder in self.skill_folders for entry in folder.glob(f"*/{self.skill_entry}")]
+        create = f"create {Location(self.skill_folders[0] / name / self.skill_entry)}"
+        raise Invalid(f"there is no skill {name!r}", fix=suggest(name, sorted(known)) if known else create)
+
+    def _shared_skill(self, name: str) -> Path | None:
+        config = self.root / "config.json"
+        version = _json_value(config, "skill_refs", name) if config.is_file() else None
+        if version is None:
+            return None
+        folder = self.root.parent / ".common-skills" / name
+        if version == "latest" and _SHARED_NAME.fullmatch(name):
+            config = folder / "latest.json"
+            version = _json_value(config, "version")
+        if not isinstance(version, str) or not (_SHARED_NAME.fullmatch(name) and _SHARED_NAME.fullmatch(version)):
+            fix = "a shared skill's name and version are text made of letters, digits, `.`, `_` and `-`"
+            raise InputError.of(f"{name!r} at version {version!r} names no skill", fix=fix, at=Location(config))
+        return folder / "versions" / version
+
+
+def _json_value(path: Path, *keys: str) -> Any:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        at = Location(path, error.lineno)
+        raise InputError.of(f"this is not valid JSON: {error.msg}", fix="correct the line", at=at) from None
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _names_in(path: Path) -> list[str] | None:
+    """Every name that the file may define; None if only running it would tell."""
+    try:
+        tree = ast.parse(path.read_bytes(), path.name)
+    except (SyntaxError, ValueError) as error:
+        line = getattr(error, "lineno", None) or 1
+        cause = f"{path.name} is not valid Python at line {line}: {getattr(error, 'msg', error)}"
+        raise Invalid(cause, fix=f"correct {Location(path, line)}") from None
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            names.append(node.name)
+        elif isinstance(node, ast.alias):
+            names.append(node.asname or node.name)
+        elif isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Store) or node.id == "globals"):
+            names.append(node.id)
+    return None if {"*", "__getattr__", "globals"} & set(names) else list(dict.fromkeys(names))

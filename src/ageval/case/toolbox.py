@@ -1,0 +1,141 @@
+"""The tools of one run of a case: mocks, handlers and built-ins, and the messages injected after their calls."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ageval.agents.tools import Returned, Tool, error_result
+from ageval.case.case import Case, DeclaredTool
+from ageval.case.code.runner import AuthorCode
+from ageval.case.skills import read_skill_file
+from ageval.case.spec.mocks import Handler, Respond
+from ageval.case.stage import Stage
+from ageval.errors import AgentFailure, AttemptError
+from ageval.patterns import equal
+from ageval.transcript import Conversation, Message, ToolCall
+
+if TYPE_CHECKING:
+    from ageval.environments.shell import Shell
+
+BACKENDS = {"local": "none", "bubblewrap": "linux-bubblewrap"}
+"""The case format's names for the environments."""
+
+
+class Toolbox:
+    def __init__(self, case: Case, stage: Stage, conversation: Conversation, code: AuthorCode) -> None:
+        self._case = case
+        self._stage = stage
+        self._conversation = conversation
+        self._code = code
+        self._shell: Shell | None = None
+        self._used: Counter[str] = Counter()
+        self._calls: Counter[str] = Counter()
+        self._calls_in_step: Counter[str] = Counter()
+        self._step_index = 0
+        self._round = 0
+
+    def tools(self) -> list[Tool]:
+        return [Tool(tool.schema, functools.partial(self._call, tool)) for tool in self._case.offered_tools()]
+
+    def begin_step(self, index: int) -> None:
+        self._step_index, self._round = index, 0
+        self._calls_in_step.clear()
+
+    def after_round(self, calls: Sequence[ToolCall]) -> Iterator[Message]:
+        step = self._case.spec.steps[self._step_index]
+        self._round += 1
+        for call in calls:
+            self._calls[call.name] += 1
+            self._calls_in_step[call.name] += 1
+            for injection in step.message_inject:
+                match = injection.match
+                is_that_call = (
+                    match and match.name == call.name and match.call in (None, self._calls_in_step[call.name])
+                )
+                if match and is_that_call and (not match.arguments or match.arguments.matches(call.arguments)):
+                    yield injection.message.to_message(step.id)
+        after_all = (each for each in step.message_inject if each.position == "after_all_tool_calls")
+        yield from (injection.message.to_message(step.id) for injection in after_all)
+
+    async def close(self) -> None:
+        if self._shell:
+            await self._shell.close()
+
+    async def _call(self, tool: DeclaredTool, call: ToolCall) -> Returned:
+        mock = tool.mock
+        if mock and mock.match and mock.match.arguments and not mock.match.arguments.matches(call.arguments):
+            return Returned(error_result("UNKNOWN_ERROR", "unknown error"), {"match_failed": True})
+        if mock and mock.respond:
+            return Returned(self._respond(call.name, mock.respond))
+        if tool.builtin == "skill":
+            return Returned(read_skill_file(self._case.skills, call.arguments))
+        before = self._code.state
+        value = await (
+            self._handle(mock.handler, call) if mock and mock.handler and not tool.builtin else self._bash(call)
+        )
+        changes = list(state_diff(before, self._code.state))
+        return Returned(value, {"state_diff": changes} if changes else None)
+
+    def _respond(self, name: str, respond: Respond) -> Any:
+        if respond.sequence is None:
+            return respond.value
+        self._used[name] += 1
+        if self._used[name] > len(respond.sequence):
+            raise AgentFailure(f"the mock sequence of {name!r} is exhausted: it has no result {self._used[name]}")
+        return respond.sequence[self._used[name] - 1].value
+
+    async def _handle(self, handler: Handler, call: ToolCall) -> Any:
+        case, messages = self._case, self._conversation.context()
+        facts = {
+            "tool": call.name,
+            "arguments": call.arguments,
+            "plugin_root": case.home.root,
+            "case_key": case.key,
+            "run_index": self._stage.run_index,
+            "step_id": case.spec.steps[self._step_index].id,
+            "step_index": self._step_index,
+            "request_index": self._round,
+            "tool_call_id": call.id,
+            "call_index": self._calls[call.name] + _place_in_round(call, messages),
+            "workspace": self._stage.host_workspace,
+        }
+        return await self._code.call(
+            "handler", case.home.function(handler.python or ""), handler.config, facts, messages
+        )
+
+    async def _bash(self, call: ToolCall) -> Any:
+        from ageval.agents.bash import run_bash
+        from ageval.case.workspace import seconds_for_a_call, shell_for
+
+        if (environment := self._stage.environment) is None:
+            raise AttemptError("environment_missing", "the case uses `bash`, but was given no environment")
+        if self._shell is None:
+            self._shell = shell_for(self._case, environment)
+            kind = environment.isolation.environment
+            place = {"workspace_dir": environment.layout.workspace, "backend": BACKENDS.get(kind, kind)}
+            self._code.state = self._code.state | {"__fs__": place}
+        return (await run_bash(self._shell, call, limit_seconds=seconds_for_a_call(self._case))).value
+
+
+def _place_in_round(call: ToolCall, messages: Sequence[Message]) -> int:
+    """Among the calls of its tool in the latest reply, from 1. Each call before it has its result by now."""
+    answered = next(count for count, message in enumerate(reversed(messages)) if message.role == "assistant")
+    return sum(other.name == call.name for other in messages[-1 - answered].tool_calls[: answered + 1])
+
+
+def state_diff(old: Any, new: Any, path: str = "$") -> Iterator[dict[str, Any]]:
+    if old is new:
+        return
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        if not equal(old, new):
+            yield {"op": "replace", "path": path, "old": old, "value": new}
+        return
+    for key, value in old.items():
+        if key in new:
+            yield from state_diff(value, new[key], f"{path}.{key}")
+        else:
+            yield {"op": "remove", "path": f"{path}.{key}", "old": value}
+    yield from ({"op": "add", "path": f"{path}.{key}", "value": value} for key, value in new.items() if key not in old)

@@ -1,0 +1,121 @@
+"""Puts a case's files and commands into an environment, and makes the shell that finds them."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
+from ageval.case.case import Case
+from ageval.case.spec.shell import FsMocks, MockFile
+from ageval.documents.text import decode
+from ageval.environments.commands import run
+from ageval.environments.protocol import Command, Environment
+from ageval.environments.shell import Shell
+from ageval.errors import AttemptError
+from ageval.files import Entry
+
+SECONDS_IN_A_PLUGIN = 30
+_GUEST = Path(__file__).with_name("guest") / "command.py"
+# Bash runs these itself, without looking at the PATH. A function of the same name goes before them.
+_BUILTINS = re.compile(
+    r"alias|bg|bind|cd|dirs|echo|enable|exit|export|false|fc|fg|getopts|hash|help|history|jobs|kill|let|logout|popd"
+    r"|printf|pushd|pwd|read|set|source|suspend|test|times|trap|true|type|ulimit|umask|unalias|unset|wait|\["
+)
+
+
+def seconds_for_a_call(case: Case) -> float:
+    cli, fs = case.spec.mocks.cli, case.spec.mocks.fs
+    given = cli.passthrough_timeout_seconds if cli else fs.limits.timeout_seconds if fs else None
+    return given or (BASH_SECONDS_IN_A_TASK if case.home.in_task else SECONDS_IN_A_PLUGIN)
+
+
+def mock_bin(case: Case, environment: Environment) -> str | None:
+    """The folder of the mocked commands. In a task it is kept out of the workspace, which is scored."""
+    if not case.home.in_task:
+        return f"{environment.layout.workspace}/.mockbin"
+    return f"{environment.layout.home}/.mockbin" if _command_names(case) else None
+
+
+async def furnish(case: Case, environment: Environment) -> None:
+    fs = case.spec.mocks.fs
+    if fs:
+        cwd = [Entry(fs.cwd, "folder")] if fs.cwd != "." else []
+        files = [Entry(name, "file", each.file or (each.content or "").encode()) for name, each in fs.files.items()]
+        await environment.put([*cwd, *files], environment.layout.workspace)
+    if not (folder := mock_bin(case, environment)):
+        return
+    programs = [Entry(name, "file", _script(each), executable=True) for name, each in (fs.bin if fs else {}).items()]
+    if case.commands:
+        programs += _mocked_commands(case, folder, *await _python_and_path(environment))
+    await environment.put(programs, folder)
+    if fs:
+        await _set_modes(fs, folder, environment)
+
+
+def shell_for(case: Case, environment: Environment) -> Shell:
+    mocks, workspace = case.spec.mocks, environment.layout.workspace
+    lines = [
+        f'export YAMA_WORKSPACE={shlex.quote(workspace)} YAMA_REAL_PATH="$PATH"',
+        f'export YAMA_PYTHON="$(command -v {shlex.quote(environment.python)})"',
+    ]
+    if folder := mock_bin(case, environment):
+        passthrough = mocks.cli.passthrough if mocks.cli else None
+        keeps_path = (case.home.in_task or mocks.fs is not None) if passthrough is None else passthrough
+        lines.append(f"export PATH={shlex.quote(folder)}" + (':"$PATH"' if keeps_path else ""))
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in (mocks.fs.env if mocks.fs else {}).items()]
+    lines += [
+        f'function {name} {{ {shlex.quote(f"{folder}/{name}")} "$@"; }}'
+        for name in _command_names(case)
+        if _BUILTINS.fullmatch(name)
+    ]
+    cwd = posixpath.join(workspace, mocks.fs.cwd) if mocks.fs and mocks.fs.cwd != "." else None
+    return Shell(environment, cwd=cwd, prelude="\n".join(lines))
+
+
+def _command_names(case: Case) -> list[str]:
+    return list(case.spec.mocks.fs.bin if case.spec.mocks.fs else case.commands)
+
+
+def _script(program: MockFile) -> bytes:
+    """A byte order mark or a CR on the first line would keep a script from starting."""
+    content = program.file.read_bytes() if program.file else (program.content or "").encode()
+    try:
+        return decode(content).encode()
+    except UnicodeDecodeError:
+        return content
+
+
+def _mocked_commands(case: Case, folder: str, python: str, real_path: str) -> Iterator[Entry]:
+    trees = {name: node.model_dump(exclude_unset=True, exclude_none=True) for name, node in case.commands.items()}
+    yield Entry(".mock/trees.json", "file", json.dumps({"commands": trees, "real_path": real_path}).encode())
+    yield Entry(".mock/command.py", "file", _GUEST)
+    for name in trees:
+        start = shlex.join([python, "-I", "-S", f"{folder}/.mock/command.py", f"{folder}/.mock/trees.json", name])
+        yield Entry(name, "file", f'#!/bin/sh\nexec {start} "$@"\n'.encode(), executable=True)
+
+
+async def _python_and_path(environment: Environment) -> tuple[str, str]:
+    """As they are before any mock shadows them."""
+    done = await run(environment, Command(["/bin/sh", "-c", 'command -v "$0" && echo "$PATH"', environment.python]))
+    if done.exit_code:
+        message = "`mocks.cli` needs python3 in the image; install it there, or write scripts in `mocks.fs.bin`"
+        raise AttemptError("environment_start_failed", message)
+    python, _, path = done.stdout.rstrip("\n").partition("\n")
+    return python, path
+
+
+async def _set_modes(fs: FsMocks, folder: str, environment: Environment) -> None:
+    modes = {
+        f"{environment.layout.workspace}/{name}": int(each.mode, 8) for name, each in fs.files.items() if each.mode
+    }
+    modes |= {f"{folder}/{name}": int(each.mode, 8) | 0o100 for name, each in fs.bin.items() if each.mode}
+    if modes:
+        script = "".join(f"chmod {mode:o} {shlex.quote(path)}\n" for path, mode in modes.items())
+        done = await run(environment, Command(["/bin/sh", "-e"]), stdin=script.encode())
+        if done.exit_code:
+            raise AttemptError("environment_upload_failed", f"cannot set the modes of `mocks.fs`: {done.output}")

@@ -1,0 +1,141 @@
+"""Checks on which tools the agent called in this step, whatever came of the calls."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from ageval.checks.base import Check, ToolName, bounds_in_words, check_bounds, shown, within
+from ageval.checks.evidence import Evidence, Verdict
+from ageval.checks.values import ValueCheck
+from ageval.documents import Invalid
+
+MOST_CALLS_SHOWN = 5
+
+
+class ToolCheck(Check):
+    shorthand = "name"
+
+    name: ToolName
+
+    @property
+    def tools(self) -> Collection[str]:
+        return (self.name,)
+
+
+class ToolCalled(ToolCheck):
+    """The tool was called `times` times, or else from `min_times` to `max_times`."""
+
+    type = "tool_called"
+
+    times: NonNegativeInt | None = None
+    min_times: NonNegativeInt = 1
+    max_times: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _can_pass_and_fail(self) -> Self:
+        if self.times is not None:
+            if self.model_fields_set & {"min_times", "max_times"}:
+                raise Invalid("`times` excludes `min_times` and `max_times`", fix="keep one or the other")
+        elif self.max_times == 0 and "min_times" not in self.model_fields_set:
+            cause = "`min_times` is 1 unless given, so `max_times: 0` cannot pass"
+            raise Invalid(cause, fix=f"write `tool_not_called: {self.name}`", at=("max_times",))
+        else:
+            check_bounds(self.min_times, self.max_times, ("min_times", "max_times"))
+        return self
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        low, high = (self.min_times, self.max_times) if self.times is None else (self.times, self.times)
+        count = len(evidence.calls_to(self.name))
+        return Verdict(within(count, low, high), f"calls: {bounds_in_words(low, high)}", f"calls: {count}")
+
+
+class ToolNotCalled(ToolCheck):
+    """The tool was not called."""
+
+    type = "tool_not_called"
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        calls = evidence.calls_to(self.name)
+        first = f", the first with {shown(calls[0].arguments)}" if calls else ""
+        return Verdict(not calls, "no call", f"calls: {len(calls)}{first}")
+
+
+class ToolArguments(ValueCheck):
+    """The arguments of some call of the tool, or of its call number `call`, satisfy the operator."""
+
+    type = "tool_arguments"
+
+    name: ToolName
+    call: PositiveInt | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} {self.jsonpath}"
+
+    @property
+    def tools(self) -> Collection[str]:
+        return (self.name,)
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        calls = evidence.calls_to(self.name)
+        chosen = calls if self.call is None else calls[self.call - 1 : self.call]
+        # Arguments that were not JSON say nothing, not even that a key was left out.
+        readable = [call.arguments for call in chosen if call.effect.call.malformed is None]
+        expected = self.condition if self.call is None else f"{self.condition} in call {self.call}"
+        if not readable:
+            return Verdict(False, expected, "arguments that are not JSON" if chosen else f"calls: {len(calls)}")
+        matching = [arguments for arguments in readable if self.holds_in(arguments)]
+        return Verdict(
+            bool(matching), expected, ", ".join(map(self.found_in, (matching or readable)[:MOST_CALLS_SHOWN]))
+        )
+
+
+class ToolCallOrder(Check):
+    """The tools were called in the order of `names`, or each of `groups` in rounds after the group before it."""
+
+    type = "tool_call_order"
+
+    names: list[ToolName] | None = None
+    exact: bool = False
+    groups: Annotated[list[Annotated[list[ToolName], Field(min_length=1)]], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.names is None) == (self.groups is None):
+            raise Invalid("`tool_call_order` takes either `names` or `groups`", fix="give one of the two")
+        if self.groups and self.exact:
+            raise Invalid("`exact` has no meaning with `groups`", fix="remove it, or use `names`", at=("exact",))
+        if self.names == [] and not self.exact:
+            raise Invalid("with no names, this check cannot fail", fix="list the tools in order", at=("names",))
+        return self
+
+    @property
+    def tools(self) -> Collection[str]:
+        return self.names or [name for group in self.groups or () for name in group]
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        called = [call.name for call in evidence.calls]
+        if self.names is None:
+            return self._grade_groups(evidence)
+        if self.exact:
+            return Verdict(called == self.names, f"exactly {shown(self.names)}", shown(called))
+        remaining = iter(called)
+        return Verdict(all(name in remaining for name in self.names), f"{shown(self.names)} in order", shown(called))
+
+    def _grade_groups(self, evidence: Evidence) -> Verdict:
+        rounds: dict[int, list[str]] = {}
+        for call in evidence.calls:
+            rounds.setdefault(call.round, []).append(call.name)
+        expected, actual = f"{shown(self.groups)} in successive rounds", shown(list(rounds.values()))
+        later_rounds = iter(rounds.values())
+        for number, group in enumerate(self.groups or (), 1):
+            waiting = set(group)
+            while waiting and (names := next(later_rounds, None)):
+                waiting.difference_update(names)
+            if waiting:
+                after = f" in a round after group {number - 1}" if number > 1 else ""
+                return Verdict(False, expected, actual, f"{', '.join(sorted(waiting))} was not called{after}")
+        return Verdict(True, expected, actual)

@@ -1,0 +1,133 @@
+"""Checks on what the step left behind: files in the workspace, and the mock state."""
+
+from __future__ import annotations
+
+import json
+from pathlib import PurePosixPath
+from typing import Annotated, ClassVar, Self
+
+from pydantic import AfterValidator, model_validator
+
+from ageval.checks.base import Check, Needle, shown
+from ageval.checks.evidence import Evidence, Found, Verdict
+from ageval.checks.values import ValueCheck
+from ageval.documents import Invalid
+
+
+def _inside_workspace(text: str) -> str:
+    path = PurePosixPath(text)
+    if not text or path.is_absolute() or ".." in path.parts or "\0" in text:
+        fix = "write a path from the top of the workspace, without `..`, such as out/report.txt"
+        raise Invalid(f"{text!r} is not a path inside the workspace", fix=fix)
+    return str(path)
+
+
+WorkspacePath = Annotated[str, AfterValidator(_inside_workspace)]
+
+
+class FileCheck(Check):
+    shorthand = "path"
+    reads_conversation = False
+    needs_text: ClassVar[bool] = False
+    needs_before: ClassVar[bool] = False
+
+    path: WorkspacePath
+
+    @model_validator(mode="after")
+    def _is_no_glob(self) -> Self:
+        if "*" in self.path:
+            cause = f"{self.path!r} is read as one file's name, not as a glob"
+            raise Invalid(cause, fix="name each file in a check of its own", at=("path",))
+        return self
+
+
+def _described(found: Found) -> str:
+    return {"missing": "nothing there", "other": found.note}.get(found.kind, f"a {found.kind}")
+
+
+class FileExists(FileCheck):
+    """A file or folder is there."""
+
+    type = "file_exists"
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = evidence.files[self.path]
+        return Verdict(found.kind in ("file", "folder"), "a file or folder", _described(found))
+
+
+class FileAbsent(FileCheck):
+    """Nothing is there, not even a link."""
+
+    type = "file_absent"
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = evidence.files[self.path]
+        return Verdict(found.kind == "missing", "nothing there", _described(found))
+
+
+class FileContains(FileCheck):
+    """The file has `text`."""
+
+    type = "file_contains"
+    needs_text = True
+
+    text: Needle
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = evidence.files[self.path]
+        actual = _described(found) if found.text is None else shown(found.text)
+        return Verdict(self.text in (found.text or ""), f"a file with {shown(self.text)}", actual)
+
+
+class FileJson(FileCheck, ValueCheck):
+    """The file is JSON, and its value at `jsonpath` satisfies the operator."""
+
+    type = "file_json"
+    needs_text = True
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = evidence.files[self.path]
+        if found.text is None:
+            return Verdict(False, self.condition, _described(found))
+        try:
+            document = json.loads(found.text.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            return Verdict(False, self.condition, shown(found.text), f"the file is not JSON: {error}")
+        return Verdict(self.holds_in(document), self.condition, self.found_in(document))
+
+
+class FileUnchanged(FileCheck):
+    """The file or folder was there when the step began, and is the same at its end."""
+
+    type = "file_unchanged"
+    needs_before = True
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = evidence.files[self.path]
+        if not found.digest_before:
+            return Verdict(False, "unchanged", "not there when the step began")
+        if found.digest == found.digest_before:
+            return Verdict(True, "unchanged", "unchanged")
+        return Verdict(False, "unchanged", "changed" if found.digest else _described(found))
+
+    def passes_idle(self, evidence: Evidence) -> bool:
+        return True
+
+
+class State(ValueCheck):
+    """The mock state's value at `jsonpath` satisfies the operator."""
+
+    type = "state"
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if self.jsonpath == "$" and (self.exists or self.is_instance == "object"):
+            raise Invalid("the state is always a mapping, so this check cannot fail", fix="give a key's `jsonpath`")
+        return self
+
+    @property
+    def subject(self) -> str:
+        return self.jsonpath
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        return Verdict(self.holds_in(evidence.state), self.condition, self.found_in(evidence.state))
