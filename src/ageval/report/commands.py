@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 
 from ageval.records.find import run_folders
-from ageval.records.run import RunHeader
+from ageval.records.run import PlannedTask, RunHeader
 from ageval.records.store import RunStore
 
 
@@ -28,3 +28,7 @@ def resume_command(header: RunHeader, reference: str) -> str:
 
 def show_command(reference: str, task_id: str, number: int) -> str:
     return f"ageval show {reference} {shlex.quote(task_id)}" + (f" --attempt {number}" if number > 1 else "")
+
+
+def rerun_command(header: RunHeader, task: PlannedTask) -> str:
+    return shlex.join(["ageval", "run", nearby(Path(header.source.path)), "--task", task.id])

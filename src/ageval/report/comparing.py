@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from ageval.stats.comparison import Comparison, Flip
     from ageval.stats.summary import RunSummary
 
-_VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "B may or may not be better"}
+VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "No clear difference"}
 
 
 def headline(comparison: Comparison) -> str:
     tasks = count(len(comparison.a.tasks), "task")
-    return f"{_VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
+    return f"{VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
 
 
 def certainty(comparison: Comparison) -> str:
@@ -29,7 +29,7 @@ def p_value(value: float) -> str:
 
 
 def side_note(side: RunSummary) -> str:
-    return f"{interval_of(side.pass_rate)}; cost {money(side.usage.cost_usd)}; {duration(side.seconds)} in attempts"
+    return f"interval {interval_of(side.pass_rate)}, cost {money(side.usage.cost_usd)}, time {duration(side.seconds)}"
 
 
 def greatest_flips(comparison: Comparison, most: int) -> list[Flip]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from ageval.records.attempt import AttemptResult, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.words import count, duration, money, percent
+from ageval.report.words import count, duration, money, percent, short_digest
 from ageval.stats.intervals import Estimate
 from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
 
@@ -42,7 +43,7 @@ class Overview:
     def __init__(self, store: RunStore, watch: Callable[[AttemptResult], None] | None = None) -> None:
         self.header = store.header
         self.setbacks: dict[str, list[Setback]] = {}
-        self.image_ids: set[str] = set()
+        self._image_ids: set[str] = set()
         self._isolations: set[tuple[str, str, str | None]] = set()
         self._workspace_crossed = False
         self._setups: list[Setup] = [task.setup for task in self.header.tasks]
@@ -58,6 +59,21 @@ class Overview:
     @property
     def noun(self) -> str:
         return "case" if self.header.source.kind == "plugin" else "task"
+
+    @property
+    def scope(self) -> str:
+        """What the intervals range over."""
+        if self.summary.unit == "task":
+            return f"over {self.noun}s like these"
+        return f"over attempts at this one {self.noun}"
+
+    def commonest_setback(self, task_id: str) -> Setback | None:
+        return max(self.setbacks.get(task_id, ()), key=lambda each: each.times, default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        """What `show --json` prints."""
+        about = {"verdict": self.verdict, "cautions": self.cautions(), "header": self.header.model_dump(mode="json")}
+        return self.summary.model_dump(mode="json") | about
 
     def trouble_first(self) -> list[TaskSummary]:
         return sorted(self.summary.tasks, key=lambda task: (_TROUBLE_FIRST[task.status], task.pass_rate.value))
@@ -82,6 +98,14 @@ class Overview:
             "Time": "" if summary.wall_seconds is None else duration(summary.wall_seconds),
         }
         return {label: text for label, text in facts.items() if text}
+
+    def digests(self) -> dict[str, str]:
+        source = self.header.source
+        package = [source.version, short_digest(source.package_digest or ""), source.lock == "current" and "locked"]
+        return {
+            "Dataset": ", ".join(part for part in package if part and isinstance(part, str)),
+            "Images": some(map(short_digest, sorted(self._image_ids))),
+        }
 
     def cautions(self) -> list[str]:
         """What a reader must know before quoting the rate."""
@@ -113,7 +137,7 @@ class Overview:
         if isolation := result.isolation:
             self._isolations.add((isolation.environment, isolation.network, isolation.scored_in))
             self._workspace_crossed |= isolation.workspace_crossed
-            self.image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
+            self._image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
         if result.status == "PASS":
             return
         setbacks, reason = self.setbacks.setdefault(result.task_id, []), reason_of(result)[:LONGEST_REASON]
@@ -170,6 +194,21 @@ def reason_of(result: AttemptResult) -> str:
     if result.error:
         return f"{result.error.title}: {result.error.message}"
     return f"reached the limit {result.limit}" if result.limit else "no reason was given"
+
+
+def figures_of(result: AttemptResult) -> list[str]:
+    usage = result.usage
+    figures = [
+        result.label or "",
+        "" if result.score is None else f"score {result.score:g}",
+        f"reached the limit {result.limit}" if result.limit else "",
+        duration(result.seconds),
+        count(usage.calls, "model call") if usage.calls else "",
+        count(usage.total_tokens, "token") if usage.total_tokens else "",
+        "cost unknown" if usage.cost_usd is None else money(usage.cost_usd) if usage.cost_usd else "",
+        f"after {count(result.retry, 'error')}" if result.retry else "",
+    ]
+    return list(filter(None, figures))
 
 
 def model_of(setup: Setup) -> str | None:

@@ -76,16 +76,14 @@ class Screen:
     def paragraph(self, text: str, *, lead: Span = "", style: str = "") -> None:
         """Wrapped to the screen, and hanging after `lead`."""
         indent = cells(_plain(lead))
-        text = one_line(text)
-        room = max(self.width - indent, 20)
-        widest_character = 1 if cells(text) == len(text) else 2
-        for index, line in enumerate(textwrap.wrap(text, room // widest_character, break_on_hyphens=False) or [""]):
+        for index, line in enumerate(_wrapped(one_line(text), self.width - indent) or [""]):
             self.line(" " * indent if index else lead, Styled(line, style))
 
-    def block(self, text: str, *, indent: int = 2, style: str = "") -> None:
+    def block(self, text: str, *, indent: int = 2, style: str = "", margin: str = "", wrap: bool = False) -> None:
         """Keeps the text's own lines, as for code and program output."""
         for line in printable(text).rstrip().split("\n"):
-            self.line(" " * indent, Styled(line, style))
+            for piece in (wrap and _wrapped(line, self.width - indent)) or [line]:
+                self.line(" " * indent, Styled(margin + piece, style))
 
     def table(self, rows: Sequence[Sequence[Span]], *, elastic: int = 0) -> None:
         for spans in self.aligned(rows, elastic=elastic):
@@ -113,6 +111,14 @@ class Screen:
         if not (self._coloured and text and isinstance(span, Styled) and span.style):
             return text
         return f"\x1b[{';'.join(_CODES[name] for name in span.style.split())}m{text}\x1b[0m"
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    width = max(width, 20)
+    lines = textwrap.wrap(text, width, break_on_hyphens=False)
+    if any(cells(line) > width for line in lines):  # Wide characters, which textwrap counts as one column.
+        return textwrap.wrap(text, width // 2, break_on_hyphens=False)
+    return lines
 
 
 def _plain(span: Span) -> str:

@@ -23,11 +23,10 @@ def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool 
     screen, overview = Screen(to_stderr=to_stderr), Overview(store)
     summary = overview.summary
     screen.line()
-    rate = Styled(f"{percent(summary.pass_rate.value)} passed", "bold")
-    screen.line(status(overview.verdict), "  ", rate, f": {score_of(summary)}")
-    over = f"{overview.noun}s like these" if summary.unit == "task" else f"attempts at this one {overview.noun}"
-    indent = " " * (len(overview.verdict) + 2)
-    screen.paragraph(f"95% interval {interval_of(summary.pass_rate)}, over {over}", lead=indent, style="dim")
+    verdict = status(overview.verdict, len(overview.verdict) + 2)
+    screen.paragraph(f"{percent(summary.pass_rate.value)} passed: {score_of(summary)}", lead=verdict, style="bold")
+    interval = f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}"
+    screen.paragraph(interval, lead=" " * len(verdict.text), style="dim")
     screen.line()
     _print_tasks(screen, overview, len(summary.tasks) if every_task else MOST_TASKS)
     _print_ks(screen, overview)
@@ -100,7 +99,7 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
     screen.line()
     for name, side in (("A", comparison.a), ("B", comparison.b)):
         rate = f"{percent(side.pass_rate.value)} passed: {score_of(side)}"
-        screen.line(Styled(name, "bold"), f"  {side.run_id}  {rate}")
+        screen.paragraph(rate, lead=Styled(f"{name}  {side.run_id}  ", "bold"))
         screen.paragraph(comparing.side_note(side), lead=" " * (len(side.run_id) + 5), style="dim")
     _print_flips(screen, comparison)
     screen.line()

@@ -1,0 +1,117 @@
+"""The geometry of the charts. `templates/charts.html` draws it as SVG."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from ageval.report.overview import interval_of
+from ageval.report.words import count, percent
+from ageval.stats.intervals import AtK
+from ageval.stats.summary import RunSummary
+
+WIDTH, HEIGHT = 340, 170
+LEFT, RIGHT, TOP, BOTTOM = 40, 318, 10, 146
+"""The edges of the plot within the picture."""
+MOST_BINS = 20
+MOST_K_LABELS = 8
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    label: str
+
+
+class Bar(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+    status: str
+    label: str
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    points: list[Mark]
+    band: list[tuple[float, float]]
+    """The outline of the 95% interval."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_ticks: list[Mark]
+    y_ticks: list[Mark]
+    curves: Sequence[Curve] = ()
+    bars: Sequence[Bar] = ()
+    caption: str = ""
+
+
+def k_chart(summary: RunSummary) -> Chart | None:
+    """None with one attempt a task, when both curves are just the pass rate."""
+    most = max(summary.pass_at_k, default=1)
+    if most < 2:
+        return None
+
+    def x(k: int) -> float:
+        return _x((k - 1) / (most - 1))
+
+    def curve(name: str, figures: Mapping[int, AtK]) -> Curve:
+        labels = {k: f"{name[:-1]}{k}: {percent(at.value)} ({interval_of(at)})" for k, at in figures.items()}
+        highs, lows = ([(x(k), _y(at.ci95[end])) for k, at in figures.items()] for end in (1, 0))
+        return Curve(name, [Mark(x(k), _y(at.value), labels[k]) for k, at in figures.items()], highs + lows[::-1])
+
+    stride = max(1, round(_round_up(most / MOST_K_LABELS)))
+    return Chart(
+        x_ticks=[Mark(x(k), BOTTOM, str(k)) for k in sorted({1, *range(stride, most + 1, stride)})],
+        y_ticks=[Mark(LEFT, _y(share), percent(share)) for share in (0, 0.5, 1)],
+        curves=[curve("pass@k", summary.pass_at_k), curve("pass^k", summary.pass_power_k)],
+    )
+
+
+def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]) -> Chart | None:
+    """How many attempts took how much, stacked by status. None if there is nothing to tell apart."""
+    values = [value for value, _ in samples]
+    if len(values) < 2 or max(values) <= 0:
+        return None
+    step = _round_up(max(values) / MOST_BINS)
+    bins = 2 * math.ceil(max(values) / step / 2)
+    heights = Counter((min(int(value / step), bins - 1), status) for value, status in samples)
+    tallest = max(sum(heights[index, status] for status in ("PASS", "FAIL", "ERROR")) for index in range(bins))
+    top = 2 * math.ceil(_round_up(tallest / 10) * math.ceil(tallest / _round_up(tallest / 10)) / 2)
+    width = (RIGHT - LEFT) / bins
+    bars = []
+    for index in range(bins):
+        below = 0
+        for status in ("PASS", "FAIL", "ERROR"):
+            if attempts := heights[index, status]:
+                label = f"{show(index * step)} to {show((index + 1) * step)}: {count(attempts, 'attempt')}, {status}"
+                y = _y((below + attempts) / top)
+                bars.append(Bar(_x(index / bins) + 1, y, round(width - 2, 1), _y(below / top) - y, status, label))
+                below += attempts
+    return Chart(
+        x_ticks=[Mark(_x(share), BOTTOM, show(share * bins * step) if share else "0") for share in (0, 0.5, 1)],
+        y_ticks=[Mark(LEFT, _y(share), f"{share * top:,.0f}") for share in (0, 0.5, 1)],
+        bars=bars,
+        caption=f"median {show(median(values))}, most {show(max(values))}",
+    )
+
+
+def _round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    unit = 10.0 ** math.floor(math.log10(value))
+    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= value)
+
+
+def _x(share: float) -> float:
+    return round(LEFT + share * (RIGHT - LEFT), 1)
+
+
+def _y(share: float) -> float:
+    return round(BOTTOM - share * (BOTTOM - TOP), 1)

@@ -1,0 +1,123 @@
+"""ATIF trajectories: `<task>/<attempt>.json`, with images in `<task>/media/`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from ageval.records.attempt import AttemptResult
+from ageval.records.run import Setup
+from ageval.records.store import RunStore
+from ageval.report.overview import reason_of
+from ageval.report.pictures import picture_in
+from ageval.report.turns import Exchange, Turn, name_of, role_of, turns_of
+from ageval.transcript import Conversation, Message, Usage
+
+SCHEMA_VERSION = "ATIF-v1.8"
+_SOURCES = {"system": "system", "user": "user", "assistant": "agent", "tool": "system"}
+
+
+def export(store: RunStore) -> Iterator[tuple[str, str | bytes]]:
+    setups = {task.id: task.setup for task in store.header.tasks}
+    for result in store.results():
+        folder, writer = store.folder_of(result).parent.name, _Writer(store, result, setups[result.task_id])
+        yield f"{folder}/{result.number}.json", json.dumps(writer.document(), ensure_ascii=False, indent=2) + "\n"
+        yield from ((f"{folder}/{name}", content) for name, content in writer.media.items())
+
+
+class _Writer:
+    def __init__(self, store: RunStore, result: AttemptResult, setup: Setup) -> None:
+        self.media: dict[str, bytes] = {}
+        self._store = store
+        self._result = result
+        self._setup = setup
+
+    def document(self) -> dict[str, Any]:
+        """The agent's first conversation. Its later ones, other roles' and the judge's are sub-trajectories."""
+        result = self._result
+        conversations = sorted(
+            self._store.details(result).transcript.conversations,
+            key=lambda each: (each.kind != "agent", role_of(each) in self._setup.other_roles),
+        )
+        main, *others = conversations or [Conversation(name="solver")]
+        outcome = {"task_id": result.task_id, "attempt": result.number, "status": result.status, "score": result.score}
+        return self._trajectory(main) | _present(
+            subagent_trajectories=[self._trajectory(each) for each in others] or None,
+            extra=outcome | {"reason": reason_of(result), "scripted": self._setup.scripted},
+        )
+
+    def _trajectory(self, conversation: Conversation) -> dict[str, Any]:
+        # The format wants at least one step, and an attempt that broke early has no message.
+        messages = conversation.messages or [Message(role="system", content="No message was exchanged.")]
+        steps = [self._step(number, turn) for number, turn in enumerate(turns_of(messages), 1)]
+        generations = list(conversation.generations())
+        totals = _metrics(Usage.total(each.usage for each in generations)) if generations else {}
+        agent = _present(
+            name=self._setup.agent if conversation.kind != "judge" else "judge",
+            version=self._store.header.ageval_version,
+            model_name=generations[0].model if generations else None,
+            tool_definitions=[{"type": "function", "function": t.model_dump()} for t in conversation.tools] or None,
+        )
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "session_id": self._store.header.id,
+            "trajectory_id": f"{self._result.id}/{conversation.name}",
+            "agent": agent,
+            "steps": steps,
+            "final_metrics": {f"total_{name}": value for name, value in (totals | {"steps": len(steps)}).items()},
+        }
+
+    def _step(self, number: int, turn: Turn) -> dict[str, Any]:
+        message, generation = turn.message, turn.message.generation
+        step = {"step_id": number, "source": _SOURCES[message.role], "message": self._content(message)}
+        step |= _present(is_copied_context=message.given or None, extra=message.step and {"step": message.step})
+        if message.role == "tool":  # A result whose call is not in the conversation.
+            return step | {"message": "", "observation": {"results": [{"content": step["message"]}]}}
+        if message.role != "assistant":
+            return step
+        if generation:
+            began = datetime.fromtimestamp(generation.started_at, UTC).isoformat() if generation.started_at else None
+            step |= _present(timestamp=began, model_name=generation.model, metrics=_metrics(generation.usage))
+        results = [self._observed(each.call.id, each.result, each.trouble) for each in turn.exchanges if each.result]
+        return step | _present(
+            reasoning_content=turn.reasoning or None,
+            tool_calls=[_call(each) for each in turn.exchanges] or None,
+            observation={"results": results} if results else None,
+        )
+
+    def _observed(self, call_id: str, result: Message, trouble: str) -> dict[str, Any]:
+        extra = {"failed": trouble} if trouble else None
+        return _present(source_call_id=call_id, content=self._content(result), extra=extra)
+
+    def _content(self, message: Message) -> str | list[dict[str, Any]]:
+        return message.content if isinstance(message.content, str) else list(map(self._part, message.content))
+
+    def _part(self, part: dict[str, Any]) -> dict[str, Any]:
+        if picture := picture_in(part, self._store, self._result):
+            path = f"media/{hashlib.sha256(picture.content).hexdigest()[:16]}.{picture.media_type.partition('/')[2]}"
+            self.media[path] = picture.content
+            return {"type": "image", "source": {"media_type": picture.media_type, "path": path}}
+        return {"type": "text", "text": part["text"] if part.get("type") == "text" else f"[attached: {name_of(part)}]"}
+
+
+def _call(exchange: Exchange) -> dict[str, Any]:
+    call = exchange.call
+    extra = None if call.malformed is None else {"malformed_arguments": call.malformed}
+    return _present(tool_call_id=call.id, function_name=call.name, arguments=call.arguments, extra=extra)
+
+
+def _metrics(usage: Usage) -> dict[str, Any]:
+    return _present(
+        prompt_tokens=usage.input_tokens,
+        completion_tokens=usage.output_tokens,
+        cached_tokens=usage.cache_read_tokens,
+        cost_usd=usage.cost_usd,
+    )
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    """The format leaves an optional field out, rather than writing null."""
+    return {name: value for name, value in fields.items() if value is not None}

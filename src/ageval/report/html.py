@@ -1,0 +1,29 @@
+"""Self-contained HTML files, which work offline."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ageval.records.store import RunStore
+from ageval.report import pages
+from ageval.report.output import write_file
+from ageval.report.preview import CasePreview
+from ageval.stats.comparison import Comparison
+
+
+def write_report(store: RunStore, path: Path) -> None:
+    write_file(path, export(store))
+
+
+def write_comparison(comparison: Comparison, a: RunStore, b: RunStore, path: Path) -> None:
+    write_file(path, [pages.comparison_page(comparison, a, b)])
+
+
+def write_preview(previews: list[dict[str, Any]], path: Path) -> None:
+    """`previews` are the objects that `yama --preview --json` prints."""
+    write_file(path, [pages.render("preview.html", cases=[CasePreview(each) for each in previews], served=False)])
+
+
+def export(store: RunStore) -> list[str]:
+    return [pages.run_page(store)]

@@ -1,0 +1,85 @@
+"""JUnit XML, with a test case for each planned attempt."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ageval.records.attempt import AttemptResult
+from ageval.records.run import PlannedTask, Slot
+from ageval.records.store import RunStore
+from ageval.report.findings import findings_of
+from ageval.report.output import write_file
+from ageval.report.overview import Overview, interval_of, reason_of, score_of
+from ageval.report.words import one_line, percent, printable
+
+LONGEST_BODY = 20_000
+
+
+def write_junit(store: RunStore, path: Path) -> None:
+    write_file(path, export(store))
+
+
+def export(store: RunStore) -> Iterator[str]:
+    overview = Overview(store)
+    header, summary = store.header, overview.summary
+    totals = {
+        "name": header.source.name,
+        "tests": summary.planned,
+        "failures": summary.failed,
+        "errors": summary.errors + summary.unfinished,
+        "time": f"{summary.seconds:.3f}",
+    }
+    properties = _element("properties")
+    for name, value in _properties(overview):
+        properties.append(_element("property", name=name, value=value))
+    yield '<?xml version="1.0" encoding="UTF-8"?>\n'
+    yield _opening("testsuites", **totals)
+    yield _opening("testsuite", **totals, skipped=0, timestamp=f"{header.started_at:%Y-%m-%dT%H:%M:%S}")
+    yield _text(properties)
+    for task in header.tasks:
+        for number in range(1, task.attempts + 1):
+            yield _text(_test_case(store, task, number, store.result(Slot(task.id, number))))
+    yield "</testsuite>\n</testsuites>\n"
+
+
+def _properties(overview: Overview) -> Iterator[tuple[str, str]]:
+    summary = overview.summary
+    yield from {"run": summary.run_id, "verdict": overview.verdict, "passed": score_of(summary)}.items()
+    yield "pass_rate", f"{percent(summary.pass_rate.value)} (95% interval {interval_of(summary.pass_rate)})"
+    yield from ((label.lower().replace(" ", "_"), text) for label, text in overview.facts().items())
+    yield from (("caution", caution) for caution in overview.cautions())
+
+
+def _test_case(store: RunStore, task: PlannedTask, number: int, result: AttemptResult | None) -> ElementTree.Element:
+    name = f"{task.id} #{number}" if task.attempts > 1 else task.id
+    case = _element("testcase", classname=store.header.source.name, name=name)
+    case.set("time", f"{result.seconds if result else 0:.3f}")
+    if result is None:
+        # Not `skipped`, which CI systems show in green: a run that was cut short has not passed.
+        case.append(_element("error", type="unfinished", message="the run ended before this attempt did"))
+    elif result.status != "PASS":
+        kind = result.error.title if result.error else result.limit or result.status
+        problem = _element("error" if result.status == "ERROR" else "failure", type=kind, message=reason_of(result))
+        failed = [each for each in findings_of(store.details(result)) if each.status in ("FAIL", "ERROR")]
+        lines = [result.error.message if result.error else reason_of(result)]
+        for finding in failed:
+            lines += ["", finding.title, *(f"  {label}: {text}" for label, text in finding.notes.items())]
+        problem.text = printable("\n".join(lines)[:LONGEST_BODY])
+        case.append(problem)
+    return case
+
+
+def _element(tag: str, **attributes: object) -> ElementTree.Element:
+    return ElementTree.Element(tag, {name: one_line(str(value)) for name, value in attributes.items()})
+
+
+def _opening(tag: str, **attributes: object) -> str:
+    """Test cases are written one at a time, so that memory stays flat."""
+    return _text(_element(tag, **attributes)).replace(" />", ">")
+
+
+def _text(element: ElementTree.Element) -> str:
+    ElementTree.indent(element)
+    return ElementTree.tostring(element, encoding="unicode") + "\n"

@@ -1,0 +1,177 @@
+"""A local server for the pages of all stored runs.
+
+It serves no file. An address only picks a run among those found, and every answer is rendered from a checked record.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import socketserver
+import sys
+from collections.abc import Iterable
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote
+
+from ageval.errors import InputError, Problem
+from ageval.records.find import run_folders
+from ageval.records.run import Slot
+from ageval.records.store import RunStore
+from ageval.report import pages
+from ageval.report.listing import ListedRun, newest_first
+from ageval.report.views import ON_DEMAND
+from ageval.stats.comparison import compare_runs
+
+LOOPBACK = "127.0.0.1"
+USUAL_PORT = 7373
+# Another site can point its own name at loopback, but cannot make a browser send one of these names with it.
+# Any port will do, so that the viewer works through a forwarded one.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
+_HEADERS = {
+    "Content-Type": "text/html; charset=utf-8",
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Answer(NamedTuple):
+    status: HTTPStatus
+    html: str = ""
+    version: str = ""
+
+
+class _NotFound(InputError):
+    pass
+
+
+class Viewer(socketserver.ThreadingTCPServer):
+    """Shows the runs near `start`, and the one in `also`. Without a `port` it takes the usual one, or any."""
+
+    daemon_threads = True
+    allow_reuse_address = True
+
+    def __init__(self, start: Path, *, also: Path | None = None, port: int | None = None) -> None:
+        self._start = start
+        self._also = [also.resolve()] if also else []
+        self._listed: dict[Path, tuple[str, ListedRun]] = {}
+        try:
+            super().__init__((LOOPBACK, USUAL_PORT if port is None else port), _Handler)
+        except OSError as error:
+            if port is not None or error.errno != errno.EADDRINUSE:
+                fix = "choose another --port, or leave it out"
+                raise InputError.of(f"cannot listen on port {port or USUAL_PORT}: {error.strerror}", fix=fix) from None
+            super().__init__((LOOPBACK, 0), _Handler)
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.server_address[1]}" + "".join(f"/runs/{quote(f.name)}" for f in self._also)
+
+    def answer(self, address: str, seen: str | None) -> Answer:
+        """`seen` is the version of the page that the browser already shows."""
+        path, _, query = address.partition("?")
+        given = dict(parse_qsl(query))
+        template = "error.html"
+        try:
+            match [unquote(part) for part in path.split("/")[1:]]:
+                case [""]:
+                    return self._list(seen)
+                case ["runs", run_id]:
+                    return _run(self._folder(run_id), seen)
+                case ["runs", run_id, "attempt"]:
+                    template = "problem.html"
+                    return Answer(HTTPStatus.OK, _attempt(RunStore.open(self._folder(run_id)), given))
+                case ["compare"]:
+                    a, b = (RunStore.open(self._folder(given.get(side, ""))) for side in "ab")
+                    return Answer(HTTPStatus.OK, pages.comparison_page(compare_runs(a, b), a, b, served=True))
+            raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
+        except InputError as error:
+            status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
+            return Answer(status, pages.render(template, problems=error.problems, served=True))
+        except OSError as error:
+            problem = Problem(f"the record cannot be read: {error}", "check that it is still there, and reload")
+            return Answer(HTTPStatus.INTERNAL_SERVER_ERROR, pages.render(template, problems=[problem], served=True))
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # A browser that has moved on is no error.
+            super().handle_error(request, client_address)
+
+    def _folders(self) -> list[Path]:
+        return list(dict.fromkeys([*self._also, *run_folders(self._start)]))
+
+    def _folder(self, run_id: str) -> Path:
+        for folder in self._folders():
+            if folder.name == run_id:
+                return folder
+        raise _NotFound.of(f"there is no run {run_id!r}", fix="go to the list of runs")
+
+    def _list(self, seen: str | None) -> Answer:
+        """Reads again only the runs that are going on or have changed."""
+        listed = {}
+        for folder in self._folders():
+            known, version = self._listed.get(folder), _version_of(folder)
+            current = known is not None and known[0] == version and known[1].verdict != "RUNNING"
+            listed[folder] = known if known and current else (version, ListedRun.read(folder))
+        self._listed = listed
+        version = _tag([(version, run.verdict) for version, run in listed.values()])
+        if version == seen:
+            return Answer(HTTPStatus.NOT_MODIFIED, version=version)
+        runs = newest_first(run for _, run in listed.values())
+        return Answer(HTTPStatus.OK, pages.render("runs.html", runs=runs, served=True, version=version), version)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Viewer
+
+    def do_GET(self) -> None:
+        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self.send_error(HTTPStatus.FORBIDDEN, explain=f"The viewer answers only as localhost or {LOOPBACK}")
+            return
+        answer = self.server.answer(self.path, self.headers.get("If-None-Match"))
+        content = answer.html.encode()
+        self.send_response(answer.status)
+        for name, value in (_HEADERS | {"Content-Length": str(len(content)), "ETag": answer.version}).items():
+            if value:
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_: Any, **__: Any) -> None:
+        """An open page asks every second, which would bury the address in the terminal."""
+
+
+def _run(folder: Path, seen: str | None) -> Answer:
+    # The files are looked at first, so that a page is never older than its version says.
+    files, store = _version_of(folder), RunStore.open(folder)
+    version = _tag([files, store.header.status])
+    if version == seen:
+        return Answer(HTTPStatus.NOT_MODIFIED, version=version)
+    return Answer(HTTPStatus.OK, pages.run_page(store, version=version), version)
+
+
+def _attempt(store: RunStore, given: dict[str, str]) -> str:
+    task = next((task for task in store.header.tasks if task.id == given.get("task")), None)
+    number = given.get("number", "")
+    result = store.result(Slot(task.id, int(number))) if task and re.fullmatch(r"[0-9]{1,9}", number) else None
+    if not task or not result:
+        raise _NotFound.of("the run has no such finished attempt", fix="pick one in the grid")
+    return pages.attempt_fragment(store, task, result, ON_DEMAND)
+
+
+def _version_of(folder: Path) -> str:
+    """Moves when an attempt is saved or the header is rewritten, and reads neither."""
+    stats = [folder.stat()]
+    if (folder / "attempts").is_dir():
+        with os.scandir(folder / "attempts") as tasks:
+            stats += [task.stat() for task in tasks]
+    return _tag([(stat.st_ino, stat.st_mtime_ns, stat.st_nlink) for stat in stats])
+
+
+def _tag(signs: Iterable[object]) -> str:
+    return f'"{hash(tuple(signs)):x}"'
