@@ -4,34 +4,37 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Collection
 from typing import Any
 
-from ageval.models.keys import key_for, provider_of
+from ageval.models.keys import key_for
+from ageval.models.names import split_id
 from ageval.models.protocol import Price, Request
 from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.transcript import Generation, Message, ToolCall, Usage
 
 RESPONSE_FORMAT = "response_format"
+_NEED_CACHE_MARKS = ("anthropic", "bedrock")
+"""The others cache unasked, and some of them refuse the marks."""
 _CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def arguments_for(request: Request, *, without: Collection[str]) -> dict[str, Any]:
+def arguments_for(request: Request) -> dict[str, Any]:
     settings = request.settings
     arguments = {name: value for name, value in settings.options.items() if value is not None}
-    model = settings.name
-    if arguments.pop("api", None) == "responses":
-        provider = provider_of(settings)
-        model = f"{provider}/responses/{model.removeprefix(f'{provider}/')}"
+    provider, name = split_id(settings.name)
+    model = f"{provider}/responses/{name}" if arguments.pop("api", None) == "responses" else settings.name
+    if settings.base_url and "reasoning_effort" in arguments and provider == "openai" and not name.startswith("gpt-"):
+        # LiteLLM cannot know what a model on somebody's own server takes, and would assume that it does not reason.
+        arguments.setdefault("allowed_openai_params", ["reasoning_effort"])
     if request.tools:
         arguments["tools"] = [tool_to_wire(tool) for tool in request.tools]
     if request.response_schema is not None:
         schema = {"name": "reply", "schema": dict(request.response_schema), "strict": True}
         arguments[RESPONSE_FORMAT] = {"type": "json_schema", "json_schema": schema}
-    if settings.cache_prompts:
+    if settings.cache_prompts and (provider in _NEED_CACHE_MARKS or "claude" in name):
         arguments["cache_control_injection_points"] = [dict(mark) for mark in _CACHE_MARKS]
-    return {name: value for name, value in arguments.items() if name not in without} | {
+    return arguments | {
         "model": model,
         "messages": [to_wire(message) for message in request.messages],
         "api_base": settings.base_url,
@@ -39,6 +42,8 @@ def arguments_for(request: Request, *, without: Collection[str]) -> dict[str, An
         "timeout": settings.timeout_seconds,
         # Retries are ours alone: the client's own would go unrecorded and ignore the run's pace.
         "max_retries": 0,
+        "num_retries": 0,
+        "stream": False,
     }
 
 

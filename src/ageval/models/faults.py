@@ -51,7 +51,7 @@ def _kind(status: int | None, text: str) -> FaultKind:
         return "context_full"
     if status == 429:
         return "rate_limit"
-    return "passing" if status in (408, 409) or (status or 0) >= 500 else "refused"
+    return "refused" if status in range(400, 500) and status not in (408, 409) else "passing"
 
 
 def _retry_after(headers: Any) -> float | None:

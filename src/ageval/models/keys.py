@@ -7,8 +7,9 @@ import os
 from urllib.parse import urlsplit
 
 from ageval import secrets
-from ageval.errors import Problem
+from ageval.errors import Problem, suggest
 from ageval.models import library
+from ageval.models.names import split_id
 from ageval.models.protocol import ModelSettings
 
 # The common providers are listed here so that a missing key is refused without waiting for LiteLLM's import.
@@ -30,34 +31,34 @@ _URL_VARIABLES = {
 NO_KEY = "none"
 
 
-def provider_of(settings: ModelSettings) -> str:
-    provider, slash, _ = settings.name.partition("/")
-    return provider if slash else "openai"
-
-
 def key_for(settings: ModelSettings) -> str | None:
     """The key to pass; None leaves it to LiteLLM to read the provider's variable. Either way it is masked from now."""
     if settings.api_key:
         secrets.remember(settings.api_key)
         return settings.api_key
-    if key := _first_set(KEY_VARIABLES.get(provider_of(settings), ())):
+    if key := _first_set(KEY_VARIABLES.get(_provider_of(settings), ())):
         secrets.remember(key)
         return None
-    return NO_KEY if provider_of(settings) in KEY_VARIABLES and _is_on_loopback(settings) else None
+    return NO_KEY if _provider_of(settings) in KEY_VARIABLES and _is_on_loopback(settings) else None
 
 
 def key_source(settings: ModelSettings) -> str:
     """Where the user will find the key, for an error."""
-    variables = KEY_VARIABLES.get(provider_of(settings), ())
-    if in_use := [name for name in variables if settings.api_key in (None, os.environ.get(name) or "")]:
-        return next(filter(os.environ.get, in_use), in_use[0])
-    return "the model's api_key" if settings.api_key else "the provider's key"
+    variables = KEY_VARIABLES.get(_provider_of(settings), ("the provider's key",))
+    usual = next(filter(os.environ.get, variables), variables[0])
+    return usual if settings.api_key in (None, os.environ.get(usual)) else f"the model's `api_key`, or {usual} in .env"
 
 
 def key_problem(settings: ModelSettings) -> Problem | None:
+    """What keeps the model from being called: a provider that there is not, or a missing key."""
+    provider = _provider_of(settings)
+    if provider not in KEY_VARIABLES and provider not in (known := _known_providers()):
+        cause = f"the model {settings.name} names the provider {provider!r}, which LiteLLM does not have"
+        own_server = f"write openai/{settings.name} for a server that speaks OpenAI's API"
+        return Problem(cause, own_server if settings.base_url else suggest(provider, known), settings.declared_at)
     if key_for(settings) or _is_on_loopback(settings):
         return None
-    if variables := KEY_VARIABLES.get(provider_of(settings)):
+    if variables := KEY_VARIABLES.get(provider):
         missing = [] if _first_set(variables) else [variables[0]]
     else:
         litellm = library.loading().result()
@@ -68,8 +69,14 @@ def key_problem(settings: ModelSettings) -> Problem | None:
     return Problem(f"there is no key for the model {settings.name}", fix, settings.declared_at, "missing_credential")
 
 
-def base_url_of(settings: ModelSettings) -> str | None:
-    return settings.base_url or _first_set(_URL_VARIABLES.get(provider_of(settings), ()))
+def _provider_of(settings: ModelSettings) -> str:
+    return split_id(settings.name)[0]
+
+
+def _known_providers() -> list[str]:
+    litellm = library.loading().result()
+    built_in = (getattr(provider, "value", provider) for provider in litellm.provider_list)
+    return list(dict.fromkeys([*KEY_VARIABLES, *built_in, *litellm.openai_compatible_providers]))
 
 
 def _first_set(variables: tuple[str, ...]) -> str | None:
@@ -77,8 +84,9 @@ def _first_set(variables: tuple[str, ...]) -> str | None:
 
 
 def _is_on_loopback(settings: ModelSettings) -> bool:
+    url = settings.base_url or _first_set(_URL_VARIABLES.get(_provider_of(settings), ()))
     try:
-        host = urlsplit(base_url_of(settings) or "").hostname or ""
+        host = urlsplit(url or "").hostname or ""
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False

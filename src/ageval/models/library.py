@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import threading
+import warnings
 from concurrent.futures import Future
 from typing import Any
 
@@ -43,6 +44,8 @@ def _load(future: Future[Any]) -> None:
         # Its log repeats the errors that we report ourselves, without masking keys.
         if "LITELLM_LOG" not in os.environ:
             logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
+        # Pydantic's remarks on LiteLLM's own types are nothing that a user can act on.
+        warnings.filterwarnings("ignore", message="Pydantic serializer warnings|.* is using the `ReadOnly` qualifier")
         future.set_result(litellm)
     except Exception as error:
         future.set_exception(error)

@@ -16,6 +16,7 @@ from ageval.models import library
 from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
 from ageval.models.faults import Fault, fault_of
 from ageval.models.keys import key_problem, key_source
+from ageval.models.names import split_id
 from ageval.models.pace import Pace
 from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
 from ageval.progress import reporter
@@ -23,8 +24,8 @@ from ageval.transcript import Generation, Message
 
 FIRST_WAIT_SECONDS = {"passing": 0.5, "rate_limit": 2.0}
 LONGEST_WAIT_SECONDS = 120.0
-MOST_TRIES = 50
-"""Bounds the tries that `max_retries` does not count."""
+MOST_UNCOUNTED_TRIES = 50
+_NAMES_OF_THE_FORMAT = r"response_format|output_format|output_config\.format|text\.format|json_schema"
 
 
 def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
@@ -42,7 +43,7 @@ def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
 
 
 def _price_problem(settings: ModelSettings) -> Problem | None:
-    if settings.price or _has_listed_price(settings.name):
+    if settings.price or _has_listed_price("/".join(split_id(settings.name))):
         return None
     cause = f"the price of the model {settings.name} is unknown, so a limit on cost cannot be kept"
     fix = "give US dollars for a million tokens: --price IN,OUT, or `price: {input: IN, output: OUT}` under `model`"
@@ -50,31 +51,76 @@ def _price_problem(settings: ModelSettings) -> Problem | None:
 
 
 def _has_listed_price(model: str) -> bool:
+    litellm = library.loading().result()
     try:
-        return any(library.loading().result().cost_per_token(model, prompt_tokens=1, completion_tokens=1))
+        return any(litellm.cost_per_token(model, prompt_tokens=1, completion_tokens=1))
     except Exception:  # LiteLLM raises the base class for a model that it does not know.
         return False
+
+
+class _Server:
+    """What a run has learnt about one model at one address."""
+
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self._refused_values: defaultdict[str, list[Any]] = defaultdict(list)
+
+    async def call(self, litellm: Any, request: Request) -> tuple[Any, tuple[str, ...]] | Fault:
+        """LiteLLM's response, and the names of the settings that were left out to get it."""
+        wanted = arguments_for(request)
+        while True:
+            sent = {name: value for name, value in wanted.items() if value not in self._refused_values.get(name, ())}
+            try:
+                # LiteLLM's own timeout is for each read, so a trickling server would never reach it.
+                async with asyncio.timeout(request.settings.timeout_seconds):
+                    response = await litellm.acompletion(**sent)
+            except Exception as error:  # A reply that LiteLLM cannot read raises anything.
+                fault = fault_of(error, litellm)
+                # A setting that LiteLLM knows the model to lack is dropped. A server's own refusal stands, except of
+                # the reply's format, for which the caller has a fallback.
+                optional = request.settings.options if isinstance(error, litellm.UnsupportedParamsError) else ()
+                named = [name for name in sent if name in (*optional, RESPONSE_FORMAT) and _mentions(fault, name)]
+                if fault.kind != "refused" or not named:
+                    return fault
+                for name in named:
+                    self._refuse(name, sent[name], request.settings)
+                continue
+            if not response.choices:
+                return Fault("passing", "the reply holds no message")
+            return response, tuple(sorted(wanted.keys() - sent.keys()))
+
+    def _refuse(self, name: str, value: Any, settings: ModelSettings) -> None:
+        if name not in self._refused_values:
+            reporter().warn(f"{settings.name} does not take this {name}, so it is left out")
+        if value not in self._refused_values[name]:
+            self._refused_values[name].append(value)
+
+
+def _mentions(fault: Fault, name: str) -> bool:
+    words = _NAMES_OF_THE_FORMAT if name == RESPONSE_FORMAT else re.escape(name)
+    return re.search(rf"\b({words})\b", fault.message) is not None
 
 
 class LiveModel:
     """One serves a whole run, so that what one call learns of a server holds for all."""
 
     def __init__(self) -> None:
-        self._paces: defaultdict[tuple[str, str | None], Pace] = defaultdict(Pace)
-        self._unsupported: defaultdict[str, set[str]] = defaultdict(set)
+        self._servers: defaultdict[tuple[str, str | None], _Server] = defaultdict(_Server)
         self._stop: RunStopped | None = None
 
     async def complete(self, request: Request) -> Message:
         litellm = await library.loaded()
         settings = request.settings
-        pace = self._paces[settings.name, settings.base_url]
-        started_at, started = time.time(), time.monotonic()
-        faults: list[Fault] = []
+        server = self._servers[settings.name, settings.base_url]
+        pace, started_at, started = server.pace, time.time(), time.monotonic()
+        faults: list[str] = []
         counted, successes = 0, pace.successes
         while True:
             async with pace.turn():
+                if self._stop:
+                    raise RunStopped(self._stop.cause, self._stop.fix)
                 sent_at = time.monotonic()
-                outcome = await self._try(litellm, request)
+                outcome = await server.call(litellm, request)
                 if not isinstance(outcome, Fault):
                     pace.succeeded()
                     break
@@ -82,7 +128,7 @@ class LiveModel:
                 wait = _wait_after(outcome, counted)
                 if outcome.kind == "rate_limit":
                     pace.refused(sent_at=sent_at, wait=wait)
-            faults.append(outcome)
+            faults.append(outcome.message)
             # A 429 while other calls get through is the run's haste, not this call's failure.
             counted += outcome.kind != "rate_limit" or pace.successes == successes
             successes = pace.successes
@@ -90,39 +136,12 @@ class LiveModel:
                 tries = f"{len(faults)} tries" if faults[1:] else "1 try"
                 raise AttemptError("provider_error", f"{settings.name} failed after {tries}: {outcome.message}")
             await asyncio.sleep(wait)
+        response, dropped = outcome
+        seconds = time.monotonic() - started
         generation = Generation(
-            model=settings.name,
-            started_at=started_at,
-            seconds=time.monotonic() - started,
-            retries=tuple(fault.message for fault in faults),
+            model=settings.name, started_at=started_at, seconds=seconds, retries=tuple(faults), dropped=dropped
         )
-        return message_of(outcome, request, generation)
-
-    async def _try(self, litellm: Any, request: Request) -> Any:
-        """LiteLLM's response, or a `Fault`."""
-        if self._stop:
-            raise RunStopped(self._stop.cause, self._stop.fix)
-        arguments = arguments_for(request, without=self._unsupported[request.settings.name])
-        try:
-            # LiteLLM's own timeout is for each read, so a trickling server would never reach it.
-            async with asyncio.timeout(request.settings.timeout_seconds):
-                response = await litellm.acompletion(**arguments)
-        except Exception as error:  # A reply that LiteLLM cannot read raises anything.
-            fault = fault_of(error, litellm)
-            optional = request.settings.options if isinstance(error, litellm.UnsupportedParamsError) else ()
-            if fault.kind == "refused" and self._drop_named(
-                fault, request.settings, {*optional, RESPONSE_FORMAT} & arguments.keys()
-            ):
-                return await self._try(litellm, request)
-            return fault
-        return response if response.choices else Fault("passing", "the reply holds no message")
-
-    def _drop_named(self, fault: Fault, settings: ModelSettings, names: set[str]) -> bool:
-        named = {name for name in names if re.search(rf"\b{re.escape(name)}\b", fault.message)}
-        for name in sorted(named - self._unsupported[settings.name]):
-            reporter().warn(f"{settings.name} does not take this {name}, so it is left out")
-        self._unsupported[settings.name] |= named
-        return bool(named)
+        return message_of(response, request, generation)
 
     def _raise_if_lasting(self, fault: Fault, settings: ModelSettings) -> None:
         match fault.kind:
@@ -141,10 +160,10 @@ class LiveModel:
 
 
 def _wait_after(fault: Fault, earlier_faults: int) -> float:
-    backoff = FIRST_WAIT_SECONDS[fault.kind] * 2**earlier_faults * random.uniform(0.75, 1.25)
+    backoff = FIRST_WAIT_SECONDS[fault.kind] * 2 ** min(earlier_faults, 10) * random.uniform(0.75, 1.25)
     return min(backoff if fault.retry_after is None else fault.retry_after, LONGEST_WAIT_SECONDS)
 
 
 def _may_retry(settings: ModelSettings, counted: int, tries: int, seconds: float) -> bool:
     in_time = settings.retry_seconds is None or seconds < settings.retry_seconds
-    return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MOST_TRIES
+    return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MOST_UNCOUNTED_TRIES

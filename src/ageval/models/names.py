@@ -18,3 +18,9 @@ def model_id(name: str, provider: str | None = None) -> str:
     if has_openrouter_key and not os.environ.get("OPENAI_API_KEY"):
         return f"openrouter/openai/{name}" if name.startswith(_OPENAI_FAMILIES) else f"openrouter/{name}"
     return f"openai/{name}"
+
+
+def split_id(model: str) -> tuple[str, str]:
+    """The provider, and its own name for the model. `openai/responses/gpt-5` is LiteLLM's way to choose an API."""
+    provider, slash, name = model.partition("/")
+    return (provider, name.removeprefix("responses/")) if slash else ("openai", model)

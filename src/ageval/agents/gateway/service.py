@@ -20,6 +20,7 @@ from ageval.agents.gateway.ledger import Ledger
 from ageval.environments.output import Capture
 from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
+from ageval.models.names import split_id
 
 MAX_REQUEST_BYTES = 32 << 20
 MOST_CALLS_AT_ONCE = 16
@@ -83,7 +84,7 @@ class Gateway:
             "OPENAI_API_KEY": key,
             "ANTHROPIC_BASE_URL": origin,
             "ANTHROPIC_API_KEY": key,
-            "AGEVAL_MODEL": self._seat.settings.name.partition("/")[2] or self._seat.settings.name,
+            "AGEVAL_MODEL": split_id(self._seat.settings.name)[1],
         }
         return self._variables
 
