@@ -1,0 +1,50 @@
+"""An outside agent's surroundings, without a run around them."""
+
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from ageval.agents.executors import Seat, executor_named
+from ageval.agents.protocol import Turn
+from ageval.environments.protocol import EnvironmentSpec
+from ageval.environments.start import start_environment
+from ageval.models.protocol import ModelSettings
+from ageval.models.script import Response, Script, ScriptedModel
+from ageval.transcript import Message, Transcript
+
+
+def scripted(*responses):
+    """Text is short for a response with that content."""
+    items = ({"content": each} if isinstance(each, str) else each for each in responses)
+    return ScriptedModel(Script(Path("replies.yaml"), tuple(map(Response.model_validate, items))))
+
+
+@asynccontextmanager
+async def seat_for(model, settings=None, kind="local"):
+    environment = await start_environment(EnvironmentSpec(kind))
+    try:
+        yield Seat("solver", environment, model, settings or ModelSettings("openai/the-model"), Transcript())
+    finally:
+        await environment.close()
+
+
+class Talk:
+    def __init__(self, seat, agent):
+        self.seat, self.agent = seat, agent
+        self.conversation = seat.transcript.begin("solver")
+        self.messages = self.conversation.messages
+
+    async def say(self, content="Go.", **turn):
+        self.messages.append(Message(role="user", content=content))
+        await self.agent.take_turn(Turn(self.conversation, **turn))
+        return self.messages[-1].text
+
+
+@asynccontextmanager
+async def talk_to(executor_name, options, model=None, **surroundings):
+    executor = executor_named(executor_name)
+    async with seat_for(model or scripted(), **surroundings) as seat:
+        agent = executor.make(seat, executor.options.model_validate(options))
+        try:
+            yield Talk(seat, agent)
+        finally:
+            await agent.close()
