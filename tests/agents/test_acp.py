@@ -234,7 +234,9 @@ def test_an_entry_starts_its_program_and_installs_nothing_if_it_is_there(tmp_pat
     (tmp_path / "home").mkdir()
     options = AcpOptions(entry=entry)
     subprocess.run(["sh", "-c", EXECUTOR.install(options)], env=variables, check=True)
-    seen = subprocess.run(options.argv(), env=variables, check=True, capture_output=True, text=True).stdout
+    seen = subprocess.run(
+        ["sh", "-c", options.command_line()], env=variables, check=True, capture_output=True, text=True
+    ).stdout
     assert "the-model" in seen.replace("AGEVAL_MODEL=the-model", "")
     assert EXECUTOR.install(AcpOptions(entry=entry, install="")) is None
 

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from ageval.errors import AgentFailure, AttemptError
+from tests.support.files import write_files
 from tests.support.seats import scripted, talk_to
 
 ASKS_THE_MODEL = """
@@ -75,3 +76,10 @@ async def test_an_image_without_python_is_an_error_that_says_so():
         talk.seat.environment.python = "no-such-python"
         with pytest.raises(AttemptError, match="needs Python"):
             await talk.say()
+
+
+async def test_mocked_commands_shadow_the_real_ones(tmp_path):
+    write_files(tmp_path, {"date": "#!/bin/sh\necho mocked"})
+    (tmp_path / "date").chmod(0o755)
+    async with talk_to("command", {"command": "date | cat"}) as talk:
+        assert await talk.say(mocked_commands=str(tmp_path)) == "mocked"

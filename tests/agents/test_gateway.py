@@ -9,10 +9,12 @@ import pytest
 
 from ageval.agents.gateway import ledger, service
 from ageval.agents.gateway.service import Gateway
+from ageval.agents.protocol import Turn
 from ageval.errors import AgentFailure, RunStopped
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import LiveModel
 from ageval.models.protocol import ModelSettings
+from ageval.transcript import Conversation
 from tests.support.model_server import Fault, ModelServer, Reply
 from tests.support.seats import scripted, seat_for
 
@@ -29,6 +31,9 @@ class Inside:
     def __init__(self, gateway, variables):
         self.gateway, self.variables = gateway, variables
         self.recorded = gateway.ledger.conversation.messages
+
+    async def turn(self, work, **limits):
+        return await self.gateway.serve_during(work, Turn(Conversation(name="solver"), **limits))
 
     def openai(self):
         return openai.AsyncOpenAI(base_url=self.variables["OPENAI_BASE_URL"], api_key=self.variables["OPENAI_API_KEY"])
@@ -250,13 +255,13 @@ async def test_the_record_is_bounded(monkeypatch):
     monkeypatch.setattr(ledger, "MAX_BYTES", 10_000)
     async with inside(scripted("Never given.")) as agent:
         with pytest.raises(AgentFailure, match="distinct messages"):
-            await agent.gateway.serve_during(agent.chat({"role": "user", "content": "x" * 10_000}), None)
+            await agent.turn(agent.chat({"role": "user", "content": "x" * 10_000}))
 
 
 async def test_a_spent_budget_ends_the_agents_work():
     async with inside(Metered(scripted("Never given."), budget=Budget(0))) as agent:
         with pytest.raises(RunStopped, match="budget"):
-            await agent.gateway.serve_during(agent.chat(), None)
+            await agent.turn(agent.chat())
 
 
 async def test_a_full_context_is_told_to_the_agent_and_is_its_limit_unless_it_recovers():
@@ -267,6 +272,18 @@ async def test_a_full_context_is_told_to_the_agent_and_is_its_limit_unless_it_re
 
     with ModelServer([full, "Shorter now.", full]) as server:
         async with live(server) as agent:
-            assert await agent.gateway.serve_during(try_twice(agent), None) == ["context_length_exceeded", None]
+            assert await agent.turn(try_twice(agent)) == ["context_length_exceeded", None]
             with pytest.raises(AgentFailure, match="context window"):
-                await agent.gateway.serve_during(agent.chat(), None)
+                await agent.turn(agent.chat())
+
+
+async def test_rounds_are_counted_in_each_turn():
+    async def rounds(agent, count):
+        return [await agent.chat() for _ in range(count)]
+
+    model = scripted(*[{"tool_calls": [{"name": "again"}]}] * 10)
+    async with inside(model) as agent:
+        await agent.turn(rounds(agent, 3), max_rounds=2)
+        with pytest.raises(AgentFailure, match="after 2 rounds"):
+            await agent.turn(rounds(agent, 4), max_rounds=2)
+    assert model.remaining == 4

@@ -35,7 +35,7 @@ class CommandAgent:
 
     async def take_turn(self, turn: Turn) -> None:
         try:
-            await self._gateway.serve_during(self._run(turn), turn.step)
+            await self._gateway.serve_during(self._run(turn), turn)
         finally:
             await self._gateway.close()
 
@@ -45,7 +45,7 @@ class CommandAgent:
         await self._environment.put([Entry(_INSTRUCTION_FILE, "file", instruction)], home)
         variables = self._options.env | await self._gateway.open()
         variables["AGEVAL_INSTRUCTION_FILE"] = f"{home}/{_INSTRUCTION_FILE}"
-        command = Command(argv_of(self._options.command), variables=variables)
+        command = Command(argv_of(self._options.command, turn), variables=variables)
         done = await run(self._environment, command, stdin=instruction)
         if done.exit_code in NOT_STARTED and not self._gateway.ledger.conversation.messages:
             cause = with_last_words("the agent's command could not be started", done.stderr or done.stdout)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, StringConstraints, field_validator
 
 from ageval.agents.executors import Options
+from ageval.agents.protocol import Turn
 from ageval.documents import Invalid
 from ageval.environments.protocol import Environment
 from ageval.files import Entry
@@ -42,8 +43,11 @@ class OutsideOptions(Options):
         return env
 
 
-def argv_of(command: str | list[str]) -> list[str]:
-    return ["sh", "-c", command] if isinstance(command, str) else command
+def argv_of(command: str | list[str], turn: Turn) -> list[str]:
+    argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+    if turn.mocked_commands is None:
+        return argv
+    return ["/bin/sh", "-c", 'export PATH="$0:$PATH"; exec "$@"', turn.mocked_commands, *argv]
 
 
 def with_last_words(reason: str, stderr: str) -> str:

@@ -19,6 +19,8 @@ class Turn:
     """The reason why a call is not allowed; None if it is."""
     mocked_commands: str | None = None
     """A folder in the environment that must lead the PATH of whatever the agent runs."""
+    max_rounds: int | None = None
+    """For an outside agent: how often the model may call tools in this turn."""
 
 
 class Agent(Protocol):

@@ -17,6 +17,7 @@ from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
 from ageval.models.faults import Fault, fault_of
 from ageval.models.keys import key_problem, key_source
 from ageval.models.names import split_id
+from ageval.models.outages import note_outage
 from ageval.models.pace import Pace
 from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
 from ageval.progress import reporter
@@ -109,11 +110,20 @@ class LiveModel:
         self._stop: RunStopped | None = None
 
     async def complete(self, request: Request) -> Message:
-        litellm = await library.loaded()
         settings = request.settings
         server = self._servers[settings.name, settings.base_url]
-        pace, started_at, started = server.pace, time.time(), time.monotonic()
         faults: list[str] = []
+        try:
+            return await self._complete(request, server, faults)
+        except asyncio.CancelledError:
+            if faults or server.pace.is_holding_back:
+                note_outage(settings.name, faults[-1] if faults else "the run is slowed by its rate limit")
+            raise
+
+    async def _complete(self, request: Request, server: _Server, faults: list[str]) -> Message:
+        litellm = await library.loaded()
+        settings, pace = request.settings, server.pace
+        started_at, started = time.time(), time.monotonic()
         counted, successes = 0, pace.successes
         while True:
             async with pace.turn():

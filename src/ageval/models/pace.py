@@ -12,13 +12,17 @@ from contextlib import asynccontextmanager
 
 class Pace:
     def __init__(self) -> None:
-        self.window = math.inf
+        self._window = math.inf
         """How many calls may be under way at once."""
         self.successes = 0
         self._under_way = 0
         self._resume_at = 0.0
         self._halved_at = 0.0
         self._waiting: deque[asyncio.Event] = deque()
+
+    @property
+    def is_holding_back(self) -> bool:
+        return time.monotonic() < self._resume_at or self._under_way + 1 > self._window
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
@@ -27,7 +31,7 @@ class Pace:
         self._waiting.append(woken)
         try:
             while True:
-                if self._waiting[0] is not woken or self._under_way + 1 > self.window:
+                if self._waiting[0] is not woken or self._under_way + 1 > self._window:
                     await woken.wait()
                     woken.clear()
                 elif (pause := self._resume_at - time.monotonic()) > 0:
@@ -46,7 +50,7 @@ class Pace:
 
     def succeeded(self) -> None:
         self.successes += 1
-        self.window += 1 / self.window
+        self._window += 1 / self._window
 
     def refused(self, *, sent_at: float, wait: float) -> None:
         """Call within the turn. The calls that were sent together and refused together halve the window once."""
@@ -54,7 +58,7 @@ class Pace:
         self._resume_at = max(self._resume_at, now + wait)
         if sent_at >= self._halved_at:
             self._halved_at = now
-            self.window = max(1, min(self.window, self._under_way) / 2)
+            self._window = max(1, min(self._window, self._under_way) / 2)
 
     def _wake_next(self) -> None:
         if self._waiting:

@@ -7,7 +7,7 @@ from ageval.agents.acp.recorder import Recorder
 from ageval.agents.acp.session import Session
 from ageval.agents.executors import Seat
 from ageval.agents.gateway.service import Gateway
-from ageval.agents.outside import instruction_from
+from ageval.agents.outside import argv_of, instruction_from
 from ageval.agents.protocol import Turn
 from ageval.environments.protocol import Command
 from ageval.errors import AgentFailure
@@ -27,7 +27,7 @@ class AcpAgent:
     async def take_turn(self, turn: Turn) -> None:
         recorder = Recorder(turn, self._gateway.ledger.tool_names)
         try:
-            stop_reason = await self._gateway.serve_during(self._prompt(turn, recorder), turn.step)
+            stop_reason = await self._gateway.serve_during(self._prompt(turn, recorder), turn)
         except BaseException:
             recorder.finish(answered=False)
             # Asking it to cancel would leave the stopping to the agent. A later turn starts it again.
@@ -43,7 +43,8 @@ class AcpAgent:
         instruction = await instruction_from(news, self._environment)
         if self._session is None:
             variables = self._options.env | await self._gateway.open()
-            self._session = Session(await self._environment.spawn(Command(self._options.argv(), variables=variables)))
+            command = Command(argv_of(self._options.command_line(), turn), variables=variables)
+            self._session = Session(await self._environment.spawn(command))
             await self._session.begin(self._environment.layout.workspace)
         return await self._session.prompt(
             instruction,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
-from ageval.agents.outside import CommandLine, OutsideOptions, argv_of
+from ageval.agents.outside import CommandLine, OutsideOptions
 from ageval.documents import Invalid
 from ageval.errors import suggest
 
@@ -37,8 +37,8 @@ class AcpOptions(OutsideOptions):
             raise Invalid("`executor: acp` needs exactly one of the options `entry` and `command`", fix=fix)
         return self
 
-    def argv(self) -> list[str]:
-        return argv_of(self.command or self._script("start.sh"))
+    def command_line(self) -> str | list[str]:
+        return self.command or self._script("start.sh")
 
     def install_script(self) -> str | None:
         if self.install is None and self.entry:

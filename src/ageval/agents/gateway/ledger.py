@@ -7,6 +7,8 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from ageval.agents.loop import OutOfRounds
+from ageval.agents.protocol import Turn
 from ageval.errors import AgentFailure
 from ageval.transcript import Conversation, Message, ToolSchema
 
@@ -18,15 +20,21 @@ _BYTES_PER_MESSAGE = 1024
 class Ledger:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
-        self.step: str | None = None
         self.tool_names: dict[str, str] = {}
         """Of the calls that the model made, by their ids."""
         self._copies: defaultdict[bytes, list[Message]] = defaultdict(list)
         self._offered: set[str] = set()
         self._bytes = 0
+        self._turn = Turn(conversation)
+        self._rounds = 0
+
+    def begin_turn(self, turn: Turn) -> None:
+        self._turn, self._rounds = turn, 0
 
     def note_request(self, history: Iterable[Message], tools: Iterable[ToolSchema]) -> list[Message]:
         """The history, with the model's replies as it gave them: agents drop thinking blocks, which must go back."""
+        if self._turn.max_rounds is not None and self._rounds > self._turn.max_rounds:
+            raise OutOfRounds(self._turn.max_rounds)
         for tool in tools:
             if tool.name not in self._offered:
                 self._count(len(tool.model_dump_json()))
@@ -46,10 +54,11 @@ class Ledger:
 
     def note_reply(self, reply: Message) -> None:
         self._copies[_fingerprint(reply)[0]].append(self._appended(reply))
+        self._rounds += bool(reply.tool_calls)
         self.tool_names.update((call.id, call.name) for call in reply.tool_calls)
 
     def _appended(self, message: Message) -> Message:
-        message = message.model_copy(update={"step": self.step})
+        message = message.model_copy(update={"step": self._turn.step})
         self.conversation.messages.append(message)
         return message
 

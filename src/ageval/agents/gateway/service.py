@@ -17,6 +17,7 @@ from ageval.agents.executors import Seat
 from ageval.agents.gateway.dialect import Wire
 from ageval.agents.gateway.endpoints import Endpoints
 from ageval.agents.gateway.ledger import Ledger
+from ageval.agents.protocol import Turn
 from ageval.environments.output import Capture
 from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
@@ -88,9 +89,9 @@ class Gateway:
         }
         return self._variables
 
-    async def serve_during(self, work: Coroutine[Any, Any, T], step: str | None) -> T:
+    async def serve_during(self, work: Coroutine[Any, Any, T], turn: Turn) -> T:
         """The result of `work`, unless a model call fails first: an agent would hide that, or retry it for ever."""
-        self.ledger.step = step
+        self.ledger.begin_turn(turn)
         working, failing = asyncio.create_task(work), asyncio.create_task(self._failed.wait())
         try:
             await asyncio.wait((working, failing), return_when=asyncio.FIRST_COMPLETED)
