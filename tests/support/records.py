@@ -1,8 +1,10 @@
 """Stored runs, made without running anything."""
 
+import base64
 from datetime import timedelta
 
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Isolation
+from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation, FileChange, Isolation
+from ageval.records.case import CaseResult, CheckResult, DimensionScore, JudgeResult, StepRecord
 from ageval.records.run import PlannedTask, RunHeader, Setup, Source
 from ageval.records.store import RunStore, new_run_id
 from ageval.transcript import Conversation, Generation, Message, ToolCall, ToolOutcome, ToolSchema, Transcript, Usage
@@ -11,6 +13,10 @@ DIGEST = "sha256:" + "ab" * 32
 STATUSES = {"P": "PASS", "F": "FAIL", "E": "ERROR"}
 USAGE = Usage(calls=1, input_tokens=100, output_tokens=20, cost_usd=0.01)
 SETUP = Setup(model="openai/small", environment="docker", network="none")
+PNG = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNkYPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+)
+"""One pixel."""
 
 
 def transcript_of(*messages):
@@ -65,3 +71,35 @@ def store_run(root, outcomes, *, setup=SETUP, kind="dataset", status="finished",
     if status != "running":
         store.update(status=status, ended_at=store.header.started_at + timedelta(seconds=12))
     return store
+
+
+def details_full_of(text):
+    """`text` in every place where a model, a tool or a file can put some."""
+    check = CheckResult(type="contains", passed=False, label=text, expected=text, actual=text)
+    judge = JudgeResult(
+        model=text, overall=0, passed=False, dimensions=[DimensionScore(name=text, score=1, reason=text)]
+    )
+    return AttemptDetails(
+        transcript=transcript_of(
+            Message(role="system", content=text),
+            Message(role="user", content=[{"type": "text", "text": text}, {"type": "input_file", "filename": text}]),
+            reply(text, ToolCall(id=text, name=text, arguments={"command": text})),
+            tool_result(text, text, exit_code=1),
+        ),
+        case=CaseResult(status="FAIL", steps=[StepRecord(step_id=text, checks=[check], judge=judge)]),
+        evaluation=Evaluation(status="FAIL", reason=text, metrics={text: text}, checks=[{"id": text, "status": text}]),
+        logs={text: text},
+        changes=[FileChange(path=text, kind="added", diff=f"+{text}\n")],
+    )
+
+
+def run_full_of(root, text):
+    """A run whose one attempt failed, with `text` as the task's id, the reason, and all through the details."""
+    store = store_run(root, {text: "."}, setup=SETUP.model_copy(update={"model": text}), warnings=(text,))
+    store.save(attempt(text, 1, "FAIL", details_full_of(text), reason=text))
+    return store
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))

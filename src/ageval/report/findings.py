@@ -40,7 +40,7 @@ def _check(group: str, check: CheckResult) -> Finding:
 
 
 def _judged(group: str, judge: JudgeResult) -> Iterator[Finding]:
-    yield Finding(group, _status(judge.passed), f"judge: {judge.overall:.2f} overall", {"model": judge.model})
+    yield Finding(group, _status(judge.passed), f"judge ({judge.model}): {judge.overall:.2f} overall", {})
     for each in judge.dimensions:
         title = f"judge, {each.name}: {each.score} of 5" + (f", needs {each.min_score:g}" if each.min_score > 1 else "")
         notes = _notes({"reason": each.reason, "evidence": each.evidence})

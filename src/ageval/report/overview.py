@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
-from ageval.records.attempt import AttemptResult, Status
+from ageval.records.attempt import AttemptResult, Isolation, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
 from ageval.report.words import count, duration, money, percent, short_digest
@@ -37,6 +37,26 @@ class Setback:
     times: int = 0
 
 
+class Place(NamedTuple):
+    """Where an attempt ran, and where it was scored."""
+
+    environment: str
+    network: str | None
+    scored_in: str | None = None
+
+    @classmethod
+    def of(cls, isolation: Isolation) -> Place:
+        return cls(isolation.environment, isolation.network, isolation.scored_in)
+
+    def __str__(self) -> str:
+        if self.environment == "local":
+            parts = ["local (no isolation)"]
+        else:
+            network = "no network" if self.network == "none" else f"network {self.network}" if self.network else ""
+            parts = [self.environment, network]
+        return ", ".join(filter(None, [*parts, _SCORING.get(self.scored_in or "")]))
+
+
 class Overview:
     """Keeps tallies and a few reasons for each task. `watch` is shown the latest try at each slot as it is read."""
 
@@ -44,8 +64,7 @@ class Overview:
         self.header = store.header
         self.setbacks: dict[str, list[Setback]] = {}
         self._image_ids: set[str] = set()
-        self._isolations: set[tuple[str, str, str | None]] = set()
-        self._workspace_crossed = False
+        self._places: set[Place] = set()
         self._setups: list[Setup] = [task.setup for task in self.header.tasks]
         self.summary = summarize(self.header, self._noting(store.results(superseded=True), watch))
 
@@ -117,7 +136,7 @@ class Overview:
             cautions.append(f"This is a {header.origin.kind} of run {header.origin.run_id}.")
         if any(setup.scripted for setup in self._setups):
             cautions.append("The model was scripted, so the rate says nothing about a live model.")
-        if any(environment == "local" for environment, _, _ in self._environments()):
+        if any(place.environment == "local" for place in self._used()):
             cautions.append("The local environment gives no isolation: commands ran on the host.")
         if header.source.lock == "stale":
             cautions.append("The dataset has changed since it was locked.")
@@ -135,8 +154,7 @@ class Overview:
 
     def _note(self, result: AttemptResult) -> None:
         if isolation := result.isolation:
-            self._isolations.add((isolation.environment, isolation.network, isolation.scored_in))
-            self._workspace_crossed |= isolation.workspace_crossed
+            self._places.add(Place.of(isolation))
             self._image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
         if result.status == "PASS":
             return
@@ -154,16 +172,14 @@ class Overview:
             f"{percent(self.summary.min_pass_rate)} to pass, {'met' if self.summary.min_pass_rate_met else 'not met'}"
         )
 
-    def _environments(self) -> set[tuple[str, str, str | None]]:
+    def _used(self) -> set[Place]:
         """What the attempts really had, or else what was planned."""
-        planned = ((each.environment, each.network or "", None) for each in self._setups if each.environment)
-        return self._isolations or set(planned)
+        return self._places or {Place(each.environment, each.network) for each in self._setups if each.environment}
 
     def _environment(self) -> str:
-        found = self._environments()
-        scored = {(environment, network) for environment, network, scoring in found if scoring}
-        described = sorted(isolation_of(*each) for each in found if each[2] or each[:2] not in scored)
-        return "; ".join(described) + (", which was given the workspace" if self._workspace_crossed else "")
+        # An attempt that broke before scoring adds nothing to what the others say of the same place.
+        scored = {place[:2] for place in self._used() if place.scored_in}
+        return "; ".join(sorted({str(place) for place in self._used() if place.scored_in or place[:2] not in scored}))
 
     def _cost(self) -> str:
         usage = self.summary.usage
@@ -215,14 +231,6 @@ def model_of(setup: Setup) -> str | None:
     if setup.scripted:
         return "scripted" if setup.model in (None, "scripted") else f"scripted, in place of {setup.model}"
     return setup.model
-
-
-def isolation_of(environment: str, network: str, scored_in: str | None) -> str:
-    if environment == "local":
-        parts = ["local (no isolation)"]
-    else:
-        parts = [environment, "no network" if network == "none" else network and f"network {network}"]
-    return ", ".join(filter(None, [*parts, _SCORING.get(scored_in or "")]))
 
 
 def some(names: Iterable[str | None]) -> str:

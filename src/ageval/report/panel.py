@@ -109,7 +109,7 @@ class Panel(Observer, Reporter):
     def _show_if_busy(self) -> None:
         with self._switching:
             if (self._tally or self._activities) and not self._closed:
-                self._live.start()
+                self._live.start(refresh=True)
             else:
                 self._live.stop()
 

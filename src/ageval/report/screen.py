@@ -107,7 +107,7 @@ class Screen:
             yield spans
 
     def _paint(self, span: Span) -> str:
-        text = printable(_plain(span))
+        text = printable(_plain(span)).replace("\n", r"\n")
         if not (self._coloured and text and isinstance(span, Styled) and span.style):
             return text
         return f"\x1b[{';'.join(_CODES[name] for name in span.style.split())}m{text}\x1b[0m"

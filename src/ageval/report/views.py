@@ -14,7 +14,7 @@ from ageval.records.store import RunStore
 from ageval.report import charts
 from ageval.report.commands import rerun_command
 from ageval.report.findings import findings_of
-from ageval.report.overview import LONGEST_REASON, Overview, Setback, figures_of, isolation_of, model_of, reason_of
+from ageval.report.overview import LONGEST_REASON, Overview, Place, Setback, figures_of, model_of, reason_of
 from ageval.report.pictures import picture_in
 from ageval.report.turns import Turn, turns_of
 from ageval.report.words import duration, money, short_digest
@@ -111,7 +111,8 @@ class AttemptView:
         result, isolation = self.result, self.result.isolation
         return {
             "Model": model_of(self.task.setup),
-            "Environment": isolation and isolation_of(isolation.environment, isolation.network, isolation.scored_in),
+            "Environment": str(Place.of(isolation)) if isolation else None,
+            "Scoring saw": "the whole workspace" if isolation and isolation.workspace_crossed else None,
             "Image": short_digest(isolation.image_id or "") if isolation else None,
             "Task": short_digest(result.task_digest),
             "Outputs": short_digest(result.outputs_digest or ""),
