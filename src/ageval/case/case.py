@@ -119,6 +119,11 @@ class Case:
             (rule.reason for rule in rules if not rule.arguments or rule.arguments.matches(call.arguments)), None
         )
 
+    def attachments(self) -> Iterator[dict[str, Any]]:
+        injected = (each.message.to_message().content for step in self.spec.steps for each in step.message_inject)
+        for content in (*(message.content for message in self.history), *self.users, *injected):
+            yield from () if isinstance(content, str) else (part for part in content if "fixture" in part)
+
     def prompts(self) -> list[str]:
         """All the text that the agent is shown without asking for it."""
         given = [builder.message for builder in self.spec.context.builders if builder.message]

@@ -24,6 +24,7 @@ from ageval.case.stage import Stage
 from ageval.case.steps import PlayedStep, played_steps
 from ageval.case.toolbox import Toolbox
 from ageval.errors import AgentFailure, AttemptError, RunStopped
+from ageval.models.outages import noting_outages
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
@@ -207,11 +208,16 @@ class _Performance:
             deadline, limit = now + seconds, "timeout_seconds_per_step"
             what = f"timeout_seconds_per_step ({seconds:g} s) ran out"
         try:
-            async with asyncio.timeout_at(deadline) as clock:
-                await agent.take_turn(Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path))
+            with noting_outages() as outages:
+                async with asyncio.timeout_at(deadline) as clock:
+                    await agent.take_turn(
+                        Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path)
+                    )
         except TimeoutError:
             if not clock.expired():
                 raise
+            if outages:
+                raise outages[0] from None
             waiting = f", while waiting for {self._code.running}" if self._code.running else ""
             raise AgentFailure(f"{what} in step {step.id}{waiting}", limit=limit) from None
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ageval.records.case import CaseResult
+from ageval.records.case import CaseResult, TagTally
 from ageval.records.run import Slot, now
 from ageval.transcript import Record, Transcript, Usage
 
@@ -68,6 +68,9 @@ class AttemptResult(Record):
     usage: Usage = Usage()
     agent_invocations: int = 0
     skills: tuple[SkillTrigger, ...] = ()
+    tags: dict[str, TagTally] = {}
+    failed_by_tags_alone: bool = False
+    """Only a tag's threshold was missed, so the case still passes if its runs meet the thresholds together."""
     started_at: datetime = Field(default_factory=now)
     seconds: float = 0.0
     phases: dict[str, float] = {}
