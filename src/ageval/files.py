@@ -10,9 +10,10 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 JUNK_PATTERNS = (
     *(".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
@@ -114,15 +115,25 @@ def tree_digest(entries: Iterable[Entry]) -> str:
 
 def copy_entries(entries: Iterable[Entry], into: Path) -> None:
     """Write trusted entries below `into`, replacing files and links that are in the way."""
+    made: set[str] = set()
+
+    def make_folder(name: str) -> None:
+        if name not in made:
+            if name:
+                make_folder(name.rpartition("/")[0])
+                _clear_unless_folder(into / name)
+            (into / name).mkdir(parents=True, exist_ok=True)
+            made.add(name)
+
     for entry in entries:
-        path = into / entry.name
-        if path.is_symlink() or path.is_file():
-            path.unlink()
         if entry.kind == "folder":
-            path.mkdir(parents=True, exist_ok=True)
+            make_folder(entry.name)
             continue
-        remove_tree(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(entry.name.rpartition("/")[0])
+        path = into / entry.name
+        if _clear_unless_folder(path):
+            remove_tree(path)
+            made.clear()
         if entry.kind == "link":
             path.symlink_to(entry.target)
             continue
@@ -133,11 +144,30 @@ def copy_entries(entries: Iterable[Entry], into: Path) -> None:
         path.chmod(0o755 if entry.executable else 0o644)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new, never a part, whenever the process dies."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def _clear_unless_folder(path: Path) -> bool:
+    """True if a folder is left at `path`."""
     try:
-        partial.write_bytes(content)
+        if stat.S_ISDIR(path.lstat().st_mode):
+            return True
+        path.unlink()
+    except FileNotFoundError:
+        pass
+    return False
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Readers see the old content or the new, never a part, whenever the process dies."""
+    # Named like a backup, so that one left by a killed process is never hashed or copied.
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial~")
+    try:
+        with partial.open("wb") as file:
+            yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ageval.documents import toml_lines, yaml_values
+from ageval.documents import toml_lines, yaml_lines, yaml_values
 from ageval.documents.explain import explain, most_specific
 from ageval.documents.spec import Invalid
 from ageval.documents.text import read_text
@@ -82,13 +81,13 @@ class Document:
         """The line of the value at `keys`, or of the nearest thing above it that is there."""
         if self.path.suffix == ".toml":
             return Location(self.path, toml_lines.of_key(self.text, keys))
-        return Location(self.path, self._node(keys)[0])
+        return Location(self.path, self._outline.find(keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
         """The number or boolean at `keys` as it is spelt in the file."""
-        value, spelt = _value_at(self.data, keys), self._node(keys)[1].value
+        value, spelt = _value_at(self.data, keys), self._outline.find(keys)[1].spelling
         # `data` may have been given values that the text does not have.
-        return spelt if isinstance(spelt, str) and yaml_values.plain(spelt) == value else str(value)
+        return spelt if spelt and repr(yaml_values.plain(spelt)) == repr(value) else str(value)
 
     def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
         return Problem(cause, fix, self.at(*keys), code or self.code)
@@ -123,35 +122,8 @@ class Document:
         return data
 
     @functools.cached_property
-    def _root(self) -> Any:
-        # Composed only when a line or a spelling is asked for, which a sound file seldom needs.
-        return next(node for node in yaml.compose_all(self.text, yaml_values.Loader) if "null" not in node.tag)
-
-    def _node(self, keys: Keys) -> tuple[int, Any]:
-        try:
-            marked = node = self._root
-        except yaml.YAMLError:  # The composer, unlike YAML itself, refuses an anchor that is defined twice.
-            return 1, yaml.ScalarNode("", _value_at(self.data, self._existing(keys)))
-        for key in keys:
-            if (child := _child(node, key)) is None:
-                break
-            marked, node = child
-        return marked.start_mark.line + 1, node
-
-
-def _child(node: Any, key: str | int) -> tuple[Any, Any] | None:
-    """The node that gives the child's line, and the child."""
-    if isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
-        return node.value[key], node.value[key]
-    if not isinstance(node, yaml.MappingNode):
-        return None
-    merged: list[Any] = []
-    for name, value in node.value:
-        if name.value == key:
-            return name, value
-        if name.value == "<<":
-            merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
-    return next(filter(None, (_child(source, key) for source in merged)), None)
+    def _outline(self) -> yaml_lines.Node:
+        return yaml_lines.outline(self.text)
 
 
 def _value_at(data: Any, keys: Keys) -> Any:

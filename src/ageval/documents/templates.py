@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import shlex
+import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +43,15 @@ def _environment() -> jinja2.Environment:
             return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
 
     # Jinja's comment marker is moved out of the way of the shell's `${#name}`.
-    environment = KeysFirst(undefined=StrictUndefined, keep_trailing_newline=True, comment_start_string="\0")
-    environment.filters["quote"] = lambda value: shlex.quote(str(value))
+    environment = KeysFirst(
+        undefined=StrictUndefined, keep_trailing_newline=True, comment_start_string="\0", finalize=_not_a_method
+    )
+    environment.filters["quote"] = lambda value: shlex.quote(str(_not_a_method(value)))
     return environment
+
+
+def _not_a_method(value: Any) -> Any:
+    """`params.values`, where no parameter has that name, would print as the mapping's method."""
+    if isinstance(value, types.BuiltinMethodType):
+        raise LookupError(f"there is no parameter {value.__name__!r}")
+    return value

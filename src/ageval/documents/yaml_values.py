@@ -17,6 +17,8 @@ MAX_VALUES = 250_000
 """Counted with every alias expanded."""
 MAX_CHARACTERS = 64 << 20
 """Of all text, likewise expanded."""
+# Reading a number takes time that grows with the square of its length.
+_LONGEST_NUMBER = 1000
 
 Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -133,7 +135,7 @@ class _Builder:
         if depth > self._deepest:
             self._deepest = depth
             if depth > MAX_DEPTH:
-                raise YamlProblem(f"values nest more than {MAX_DEPTH} deep", "flatten them", event.start_mark)
+                raise _too_deep(event.start_mark)
 
 
 def _merged(value: Any, key: Any) -> dict[str, Any]:
@@ -152,23 +154,29 @@ def _scalar(event: Any) -> Any:
         return event.value
     try:
         return _construct(event.tag, event.value)
-    except (KeyError, ValueError, IndexError):
+    except (KeyError, ValueError, IndexError, OverflowError):
         raise _unknown_tag(event) from None
 
 
 @functools.lru_cache(maxsize=4096)
 def plain(text: str) -> Any:
     """The value of a scalar that has no quotes and no tag."""
+    if len(text) > _LONGEST_NUMBER:
+        return text
     try:
         return _construct(_RESOLVER.resolve(yaml.ScalarNode, text, (True, False)), text)
-    except (KeyError, ValueError):
+    except (KeyError, ValueError, OverflowError):
         return text
 
 
 def _construct(tag: str, text: str) -> Any:
-    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float"):
+    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float") or len(text) > _LONGEST_NUMBER:
         raise KeyError(tag)
     return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
+
+
+def _too_deep(mark: Any) -> YamlProblem:
+    return YamlProblem(f"values nest more than {MAX_DEPTH} deep", "flatten them", mark)
 
 
 def _unknown_tag(event: Any) -> YamlProblem:
@@ -178,6 +186,8 @@ def _unknown_tag(event: Any) -> YamlProblem:
 
 def _syntax_problem(text: str, error: yaml.MarkedYAMLError) -> YamlProblem:
     mark = error.problem_mark
+    if "nesting depth" in (error.problem or ""):  # The scanner reads ahead, and has a limit of its own.
+        return _too_deep(mark)
     lines = text.split("\n")
     line = lines[mark.line] if mark and mark.line < len(lines) else ""
     if "\t" in line[: len(line) - len(line.lstrip())]:
