@@ -13,7 +13,6 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from ageval.dataset.layout import is_local
 from ageval.errors import InputError, Location
 from ageval.files import Entry
 
@@ -84,8 +83,6 @@ def _extract(members: tarfile.TarFile, into: Path) -> None:
         if count > MOST_MEMBERS or size > MOST_BYTES:
             raise _Refusal(f"holds more than {MOST_MEMBERS:,} files or {MOST_BYTES >> 30} GiB", "invalid_package")
         name = _inside(member.name)
-        if name.parts and is_local(name.parts[0]):
-            continue
         try:
             _write(members, member, into / name, into, links)
         except (FileExistsError, NotADirectoryError, FileNotFoundError, IsADirectoryError):

@@ -56,7 +56,7 @@ class _Installer:
         cached = cache_folder() / "assets" / asset.sha256
         if self._from_folder(asset, target) or _copy_if_right(cached, target, asset.sha256):
             return
-        if asset.url.lower().startswith("file:"):
+        if asset.url.startswith("file:"):
             self._from_file(asset, target)
             return
         with exclusively(cached.with_suffix(".lock"), f"fetching {asset.path}"):

@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 from ageval import secrets
 from ageval.agents.executors import Options
-from ageval.dataset.profiles import VARIABLE, ModelChoice, Profile, Sampling, is_web_address
+from ageval.dataset.fields import is_web_address
+from ageval.dataset.profiles import VARIABLE, ModelChoice, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry
 from ageval.models.names import model_id

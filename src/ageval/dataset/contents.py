@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ageval.dataset.layout import ANSWER_FOLDERS, clash_problems, is_local
@@ -48,7 +48,7 @@ class Contents:
 
     def check_link(self, path: Path, target: str) -> None:
         self.check_inside(path)
-        if os.path.relpath(path.parent / target, self._root).startswith("../") or posixpath.isabs(target):
+        if _climbs_out(path.relative_to(self._root).as_posix(), target):
             raise _bad_link(path, "the link breaks when the dataset moves", "make it relative, within the dataset")
 
     def _importable(self, folder: Path) -> Iterator[str]:
@@ -85,8 +85,7 @@ class Contents:
         path, real = link.source, Path(os.path.realpath(link.source))
         self.check_link(path, link.target)
         top = link.name.partition("/")[0]
-        spelt = posixpath.normpath(posixpath.join(posixpath.dirname(link.name).partition("/")[2], link.target))
-        stays = "/" in link.name and spelt.partition("/")[0] != ".."
+        stays = "/" in link.name and not _climbs_out(link.name.partition("/")[2], link.target)
         if stays and not followed and real.is_relative_to(os.path.realpath(base / top)):
             yield link
             return
@@ -95,7 +94,7 @@ class Contents:
         if target is None or target.kind == "link":
             raise _bad_link(path, f"the link's target {link.target!r} is missing", "restore it, or remove the link")
         yield dataclasses.replace(target, target=link.target)
-        for entry in walk(real, link.name, skip=_named(is_local)):
+        for entry in walk(real, link.name, skip=lambda name: is_local(posixpath.basename(name))):
             yield from self._through(entry, base, (*followed, real)) if entry.kind == "link" else [entry]
 
     def _check_target(self, path: Path, real: Path, top: str, followed: tuple[Path, ...]) -> None:
@@ -109,8 +108,9 @@ class Contents:
                 raise _bad_link(path, "the link would let an agent read reference answers", "remove it")
 
 
-def _named(test: Callable[[str], bool]) -> Callable[[str], bool]:
-    return lambda path: test(path.rpartition("/")[2])
+def _climbs_out(name: str, target: str) -> bool:
+    """Whether a link, as it is spelt, leaves the folder that its name starts at."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), target)).partition("/")[0] in ("..", "")
 
 
 def _is_bytecode_only(folder: Path) -> bool:

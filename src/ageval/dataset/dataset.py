@@ -42,8 +42,8 @@ class Dataset:
 
     @functools.cached_property
     def variables(self) -> Mapping[str, str]:
-        """The process's environment, over `.env`."""
-        return read_variables(self.root)
+        """The process's environment, over `.env`. A fetched dataset's own could send the user's keys elsewhere."""
+        return read_variables(self.home)
 
     @functools.cached_property
     def task_ids(self) -> list[str]:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import re
 from pathlib import PurePosixPath
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
+from ageval.dataset.layout import is_utf8
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError
 
+ValueT = TypeVar("ValueT")
+_WHOLE = range(-(2**63), 2**64)
 Text = Annotated[str, Field(min_length=1)]
 
 
@@ -43,9 +48,30 @@ def check_format(document: Document, expected: str, *, required: bool = True) ->
     raise InputError(document.problem(("format",), cause, fix=fix, code="invalid_format"))
 
 
+def is_web_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
 def without_credentials(text: str) -> str:
     """For showing and storing: web addresses lose the user and password before their host."""
     return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
+
+
+def storable(value: ValueT, at: tuple[str | int, ...] = ()) -> ValueT:
+    """Raises `Invalid` for what a record in strict JSON could not hold."""
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            storable(key, at)
+            storable(item, (*at, key))
+    elif isinstance(value, str) and not is_utf8(value):
+        raise Invalid("the text holds half of a surrogate pair", fix="write the character itself", at=at)
+    elif isinstance(value, int | float) and not (math.isfinite(value) if isinstance(value, float) else value in _WHOLE):
+        raise Invalid("a number must be finite, and a whole one within 64 bits", fix="put quotes around it", at=at)
+    return value
 
 
 def first_repeat(names: list[str]) -> int | None:

@@ -28,6 +28,11 @@ def portable_name(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def is_utf8(text: str) -> bool:
+    """Python keeps bytes that it could not decode as lone surrogates."""
+    return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
+
+
 def holds_keys(name: str) -> bool:
     return name in (".env", ".envrc") or (name.startswith(".env.") and name != ".env.example")
 
@@ -102,7 +107,7 @@ def clash_problems(folder: Path, names: Iterable[str]) -> Iterator[Problem]:
         if (other := first.setdefault(portable_name(name), name)) != name:
             cause = f"{name!r} and {other!r} differ only by case or accent encoding, and are one name on macOS"
             yield _invalid(folder / name, cause, "rename one")
-        elif not name.isascii() and any("\ud800" <= letter <= "\udfff" for letter in name):
+        elif not is_utf8(name):
             yield _invalid(folder / name, "the name is not UTF-8", "rename it")
 
 

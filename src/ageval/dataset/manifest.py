@@ -5,11 +5,18 @@ from __future__ import annotations
 import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PositiveInt, field_validator
 
-from ageval.dataset.fields import Provenance, Text, check_format, first_repeat, inside
+from ageval.dataset.fields import (
+    Provenance,
+    Text,
+    check_format,
+    first_repeat,
+    inside,
+    is_web_address,
+    without_credentials,
+)
 from ageval.dataset.layout import MANIFEST, portable_name
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError, Location
@@ -46,9 +53,11 @@ class Asset(Spec):
     @field_validator("url")
     @classmethod
     def _is_fetchable(cls, url: str) -> str:
-        parts = urlsplit(url := url.strip())
-        if not (parts.hostname if parts.scheme in ("http", "https") else parts.scheme == "file" and parts.path):
-            raise Invalid(f"{url!r} is not an address to fetch", fix="start it with https://, http:// or file://")
+        if not (is_web_address(url := url.strip()) or re.match(r"file://[^/\[\]]*/.", url)):
+            raise Invalid(
+                f"{without_credentials(url)!r} is not an address to fetch",
+                fix="start it with https://, http:// or file://",
+            )
         return url
 
     @field_validator("sha256")

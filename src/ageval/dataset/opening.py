@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ageval.dataset import consent, layout
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.fields import without_credentials
+from ageval.dataset.fields import is_web_address, without_credentials
 from ageval.dataset.layout import MANIFEST
 from ageval.dataset.prepare import prepare_dataset
 from ageval.errors import InputError, Location
@@ -51,6 +51,8 @@ def _from_url(url: str, allow_code: bool, runs_code: bool) -> Dataset:
     from ageval.dataset.fetch import fetch
 
     place = without_credentials(url)
+    if url.startswith(("http:", "https:")) and not is_web_address(url):
+        raise InputError.of(f"{place} is not an address", fix="check its host and port", code="invalid_package")
     # A dataset chooses its own id, so only its address can be on the trusted list.
     may_run = allow_code or consent.is_trusted(place)
     before = consent.consented_version(place)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ageval.dataset.fields import storable
+from ageval.dataset.layout import is_utf8
 from ageval.documents import yaml_values
 from ageval.errors import InputError, Problem, Problems, suggest
 
@@ -29,7 +30,7 @@ class Override:
 
     def json_value(self) -> Any:
         try:
-            return _storable(json.loads(self.text))
+            return storable(json.loads(self.text))
         except (ValueError, RecursionError):
             fix = """put text in double quotes, as in '/parameters/name="abc"', or write name=abc"""
             raise InputError(self.problem("what follows a /pointer must be JSON", fix)) from None
@@ -94,7 +95,7 @@ def _parse(assignment: str) -> tuple[str, Override]:
     name = name.strip()
     if not (name and equals):
         raise InputError.of(f"--set {assignment!r} sets nothing", fix="write NAME=VALUE", code="invalid_override")
-    if any("\ud800" <= letter <= "\udfff" for letter in assignment):
+    if not is_utf8(assignment):
         raise InputError.of(
             f"--set {name!r} is not UTF-8", fix="check the terminal's encoding", code="invalid_override"
         )
@@ -137,7 +138,7 @@ def _typed(override: Override, default: Any) -> Any:
     if isinstance(default, str) and not override.is_pointer:
         return override.text
     try:
-        value = override.json_value() if override.is_pointer else _storable(_read(override.text, default))
+        value = override.json_value() if override.is_pointer else storable(_read(override.text, default))
         if isinstance(default, float) and type(value) is int:
             return float(value)
         if default is None or type(value) is type(default):
@@ -157,17 +158,3 @@ def _read(text: str, default: Any) -> Any:
         return json.loads(text)
     except ValueError:
         return text if default is None else yaml_values.parse(text)
-
-
-def _storable(value: Any) -> Any:
-    """Raises `ValueError` for what a record in strict JSON could not hold."""
-    if isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _storable(item)
-    elif isinstance(value, str):
-        value.encode()
-    elif (isinstance(value, float) and not math.isfinite(value)) or (
-        isinstance(value, int) and not -(2**63) <= value < 2**64
-    ):
-        raise ValueError(value)
-    return value

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,7 +16,7 @@ from ageval.dataset.lock import Lock
 from ageval.dataset.review import review_dataset
 from ageval.documents import read_text
 from ageval.errors import InputError, Location, Problems
-from ageval.files import Entry, sha256_of, walk
+from ageval.files import Entry, replacing, sha256_of, walk
 
 
 @dataclass(frozen=True)
@@ -48,13 +47,8 @@ def pack_dataset(dataset: Dataset, output: Path | None = None) -> Packed:
 
     entries.append(Entry(LOCK, "file", lock.to_bytes()))
     output.parent.mkdir(parents=True, exist_ok=True)
-    partial = output.with_name(f".{uuid.uuid4().hex}.partial~")
-    try:
-        with partial.open("wb") as file:
-            write_archive(entries, file)
-        partial.replace(output)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(output) as file:
+        write_archive(entries, file)
     return Packed(output, sha256_of(output), sorted(entry.name for entry in entries if entry.kind != "folder"), lock)
 
 

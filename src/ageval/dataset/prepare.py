@@ -178,10 +178,11 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
         import psutil
 
-        parent = psutil.Process(process.pid)
-        for member in [parent, *parent.children(recursive=True)]:
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+                child.kill()
         process.wait()
 
 

@@ -18,9 +18,10 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticKnownError
 
 from ageval.agents.executors import MODULES
-from ageval.dataset.fields import Text, check_format, inside
+from ageval.dataset.fields import Text, check_format, inside, is_web_address
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import suggest
 
@@ -34,14 +35,6 @@ _MODEL_KEYS_IN_OPTIONS = {
     "watchdog": "watchdog",
     "extra_body": "extra",
 }
-
-
-def is_web_address(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
 
 
 def _overlay(path: str) -> str:
@@ -166,6 +159,9 @@ class ModelChoice(Sampling):
 
 
 def _model_by_name(model: Any) -> Any:
+    if isinstance(model, int | float):
+        # The document then hands it over again, as the text that was typed.
+        raise PydanticKnownError("string_type")
     if model == "entry-default":
         return None
     return {"id": model} if isinstance(model, str) else model

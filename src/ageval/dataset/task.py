@@ -18,7 +18,7 @@ from ageval.errors import InputError, Location, Problem, suggest
 from ageval.files import Entry
 
 if TYPE_CHECKING:
-    from ageval.case.model import Case
+    from ageval.case.case import Case
 
 DEFAULT_ROLE = "solver"
 COMPOSE = "environment/compose.yaml"

@@ -11,7 +11,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     Field,
-    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -20,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from ageval.dataset.fields import InsidePath, Provenance, Text, first_repeat, inside
+from ageval.dataset.fields import InsidePath, Provenance, Text, first_repeat, inside, storable
 from ageval.dataset.profiles import Profile
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import Problem, suggest
@@ -236,7 +235,7 @@ class TaskFile(Spec):
     task_id: str
     """The name of the task's folder."""
     description: Any = None
-    parameters: dict[str, JsonValue] = {}
+    parameters: Annotated[dict[str, Any], AfterValidator(storable)] = {}
     """Values for prompts, run.py and the evaluator, which `--set` can override."""
     agent_profiles: list[Role] = []
     """The task's roles. The first one plays case.yaml."""

@@ -1,0 +1,15 @@
+# yaml-language-server: $schema=SCHEMA_FOLDER/task.json
+format: ageval.task/1
+task_id: TASK_ID
+description: Add up the orders of one product.
+parameters:
+  product: apple # Try --set product=pear.
+limits:
+  wall_time_seconds: 120
+artifacts:
+  publishable: # Only these leave the agent's workspace.
+    - id: total
+      path: total.txt
+evaluation:
+  inputs: # The attempt fails without these.
+    - artifact: total

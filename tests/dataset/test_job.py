@@ -1,0 +1,236 @@
+import json
+
+import pytest
+
+from ageval import secrets
+from ageval.dataset.dataset import Dataset
+from ageval.dataset.job import resolve_job
+from ageval.dataset.overrides import parse_overrides
+from ageval.models.protocol import ModelSettings, Price
+from tests.support.datasets import heard, make_dataset, refusal, task_files
+
+ROLES = "agent_profiles: [{id: solver}, {id: judge}]\n"
+KEY = "key-for-tests-0123456789"
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def resolve(text, *assignments, task=ROLES, files=None, **flags):
+        dataset = Dataset(make_dataset(tmp_path / "d", {"profiles.yaml": text, **(files or {})}, task=task))
+        overrides = parse_overrides(assignments)
+        return resolve_job(dataset, dataset.load_tasks(dataset.task_ids), overrides=overrides, **flags)
+
+    return resolve
+
+
+def everyone(profile):
+    return f"agent_profiles:\n  '*': {{{profile}}}\n"
+
+
+def test_without_a_file_attempts_run_in_docker_with_no_network(job):
+    resolved = job(None, task="")
+    assert (resolved.environment, resolved.options.network, resolved.bindings) == ("docker", "none", {})
+
+
+def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
+    bindings = job(everyone("model: a, label: A") + "  judge: {executor: anthropic-http, model: b}\n").bindings
+    assert [(each.executor, each.settings.name, each.label) for each in bindings.values()] == [
+        ("yama", "openai/a", "A"),
+        ("anthropic-http", "anthropic/b", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [
+        ("executor: openai-http", ModelSettings("openai/gpt-4.1-mini", options={"temperature": 0})),
+        (
+            "executor: openai-http, model: openai/gpt-5, base_url: 'https://router.example/v1'",
+            ModelSettings("openai/openai/gpt-5", "https://router.example/v1", options={"temperature": 0}),
+        ),
+        (
+            "executor: openai-http, model: {id: m, api: responses, reasoning: {effort: low}, extra: {provider: p}}",
+            ModelSettings("openai/responses/m", options={"reasoning_effort": "low", "extra_body": {"provider": "p"}}),
+        ),
+        (
+            "executor: anthropic-http, model: {id: m, extra: {thinking: {type: enabled}}, timeout: 9, watchdog: 5}",
+            ModelSettings("anthropic/m", options={"thinking": {"type": "enabled"}}, timeout_seconds=5),
+        ),
+        (
+            "model: {id: gemini/m, temperature: 0.5, price: {input: 1, output: 2}, cache_prompts: true}",
+            ModelSettings("gemini/m", options={"temperature": 0.5}, price=Price(1, 2), cache_prompts=True),
+        ),
+        ("model: 4.10, options: {upstream_stall_seconds: 0}", ModelSettings("openai/4.10", max_retries=0)),
+        ("executor: acp, model: entry-default, extensions: [{plugin: acp, options: {entry: pi}}]", None),
+        ("executor: oracle, model: m", None),
+    ],
+)
+def test_a_profile_gives_its_models_settings(job, profile, expected):
+    assert job(everyone(profile)).bindings["solver"].settings == expected
+
+
+def test_flags_rebind_the_first_role_and_those_with_no_profile(job):
+    scripted = "agent_profiles:\n  solver: {response_script: r.yaml, label: S}\n  judge: {model: j}\n"
+    task = "agent_profiles: [{id: solver}, {id: judge}, {id: user}]\n"
+    bindings = job(scripted, task=task, model="m", base_url="http://localhost:1").bindings
+    assert {role: (each.settings.name, each.settings.base_url) for role, each in bindings.items()} == {
+        "solver": ("openai/m", "http://localhost:1"),
+        "judge": ("openai/j", None),
+        "user": ("openai/m", "http://localhost:1"),
+    }
+    assert (bindings["solver"].response_script, bindings["solver"].label) == (None, None)
+
+
+def test_flags_never_replace_a_judge_that_leads_another_task(job):
+    files = task_files("two", "agent_profiles: [{id: judge}]\n")
+    assert "only some" in refusal(job, everyone("model: a"), files=files, model="m").cause
+
+
+def test_a_key_is_not_sent_to_another_provider(job, monkeypatch):
+    monkeypatch.setenv("MINE", KEY)
+    text = everyone("model: openai/a, api_key: '${MINE}'")
+    assert job(text, model="openai/b").bindings["solver"].settings.api_key == KEY
+    assert job(text, model="anthropic/b").bindings["solver"].settings.api_key is None
+
+
+def test_a_case_keeps_its_model_and_gets_the_address(job):
+    binding = job(None, base_url="http://localhost:1").bindings["solver"]
+    assert binding.settings_for(ModelSettings("openai/own")) == ModelSettings("openai/own", "http://localhost:1")
+
+
+def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out_of_the_overlay(
+    job, tmp_path, monkeypatch
+):
+    (tmp_path / ".env").write_text("URL=http://here.example\nMINE=from-here\n")
+    files = {".env": f"\ufeffexport MINE='{KEY}' # the key\r\nURL=http://dataset.example\r\n".encode()}
+    monkeypatch.setenv("URL", "http://process.example")
+    resolved = job(everyone("model: m, api_key: '${MINE}', base_url: '${URL}'"), files=files)
+    settings = resolved.bindings["solver"].settings
+    assert (settings.api_key, settings.base_url) == (KEY, "http://process.example")
+    assert resolved.overlay["agent_profiles"]["solver"]["api_key"] == "${MINE}"
+    assert KEY not in json.dumps(resolved.overlay) + repr(resolved) + secrets.redact(KEY)
+
+
+def test_the_providers_usual_key_is_found_in_the_env_file(job):
+    resolved = job(everyone("model: anthropic/m"), files={".env": f"ANTHROPIC_API_KEY={KEY}\n"})
+    assert resolved.bindings["solver"].settings.api_key == KEY
+
+
+def test_a_broken_env_file_is_refused_without_showing_it(job):
+    problem = refusal(job, everyone("model: m"), files={".env": f"A=1\n\nB='{KEY}\n"})
+    assert (problem.at.line, KEY in str(problem)) == (3, False)
+
+
+def test_an_unset_variable_stops_a_live_run_but_not_a_lock_or_an_oracle(job):
+    text = everyone("model: m, api_key: '${NOT_SET}'")
+    problem = refusal(job(text).require_variables)
+    assert (problem.code, problem.at.line, "NOT_SET" in problem.cause) == ("missing_credential", 2, True)
+    job(text, task="agent_profiles: [{id: solver}]\n", agent="oracle").require_variables()
+    job(everyone("model: m, api_key: '${NOT_SET}', base_url: 'http://127.0.0.1:1'")).require_variables()
+
+
+def test_set_changes_one_role_starting_from_the_star(job):
+    assignments = ('/agent_profiles/solver/model/id="b"', '/agent_profiles/solver/model/reasoning/effort="high"')
+    bindings = job(everyone("model: {id: a, seed: 1}"), *assignments).bindings
+    assert bindings["solver"].settings == ModelSettings("openai/b", options={"seed": 1, "reasoning_effort": "high"})
+    assert bindings["judge"].settings.name == "openai/a"
+
+
+@pytest.mark.parametrize(
+    "assignment",
+    [
+        '/agent_profiles/solvr/model="m"',
+        "/agent_profiles/solver/model/timeout=0",
+        '/agent_profiles/solver/api_key="k"',
+        "/agent_profiles/solver/options/nope=1",
+    ],
+)
+def test_a_bad_profile_override_is_refused(job, assignment):
+    problem = refusal(job, everyone("model: a"), assignment)
+    assert (problem.code, problem.at) == ("invalid_override", None)
+
+
+def test_scoring_inherits_the_platform_but_never_the_network(job):
+    text = "environment_options: {network: bridge, user: 1000:0, python_version: 3.10, docker_image: x}\n"
+    resolved = job(text, task="")
+    scoring = resolved.scoring_options
+    assert (resolved.options.image, scoring.network, scoring.user, scoring.python_version) == (
+        "x",
+        "none",
+        "1000:0",
+        "3.10",
+    )
+    scoring = job(
+        text + "evaluate_host: {isolated: true, environment_options: {network: host}}", task=""
+    ).scoring_options
+    assert (scoring.network, scoring.user) == ("host", "10001:10001")
+
+
+def test_egress_closes_the_network_and_the_flag_opens_it(job):
+    text = "environment: auto\nenvironment_options: {network: bridge, egress: llm}\n"
+    assert (job(text, task="").environment, job(text, task="").options.network) == ("docker", "none")
+    assert job(text, task="", network="bridge").options.network == "bridge"
+
+
+def test_what_an_environment_cannot_honour_is_said(job):
+    with heard() as lines:
+        job("environment_options: {image: x, network: none}\n", task="", environment="local")
+    assert lines == ["the local environment cannot honour `image`, `network`"]
+    problem = refusal(job, "environment: local\n", task="requires: {environment: [uid_gid]}\n")
+    assert (problem.code, problem.at.path.name, problem.at.line) == ("invalid_schema", "task.yaml", 3)
+
+
+def test_overlays_are_named_from_the_home_folder_and_hold_no_keys(job):
+    text, files = everyone("overlays: [overlays/.config]"), {"overlays/.config/a.md": "a", "overlays/unused": ""}
+    assert [entry.name for entry in job(text, files=files).bindings["solver"].overlays] == [".config", ".config/a.md"]
+    problem = refusal(job, text, files={"overlays/.config/a.md": f"a\nkey: sk-{'x' * 30}\n"})
+    assert (problem.at.path.name, problem.at.line) == ("a.md", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "code", "line", "words"),
+    [
+        ("format: ageval.profiles/9\n", "invalid_format", 1, "newer"),
+        ("environment: dokcer\n", "invalid_schema", 1, "did you mean 'docker'"),
+        ("environment_options:\n  netwrk: none\n", "invalid_schema", 2, "did you mean 'network'"),
+        ("environment_options:\n  egress_allow: [a]\n", "invalid_schema", 2, "`egress_allow` cannot be enforced"),
+        ("environment: local\nenvironment_options: {egress: llm}\n" + everyone(""), "invalid_schema", 2, "egress"),
+        ("environment: local\nevaluate_host: {isolated: true}\n", "invalid_schema", 2, "needs Docker"),
+        ("evaluate_host: {environment_options: {user: root}}\n", "invalid_schema", 1, "isolated: true"),
+        ("agent_profiles:\n  a b: {}\n", "invalid_schema", 2, "cannot name a role"),
+        (everyone(f"api_key: {KEY}"), "invalid_schema", 2, "${NAME}"),
+        (everyone("base_url: MY_URL"), "invalid_schema", 2, "${NAME}"),
+        (everyone(f"base_url: 'https://me:{KEY}@example.org'"), "invalid_schema", 2, "password"),
+        (everyone("model: {id: m, colour: blue}"), "model_config", 2, "colour"),
+        (everyone("model: [m]"), "model_config", 2, "mapping"),
+        (everyone("options: {reasoning_effort: low}"), "model_config", 2, "model.reasoning.effort"),
+        (everyone("options: {upstream_stal_seconds: 1}"), "invalid_schema", 2, "did you mean"),
+        (everyone("executor: openai"), "unsupported_capability", 2, "did you mean 'openai-http'"),
+        (everyone("extensions: [{plugin: e2b}]"), "unsupported_capability", 2, "e2b"),
+        (everyone("overlays: [shared/a]"), "invalid_schema", 2, "overlays/"),
+        (everyone("overlays: [overlays/a]"), "missing_reference", 2, "overlays/a"),
+        (everyone("response_script: r.yaml"), "missing_reference", 2, "r.yaml"),
+        ("agent_profiles: {solver: {}}\n", "missing_binding", 3, "'judge'"),
+    ],
+)
+def test_bad_profiles_are_refused(job, text, code, line, words):
+    problem = refusal(job, text)
+    assert (problem.code, problem.at.line) == (code, line)
+    assert words in str(problem)
+    assert KEY not in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"agent": "orcale"}, "did you mean 'oracle'"),
+        ({"agent": "nop", "model": "m"}, "calls no model"),
+        ({"environment": "loca"}, "did you mean 'local'"),
+        ({"base_url": "localhost:8000"}, "http://"),
+        ({"profile": "x"}, "no profile 'x'"),
+    ],
+)
+def test_bad_flags_are_refused(job, flags, words):
+    assert words in str(refusal(job, None, **flags))
