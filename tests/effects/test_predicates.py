@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import yama
 from ageval.effects import calls_of, tool_attempted, tool_blocked, tool_result_contains, tool_succeeded
 from ageval.transcript import Message, ToolCall, ToolOutcome, Transcript
 from tests.support.files import public_data
@@ -169,3 +170,15 @@ def test_the_predicates_on_200_real_conversations():
         assert not tool_result_contains(nameless, "calculate", "Error")
     assert (len(conversations), repeating) == (200, 49)
     assert blocked > 0
+
+
+def test_a_checkers_step_result_shows_exit_codes_and_only_its_own_step():
+    result = {"stdout": "oops", "stderr": "", "exit_code": 1}
+    record = yama.ToolCallRecord("two", 0, 1, yama.ToolCall("1", "bash", {"command": "make"}), result)
+    step = yama.StepResult("two", {}, {}, [record], openai("bash", {}, "an earlier step", False))
+    assert tool_blocked(step, "bash")
+    assert tool_result_contains(step, "bash", "oops", {"command": "make"})
+
+
+def test_the_exit_code_that_a_task_shows_the_model_is_read_back():
+    assert tool_blocked(openai("bash", {}, "oops\n[exit code 2]", False), "bash")

@@ -170,7 +170,8 @@ def test_a_project_that_does_not_use_the_plugin_imports_nothing_more(pytester):
         import sys
 
         def test_modules():
-            assert {name for name in sys.modules if "ageval" in name} == {"ageval", "ageval.pytest_plugin"}
+            ours = {name for name in sys.modules if name.startswith("ageval.")}
+            assert ours - {"ageval.version"} == {"ageval.pytest_plugin"}
             assert "pydantic" not in sys.modules
     """)
     pytester.makefile(".yaml", **{"__evals__/cases/one": "steps: []"})

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from ageval.records.attempt import Attempt, AttemptDetails, SkillTrigger
+from ageval.records.case import TagTally
 from ageval.stats.peer_json import run_json
 from ageval.stats.summary import summarize
 from ageval.transcript import Usage
@@ -98,3 +99,14 @@ def test_the_json_of_one_attempt_keeps_its_keys_when_the_run_stops_first(tmp_pat
 def test_the_statistics_need_no_numerical_library():
     code = "import sys, ageval.stats.comparison, ageval.stats.peer_json; print({'numpy', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(("marks", "code"), [("PPPPF", 0), ("PPPFF", 1)])
+def test_a_tags_threshold_spans_the_repeats_of_a_case(marks, code):
+    def tagged(result):
+        passed = result.status == "PASS"
+        changes = {"tags": {"tolerant": TagTally(passed, 1, 0.8)}, "failed_by_tags_alone": not passed}
+        return result.model_copy(update=changes)
+
+    summary = summarize(header_of({"a": marks}, kind="plugin"), map(tagged, results_of({"a": marks})))
+    assert (summary.exit_code, summary.passed) == (code, marks.count("P"))

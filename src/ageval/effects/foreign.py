@@ -14,10 +14,15 @@ _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use")
 _EXIT_CODE_KEYS = ("exit_code", "exitCode", "returncode")
 _READS_AS_ERROR = re.compile(r"\s*(error:|error (executing|invoking|calling) |an error occurred while )", re.IGNORECASE)
 """OpenAI's form has no error flag, so frameworks report a failure with one of these openings."""
+_SHOWN_EXIT_CODE = re.compile(r"\[exit code (\d{1,3})\]\Z")
+"""How our own `bash` ends the text of a failed command."""
 
 
 def read_messages(source: object) -> Iterator[Message]:
     """Raises `TypeError` for anything else than messages, since "no calls" would let a negative check pass."""
+    if hasattr(source, "step_id") and hasattr(source, "tool_calls"):
+        yield from _step_messages(source.tool_calls)
+        return
     messages = source.get("messages") if isinstance(source, Mapping) else getattr(source, "messages", source)
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise TypeError(f"expected a list of messages or an object with `.messages`, but got {type(source).__name__}")
@@ -26,6 +31,13 @@ def read_messages(source: object) -> Iterator[Message]:
             yield message
         else:
             yield from _translate(_fields(message))
+
+
+def _step_messages(records: Iterable[Any]) -> Iterator[Message]:
+    """A checker's `StepResult`. Its messages hide exit codes and hold earlier steps; its records do neither."""
+    for record in records:
+        yield Message(role="assistant", tool_calls=(_call(record.call.id, vars(record.call)),))
+        yield _result(record.call.id, [{"json": record.result}], failed=record.is_error)
 
 
 def _fields(value: Any) -> _Fields:
@@ -98,6 +110,7 @@ def _result(call_id: object, content: Any, *, failed: bool | None) -> Message:
     reports = [value for value in values if isinstance(value, Mapping)]
     codes = [report.get(key) for report in reports for key in _EXIT_CODE_KEYS]
     if failed is None:
+        codes += map(int, _SHOWN_EXIT_CODE.findall(text))
         failed = bool(_READS_AS_ERROR.match(text)) or any(report.get("error") for report in reports)
     exit_code = next((code for code in codes if isinstance(code, int) and code), None)
     outcome = ToolOutcome(is_error=bool(failed), exit_code=exit_code, result=values[0] if len(values) == 1 else values)
@@ -112,7 +125,7 @@ def _part(block: Any) -> Any:
         {"document"},
     ):
         return ""
-    return next((fields[key] for key in ("text", "json") if fields.get(key) is not None), fields or block)
+    return next((fields[key] for key in ("text", "json") if key in fields), fields or block)
 
 
 def _as_text(value: Any) -> str:

@@ -29,12 +29,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Run each test N times with no reruns, and print pass rate, pass@k and pass^k.",
     )
     group.addoption("--ageval-cases", action="store_true", help="Collect the case files in __evals__ as tests.")
-    group.addoption(
-        "--ageval-response-script",
-        type=lambda path: Path(path).absolute(),
-        metavar="FILE",
-        help="Play these replies, from the start, to each case and each agent in place of a model.",
-    )
     parser.addini("ageval_cases", "Always collect the case files in __evals__ as tests.", type="bool", default=False)
 
 
@@ -89,13 +83,10 @@ def build_agent(request: pytest.FixtureRequest, work_dir: Path) -> Iterator[Call
 
     def build(**overrides: Any) -> BuiltAgent:
         __tracebackhide__ = True
-        defaults = {
-            "model": os.environ.get("AGEVAL_INTEG_MODEL"),
-            "base_url": os.environ.get("AGEVAL_INTEG_BASE_URL"),
-            "environment": os.environ.get("AGEVAL_INTEG_ENVIRONMENT"),
-            "response_script": request.config.getoption("ageval_response_script"),
-        }
-        options = AgentOptions(**{name: value for name, value in defaults.items() if value} | overrides)
+        for name in ("model", "base_url", "environment"):
+            if value := os.environ.get(f"AGEVAL_INTEG_{name.upper()}"):
+                overrides.setdefault(name, value)
+        options = AgentOptions(**overrides)
         if not options.model and not options.response_script:
             pytest.skip("no model is configured: set AGEVAL_INTEG_MODEL, for example to openai/gpt-5")
         agent = BuiltAgent(options, work_dir, request.node)

@@ -1,14 +1,26 @@
-"""What pytest shows of a conversation when a test fails."""
+"""What pytest shows of the agent when a test fails."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
 
+from ageval.records.attempt import Attempt
+from ageval.report.findings import findings_of
 from ageval.report.words import printable
 from ageval.transcript import Message
 
 LONGEST_TEXT = 1000
+
+
+def failure_text(attempt: Attempt) -> str:
+    lines = [attempt.result.reason]
+    for finding in (each for each in findings_of(attempt.details) if each.status in ("FAIL", "ERROR")):
+        lines.append(f"  {finding.group}: {finding.title}")
+        lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
+    if attempt.details.case and attempt.details.case.traceback:
+        lines.append(attempt.details.case.traceback)
+    return "\n".join(lines)
 
 
 def conversation_text(messages: Iterable[Message]) -> str:

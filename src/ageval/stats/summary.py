@@ -6,9 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import fsum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ageval.records.attempt import AttemptResult, SkillTrigger, Status
+from ageval.records.case import TagTally
 from ageval.records.run import PlannedTask, RunHeader
 from ageval.stats import intervals
 from ageval.stats.intervals import AtK, Estimate, Tally
@@ -41,7 +42,11 @@ class TaskSummary(Counts):
     id: str
     min_pass_rate: float | None
     status: Literal["PASS", "FAIL", "ERROR", "UNFINISHED"]
-    """PASS when every attempt passed, or enough of them for the task's own bar."""
+    """PASS when every attempt passed, or enough of them for the task's own bar.
+
+    An attempt that only missed a tag's threshold is enough, if the task's attempts meet the thresholds together.
+    """
+    tags: dict[str, TagTally]
 
     @property
     def flaky(self) -> bool:
@@ -79,22 +84,34 @@ class RunSummary(Counts):
     exit_code: int
 
 
+class _Try(NamedTuple):
+    retry: int
+    status: Status
+    score: float
+    failed_by_tags_alone: bool
+
+
 @dataclass
 class _Running:
     """Adds up one task's attempts."""
 
-    latest: dict[int, tuple[int, Status, float]] = field(default_factory=dict)
+    latest: dict[int, _Try] = field(default_factory=dict)
     usage: Usage | None = None
     seconds: float = 0.0
     triggers: list[SkillTrigger] = field(default_factory=list)
+    tags: dict[str, TagTally] = field(default_factory=dict)
 
     def add(self, result: AttemptResult) -> None:
-        this_try = (result.retry, result.status, 0.0 if result.status == "ERROR" else result.score or 0.0)
+        score = 0.0 if result.status == "ERROR" else result.score or 0.0
+        this_try = _Try(result.retry, result.status, score, result.status == "FAIL" and result.failed_by_tags_alone)
         self.latest[result.number] = max(this_try, self.latest.get(result.number, this_try))
         self.usage = Usage.total((self.usage, result.usage)) if self.usage else result.usage
         self.seconds += result.seconds
         if result.status != "ERROR":
             self.triggers += result.skills
+            for tag, (passed, total, threshold) in result.tags.items():
+                so_far = self.tags.get(tag, TagTally(0, 0, threshold))
+                self.tags[tag] = TagTally(so_far.passed + passed, so_far.total + total, threshold)
 
 
 def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary:
@@ -131,9 +148,13 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
 
 
 def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
-    counts = Counter(status for _, status, _ in running.latest.values())
+    tries = running.latest.values()
+    counts = Counter(each.status for each in tries)
     rate = intervals.pass_rate([Tally(counts["PASS"], task.attempts)])
-    passes = rate.value >= (1 if task.min_pass_rate is None else task.min_pass_rate)
+    # A missed `must_pass` check has already failed its own attempt, which the task's bar may allow.
+    tags_met = all(tally.ok for tag, tally in running.tags.items() if tag != "must_pass")
+    enough = counts["PASS"] + sum(each.failed_by_tags_alone for each in tries if tags_met)
+    passes = enough / max(task.attempts, 1) >= (1 if task.min_pass_rate is None else task.min_pass_rate)
     return TaskSummary(
         id=task.id,
         planned=task.attempts,
@@ -142,10 +163,11 @@ def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
         errors=counts["ERROR"],
         unfinished=task.attempts - counts.total(),
         pass_rate=rate,
-        mean_score=fsum(score for _, _, score in running.latest.values()) / max(task.attempts, 1),
+        mean_score=fsum(each.score for each in tries) / max(task.attempts, 1),
         usage=running.usage or Usage(),
         seconds=running.seconds,
         min_pass_rate=task.min_pass_rate,
+        tags=running.tags,
         status="PASS" if passes else "FAIL" if counts["FAIL"] else "ERROR" if counts["ERROR"] else "UNFINISHED",
     )
 
