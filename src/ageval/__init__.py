@@ -1,1 +1,47 @@
-"""Test AI agents and agent skills."""
+"""Test AI agents and agent skills.
+
+The names below, `ageval.effects`, `ageval.stats.pass_at_k` and `ageval.stats.pass_power_k` are the public interface.
+Every other module is internal.
+"""
+
+from ageval.version import __version__
+
+# The command line and the pytest plugin import this package at every start, so nothing is loaded until it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ageval.api import DatasetInfo, Run, TaskInfo, compare, load, open_run, run, run_async
+    from ageval.errors import InputError
+    from ageval.records.attempt import AttemptDetails, AttemptResult
+    from ageval.stats.comparison import Comparison
+    from ageval.stats.summary import RunSummary
+
+__all__ = [
+    "AttemptDetails",
+    "AttemptResult",
+    "Comparison",
+    "DatasetInfo",
+    "InputError",
+    "Run",
+    "RunSummary",
+    "TaskInfo",
+    "__version__",
+    "compare",
+    "load",
+    "open_run",
+    "run",
+    "run_async",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        import importlib
+
+        if name in ("effects", "stats"):
+            return importlib.import_module(f"ageval.{name}")
+        if name in __all__:
+            return getattr(importlib.import_module("ageval.api"), name)
+        raise AttributeError(f"module 'ageval' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "effects", "stats"]

@@ -23,7 +23,7 @@ def encode(value: Any) -> Any:
         return ["dict", [encode(pair) for pair in value.items()]]
     for name, kind in _CONTAINERS.items():
         if isinstance(value, kind):
-            return [name, [encode(item) for item in value]]  # type: ignore[attr-defined]
+            return [name, [encode(item) for item in value]]
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 

@@ -79,8 +79,10 @@ class RunContext:
     @classmethod
     def from_job(cls, job: Mapping[str, Any]) -> RunContext:
         scope = RunScope(job["attempt_id"], job["trial_id"], job["run_id"])
-        folders = map(Path, (job["workspace"], job["artifacts"], *job["path"]))
-        return cls(RunParameterView(job["parameters"]), scope, Agent(scope.attempt_id), *folders)
+        workspace, artifacts, task, dataset = map(Path, (job["workspace"], job["artifacts"], *job["path"]))
+        return cls(
+            RunParameterView(job["parameters"]), scope, Agent(scope.attempt_id), workspace, artifacts, task, dataset
+        )
 
     async def run_case(self) -> dict[str, Any]:
         """Play `case.yaml`, once. Gives `passed`, `status`, `reason`, `steps` and the last answer, `text`."""

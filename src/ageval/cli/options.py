@@ -31,6 +31,13 @@ BaseUrl = Annotated[str | None, typer.Option("--base-url", metavar="URL", help="
 ResponseScript = Annotated[
     Path | None, typer.Option("--response-script", metavar="FILE", help="Play these replies in place of a model.")
 ]
+Concurrency = Annotated[
+    int | None,
+    typer.Option("-j", "--max-concurrent-tasks", min=1, metavar="N", help="Attempts at once. Default: 4."),
+]
+Environment = Annotated[
+    str | None, typer.Option("--environment", metavar="KIND", help="docker, bubblewrap, local or auto.")
+]
 MinPassRate = Annotated[
     float | None,
     typer.Option("--min-pass-rate", min=0, max=1, metavar="RATE", help="Exit 0 if this share of attempts passes."),
@@ -69,6 +76,12 @@ def wants_json(asked: bool) -> bool:
 
 
 def print_json(document: object, *, indent: bool = False) -> None:
+    sys.stdout.flush()
+    sys.stdout.buffer.write(json_bytes(document, indent=indent))
+    sys.stdout.buffer.flush()
+
+
+def json_bytes(document: object, *, indent: bool = False) -> bytes:
     """One line with sorted keys, or else indented and in the document's order. Secrets are masked."""
     import json
 
@@ -81,6 +94,4 @@ def print_json(document: object, *, indent: bool = False) -> None:
     except TypeError:  # Lone surrogates and whole numbers past 64 bits.
         text = json.dumps(document, default=str, ensure_ascii=False, indent=2 if indent else None, sort_keys=not indent)
         content = text.encode(errors="replace")
-    sys.stdout.flush()
-    sys.stdout.buffer.write(redact_json(content) + b"\n")
-    sys.stdout.buffer.flush()
+    return redact_json(content) + b"\n"

@@ -62,8 +62,17 @@ def is_orphaned_scratch(name: str) -> bool:
 
 
 def orphaned_folders() -> list[Path]:
-    folders = Path(tempfile.gettempdir()).glob(f"{_PREFIX}*")
-    return [path for path in folders if is_orphaned_scratch(path.name) and path.lstat().st_uid == os.getuid()]
+    return [path for path in _scratch_folders() if is_orphaned_scratch(path.name) and os.access(path, os.W_OK)]
+
+
+def is_any_run_live() -> bool:
+    """Whether another process of ours is at work on this machine."""
+    others = (path.name for path in _scratch_folders() if not path.name.startswith(f"{_PREFIX}{owner()}-"))
+    return any(not is_orphaned_scratch(name) for name in others)
+
+
+def _scratch_folders() -> Iterator[Path]:
+    return Path(tempfile.gettempdir()).glob(f"{_PREFIX}{_machine()}-*")
 
 
 def marked_processes(wanted: Callable[[str], bool]) -> list[int]:

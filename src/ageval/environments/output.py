@@ -73,3 +73,16 @@ class UntilMarker:
         else:
             self.code, self.rest = int(code) if code.isdigit() else 255, data[digits + _CODE_DIGITS :]
         return data[:start]
+
+
+async def read_line(reader: asyncio.StreamReader, longest: int) -> bytes | None:
+    """A whole line, however far past the reader's own limit. Empty at the end of the stream; None if it is too long."""
+    line = bytearray()
+    while len(line) <= longest:
+        try:
+            return bytes(line + await reader.readuntil(b"\n"))
+        except asyncio.LimitOverrunError as overrun:
+            line += await reader.readexactly(overrun.consumed)
+        except asyncio.IncompleteReadError:
+            return b""
+    return None

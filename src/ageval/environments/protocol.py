@@ -57,6 +57,8 @@ class EnvironmentSpec:
     """Use this folder as the workspace, under the same path, and keep it afterwards."""
     hidden: tuple[Path, ...] = ()
     """Host folders that a sandbox which shows the host's files must cover up."""
+    shown: tuple[Path, ...] = ()
+    """Host files that commands can read under their own paths, even inside a hidden folder."""
     run_id: str = ""
     """Labels the container, so that what a killed run left can be found."""
 

@@ -44,6 +44,8 @@ class Setup(Record):
     resources: dict[str, float] = {}
     overrides: dict[str, Any] = {}
     without_skills: tuple[str, ...] = ()
+    options: dict[str, Any] = {}
+    """Whatever else was chosen: the image, the user, a server's address, the hash of a response script."""
 
 
 class PlannedTask(Record):
@@ -82,6 +84,10 @@ class RunHeader(Record):
     options: dict[str, Any] = {}
     """The command's options, which are enough to plan the same run again. Never holds a key."""
     min_pass_rate: float | None = None
+    concurrency: int = 1
+    budget_usd: float | None = None
+    unrecorded_cost_usd: float = 0.0
+    """Spent by attempts that were cut short and left no record. Tracked under a budget."""
     origin: Origin | None = None
     status: RunStatus = "running"
     stop_reason: str | None = None

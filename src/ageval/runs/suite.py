@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ageval.models.limits import Budget
 from ageval.models.protocol import Model, ModelSettings
 from ageval.records.attempt import Attempt
 from ageval.records.run import PlannedTask, Slot, Source
@@ -20,6 +21,8 @@ class Assignment:
     slot: Slot
     model_for: Callable[[Model], Model] = lambda model: model
     """Gives the model to call in place of the suite's own: one that keeps a budget, say, or plays a recording."""
+    budget: Budget | None = None
+    """The run's, which `model_for` already keeps. A suite whose calls are made elsewhere must keep it itself."""
 
 
 class Suite(Protocol):

@@ -1,0 +1,1 @@
+"""One attempt at one task: start, drive the agent, stop it, collect its outputs, and score them elsewhere."""

@@ -1,0 +1,77 @@
+"""Who plays each of a task's roles."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ageval.agents import oracle
+from ageval.agents.executors import Executor, Options, executor_named
+from ageval.dataset.binding import Binding
+from ageval.dataset.task import Task
+from ageval.errors import InputError, Location
+from ageval.files import Entry
+from ageval.models.names import DEFAULT_MODEL, model_id
+from ageval.models.protocol import ModelSettings, Price
+from ageval.models.script import Script, load_script
+
+TOOL_LOOP = "yama"
+
+
+@dataclass(frozen=True)
+class Player:
+    name: str
+    """What records call the agent."""
+    executor_name: str
+    options: Options
+    settings: ModelSettings
+    script: Script | None = None
+    overlays: tuple[Entry, ...] = ()
+    solution: Path | None = None
+
+    @functools.cached_property
+    def executor(self) -> Executor[Any]:
+        return executor_named(self.executor_name)
+
+    @property
+    def is_live(self) -> bool:
+        return self.executor.calls_model and self.script is None
+
+
+def player_for(task: Task, role: str | None, binding: Binding, price: Price | None) -> Player:
+    """`role` is None for the agent of a task that has no roles."""
+    case = task.case if role and role == task.roles[0] else None
+    settings = binding.settings_for(case.settings if case else ModelSettings(model_id(DEFAULT_MODEL)))
+    settings = dataclasses.replace(settings, price=settings.price or price)
+    if binding.executor == "oracle":
+        return _oracle(task, settings, plays_scripts=role is not None)
+    executor = executor_named(binding.executor)
+    executor.check(binding.options)
+    path = binding.script_for(task.folder, task.dataset_root)
+    if path is None and case and binding.settings is None and not binding.access.base_url:
+        path = case.response_script
+    script = load_script(path, task.parameters) if path and executor.calls_model else None
+    name = binding.label or _name_of(binding)
+    return Player(name, binding.executor, binding.options, settings, script, binding.overlays)
+
+
+def _name_of(binding: Binding) -> str:
+    entry = getattr(binding.options, "entry", None)
+    return f"{binding.executor}:{entry}" if entry else binding.executor
+
+
+def _oracle(task: Task, settings: ModelSettings, *, plays_scripts: bool) -> Player:
+    solution = task.folder / "solution"
+    if plays_scripts and task.has(f"solution/{oracle.RESPONSES}"):
+        return Player(
+            "oracle", TOOL_LOOP, Options(), settings, load_script(solution / oracle.RESPONSES, task.parameters)
+        )
+    if not any(entry.name.startswith("solution/") for entry in task.entries):
+        fix = f"add solution/{oracle.SCRIPT}, solution/{oracle.RESPONSES}, or the finished files"
+        raise InputError.of(
+            "the oracle has no solution to apply", fix=fix, at=Location(task.folder), code="no_solution"
+        )
+    return Player("oracle", "oracle", Options(), settings, solution=solution)

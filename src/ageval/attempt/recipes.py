@@ -1,0 +1,82 @@
+"""The environments of a task: the agent's, the evaluator's, and any that the evaluator reaches by name."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from ageval.dataset.job import Job
+from ageval.dataset.profiles import ScoringOptions
+from ageval.dataset.task import Task
+from ageval.documents import read_text
+from ageval.environments.protocol import Build, EnvironmentSpec, Kind
+from ageval.files import Entry
+
+DOCKERFILE = "environment/Dockerfile"
+SCORING_DOCKERFILE = "environment/evaluate.Dockerfile"
+
+
+def kept_from_agent(task: Task) -> tuple[str, ...]:
+    """The files and folders of a task that hold answers or say how it is scored."""
+    scoring = (task.spec.evaluation.script, "evaluator.py", SCORING_DOCKERFILE, "environment/evaluate")
+    return ("evaluation", "solution", "case.yaml", *scoring)
+
+
+def without(entries: Iterable[Entry], names: Iterable[str]) -> tuple[Entry, ...]:
+    folders = tuple(f"{name}/" for name in names)
+    return tuple(entry for entry in entries if not f"{entry.name}/".startswith(folders))
+
+
+def below(entries: Iterable[Entry], folder: str) -> tuple[Entry, ...]:
+    """The contents of `folder`, with names that start at it."""
+    inside = (entry for entry in entries if entry.name.startswith(f"{folder}/"))
+    return tuple(dataclasses.replace(entry, name=entry.name[len(folder) + 1 :]) for entry in inside)
+
+
+def agent_spec(task: Task, job: Job, kind: Kind) -> EnvironmentSpec:
+    spec = _spec(task, job.options, kind)
+    if kind != "docker":
+        return spec
+    visible = without(task.entries, kept_from_agent(task))
+    image = job.options.image or (_build(task, DOCKERFILE, visible) if task.has(DOCKERFILE) else None)
+    return dataclasses.replace(spec, image=image, workdir=job.options.workdir, resources=task.resources)
+
+
+def scoring_spec(task: Task, job: Job, agent: EnvironmentSpec) -> EnvironmentSpec:
+    spec = _spec(task, job.scoring_options, agent.kind)
+    if agent.kind != "docker":
+        return spec
+    image = task.spec.evaluation.docker_image or agent.image
+    if task.has(SCORING_DOCKERFILE) and not task.spec.evaluation.docker_image:
+        image = _build(task, SCORING_DOCKERFILE, without(task.entries, ["solution"]))
+    resources = dataclasses.replace(task.resources, gpus=task.reserved.verifier_gpus)
+    return dataclasses.replace(spec, image=image, workdir=agent.workdir, resources=resources)
+
+
+def named_scoring_specs(task: Task, scoring: EnvironmentSpec) -> dict[str, EnvironmentSpec]:
+    specs = {}
+    for name, recipe in task.spec.evaluation.environments.items():
+        context = without(task.entries, ["solution"])
+        if recipe.context not in (None, "."):
+            context = below(context, str(recipe.context))
+        image = recipe.docker_image or _build(task, str(recipe.dockerfile), context)
+        specs[name] = dataclasses.replace(scoring, image=image)
+    return specs
+
+
+def _spec(task: Task, options: ScoringOptions, kind: Kind) -> EnvironmentSpec:
+    return EnvironmentSpec(
+        kind,
+        network=options.network,
+        user=options.user,
+        platform=options.platform,
+        python_version=options.python_version,
+        hidden=(task.dataset_root,),
+    )
+
+
+def _build(task: Task, dockerfile: str, context: tuple[Entry, ...]) -> Build:
+    path = task.folder / dockerfile
+    # Only a Dockerfile that names shared/ can get it: `COPY .` does not bring it in by accident.
+    shared = task.shared if "shared" in read_text(path) else ()
+    return Build(path, (*context, *shared), f"{task.id}/{dockerfile}")

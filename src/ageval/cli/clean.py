@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+
+
+def clean(
+    images: Annotated[bool, typer.Option("--images", help="Also remove old task images.")] = False,
+    cache: Annotated[bool, typer.Option("--cache", help="Also remove old downloads.")] = False,
+    runs: Annotated[bool, typer.Option("--runs", help="Also delete old runs that `ageval runs` lists here.")] = False,
+    older_than: Annotated[float, typer.Option("--older-than", min=0, metavar="DAYS", help="What old means.")] = 30,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove the containers, processes and folders that killed runs left behind.
+
+    \b
+    Example:
+      ageval clean --images --cache --older-than 7
+    """
+    from ageval.report.live import live_display
+    from ageval.report.screen import Screen
+    from ageval.runs.clean import removables
+
+    with live_display():
+        found = list(removables(images=images, cache=cache, runs=runs, older_than_days=older_than))
+        for each in () if dry_run else found:
+            each.remove()
+    if as_json:
+        options.print_json({"dry_run": dry_run, "removed": [{"kind": each.kind, "name": each.name} for each in found]})
+        return
+    screen = Screen()
+    for each in found:
+        screen.line(f"{'would remove' if dry_run else 'removed'} {each.kind} {each.name}")
+    if not found:
+        screen.line("Nothing to remove.")

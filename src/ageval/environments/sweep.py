@@ -1,0 +1,83 @@
+"""Finds and removes what killed runs left behind. It touches nothing that lacks our mark or has a living owner."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ageval.environments import leftovers
+from ageval.environments.start import problem_with
+from ageval.files import remove_tree
+from ageval.records.run import RunHeader
+
+
+@dataclass(frozen=True)
+class Removable:
+    kind: str
+    name: str
+    remove: Callable[[], object]
+
+
+def orphans() -> Iterator[Removable]:
+    yield from _orphans_on_the_host()
+    if not problem_with("docker"):
+        from ageval.environments.docker.engine import OWNER_LABEL
+
+        yield from _containers(OWNER_LABEL, lambda labels: leftovers.is_orphan(labels[OWNER_LABEL]))
+
+
+def sweep_run(header: RunHeader) -> None:
+    """For whoever holds the run's lock, and so knows that all of its containers are orphans."""
+    found = list(_orphans_on_the_host())
+    if any(task.setup.environment == "docker" for task in header.tasks):
+        from ageval.environments.docker.engine import RUN_LABEL
+
+        found += _containers(f"{RUN_LABEL}={header.id}", lambda _: True)
+    for each in found:
+        each.remove()
+
+
+def old_images(seconds: float) -> Iterator[Removable]:
+    """Task images that no container uses. The base image stays, since it is slow to make."""
+    if problem_with("docker"):
+        return
+    from docker.errors import APIError
+
+    from ageval.environments.docker.engine import IMAGE_LABEL, api
+    from ageval.environments.docker.images import REPOSITORY
+
+    def remove(tag: str) -> None:
+        with contextlib.suppress(APIError):  # A container has begun to use it.
+            api().remove_image(tag)
+
+    used = {container["ImageID"] for container in api().containers(all=True)}
+    for image in api().images(name=REPOSITORY, filters={"label": IMAGE_LABEL}):
+        if image["Id"] not in used and image["Created"] <= time.time() - seconds:
+            tags = (tag for tag in image["RepoTags"] or () if re.fullmatch(rf"{REPOSITORY}:[0-9a-f]{{32}}", tag))
+            yield from (Removable("image", tag, functools.partial(remove, tag)) for tag in tags)
+
+
+def _orphans_on_the_host() -> Iterator[Removable]:
+    for process_id in leftovers.marked_processes(leftovers.is_orphaned_scratch):
+        yield Removable("process", str(process_id), lambda: leftovers.kill_marked(leftovers.is_orphaned_scratch))
+    for folder in leftovers.orphaned_folders():
+        yield Removable("folder", str(folder), functools.partial(remove_tree, folder))
+
+
+def _containers(label: str, is_wanted: Callable[[dict[str, Any]], bool]) -> Iterator[Removable]:
+    from ageval.environments.docker.engine import api, failing_as, remove_container
+
+    def remove(container_id: str) -> None:
+        with failing_as("environment_cleanup_failed"):
+            remove_container(container_id)
+
+    with failing_as("environment_cleanup_failed"):
+        containers = api().containers(all=True, filters={"label": label})
+    for container in containers:
+        if is_wanted(container["Labels"]):
+            yield Removable("container", container["Id"][:12], functools.partial(remove, container["Id"]))

@@ -1,0 +1,97 @@
+"""New runs made from a stored one: scored again, or acted again from the recorded replies."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, Literal
+
+from ageval.errors import InputError, Location
+from ageval.models.recording import RecordedModel
+from ageval.records.attempt import Attempt, new_attempt_id
+from ageval.records.run import Origin, PlannedTask
+from ageval.records.store import RunStore
+from ageval.runs.lifecycle import carry_out, header_for
+from ageval.runs.scheduler import Observer
+from ageval.runs.suite import Assignment, Suite
+from ageval.runs.task_options import TaskOptions
+from ageval.runs.task_suite import TaskSuite
+
+
+def suite_of(store: RunStore, **changes: Any) -> Suite:
+    """Today's files, under the options that the run began with and any `changes` to them."""
+    options = store.header.options | changes
+    if store.header.source.kind == "plugin":
+        from ageval.runs.case_suite import CaseSuite
+
+        return CaseSuite.from_options(options)
+    home = store.folder.parent.parent.parent
+    if "dataset" not in changes and Path(options["dataset"]).is_absolute() and (home / "ageval.yaml").is_file():
+        # The dataset was moved or copied with its records, unless the run was of an archive or a folder elsewhere.
+        is_elsewhere = options["dataset"] != store.header.source.path or store.folder.parent.parent.name != ".ageval"
+        options["dataset"] = options["dataset"] if is_elsewhere else str(home)
+    return TaskSuite(TaskOptions.model_validate(options))
+
+
+async def regrade(source: RunStore, *, concurrency: int | None, observer: Observer) -> RunStore:
+    suite = suite_of(source, locked=False)
+    return await _derive("regrade", source, suite, suite.regrade, concurrency, observer)
+
+
+async def replay(source: RunStore, *, concurrency: int | None, observer: Observer) -> RunStore:
+    suite = suite_of(source, locked=False)
+
+    async def act_again(assignment: Assignment, stored: Attempt) -> Attempt:
+        if stored.result.error and stored.result.error.phase != "evaluate":
+            # Its recording breaks off where the fault was, and running out of replies would turn that into a FAIL.
+            result = stored.result.model_copy(update={"id": new_attempt_id(), "outputs_digest": None})
+            return Attempt(result, stored.details)
+        recording = RecordedModel(stored.details.transcript)
+        return await suite.attempt(dataclasses.replace(assignment, model_for=lambda _: recording))
+
+    return await _derive("replay", source, suite, act_again, concurrency, observer)
+
+
+async def _derive(
+    kind: Literal["regrade", "replay"],
+    source: RunStore,
+    suite: Suite,
+    make: Callable[[Assignment, Attempt], Awaitable[Attempt]],
+    concurrency: int | None,
+    observer: Observer,
+) -> RunStore:
+    today = {task.id: task for task in suite.tasks}
+    if gone := [task.id for task in source.header.tasks if task.id not in today]:
+        cause = f"the run has tasks that are no longer there: {', '.join(gone[:10])}"
+        raise InputError.of(cause, fix="restore them", at=Location(suite.root), code="unknown_task")
+    # Every stored attempt is checked against its hashes before a judge is paid for.
+    slots = [source.load(result).result.slot for result in source.results()]
+    if not slots:
+        raise InputError.of(f"run {source.header.id} has no finished attempt", fix="resume it first")
+
+    def from_stored(assignment: Assignment) -> Awaitable[Attempt]:
+        result = source.result(assignment.slot)
+        assert result is not None
+        return make(assignment, source.load(result))
+
+    header = header_for(
+        suite,
+        tasks=[_derived_task(kind, task, today[task.id]) for task in source.header.tasks],
+        concurrency=concurrency or source.header.concurrency,
+        min_pass_rate=source.header.min_pass_rate,
+        origin=Origin(kind=kind, run_id=source.header.id),
+    )
+    store = RunStore.create(source.folder.parent, header)
+    with store.exclusively():
+        return await carry_out(store, suite, slots, from_stored, observer)
+
+
+def _derived_task(kind: str, then: PlannedTask, today: PlannedTask) -> PlannedTask:
+    """The agent is the one that acted then, whatever the profiles say today."""
+    if kind == "regrade":
+        setup = then.setup.model_copy(update={"judge": today.setup.judge})
+    else:
+        acted = then.setup.model_dump(include={"agent", "model", "sampling", "judge", "other_roles"})
+        setup = today.setup.model_copy(update=acted | {"scripted": bool(then.setup.model) or then.setup.scripted})
+    return today.model_copy(update={"attempts": then.attempts, "setup": setup})
