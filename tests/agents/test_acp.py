@@ -100,6 +100,26 @@ async def test_a_permission_request_under_another_id_is_the_same_call():
     ]
 
 
+async def test_calls_are_recorded_as_the_model_made_and_saw_them():
+    code = """
+    import urllib.request as web
+    def complete(*messages):
+        body, key = json.dumps({"messages": messages}).encode(), {"x-api-key": os.environ["OPENAI_API_KEY"]}
+        web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key))
+    complete({"role": "user", "content": prompt})
+    tell("tool_call", toolCallId="1", kind="edit", rawInput={"diff": "for display"})
+    ask(toolCallId="x", rawInput={"path": "a"})
+    tell("tool_call", toolCallId="2", rawInput={"command": "false"}, status="completed",
+         rawOutput="Ran `false`. **Status:** Command failed with exit code 1")
+    complete(*({"role": "tool", "tool_call_id": number, "content": f"result {number}"} for number in "12"))
+    """
+    calls = [{"id": "1", "name": "edit_file", "arguments": {"path": "a"}}, {"id": "2", **shell("false")}]
+    async with talk_to("acp", agent_that(code), scripted({"tool_calls": calls}, "Done.")) as talk:
+        await talk.say()
+    seen = [(each.call.name, each.call.arguments, each.result.text, each.succeeded) for each in calls_of(talk.messages)]
+    assert seen == [("edit_file", {"path": "a"}, "result 1", True), ("bash", {"command": "false"}, "result 2", False)]
+
+
 async def test_noise_and_requests_that_we_do_not_serve_change_nothing(caplog):
     code = """
     sys.stderr.write("x" * 3_000_000)

@@ -25,7 +25,7 @@ class AcpAgent:
         """How many of the conversation's messages the session knows."""
 
     async def take_turn(self, turn: Turn) -> None:
-        recorder = Recorder(turn, self._gateway.ledger.tool_names)
+        recorder = Recorder(turn, self._gateway.ledger)
         try:
             stop_reason = await self._gateway.serve_during(self._prompt(turn, recorder), turn)
         except BaseException:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from pydantic import ValidationError
 
 from ageval.agents.acp.updates import CallUpdate, TextChunk
+from ageval.agents.gateway.ledger import Ledger
 from ageval.agents.protocol import Turn
 from ageval.environments.output import Capture
 from ageval.errors import AgentFailure
@@ -29,16 +29,21 @@ class _Call:
     """Of its message in the conversation."""
     announced: bool = False
     asked: bool = False
-    answered: bool = False
+    result_position: int | None = None
+    denied: bool = False
     began: float = field(default_factory=time.monotonic)
+
+    @property
+    def answered(self) -> bool:
+        return self.result_position is not None
 
 
 class Recorder:
-    def __init__(self, turn: Turn, tool_names: Mapping[str, str]) -> None:
-        """`tool_names` has the names under which the model made its calls, by their ids."""
+    def __init__(self, turn: Turn, ledger: Ledger) -> None:
+        """What an agent reports is meant for display. `ledger` has the same calls as the model made and saw them."""
         self._turn = turn
         self._messages = turn.conversation.messages
-        self._tool_names = tool_names
+        self._ledger = ledger
         self._said = Capture(MAX_TEXT_BYTES)
         self._calls: list[_Call] = []
         self._by_id: dict[str, _Call] = {}
@@ -59,10 +64,20 @@ class Recorder:
         call.asked = True
         denial = self._turn.denial(self._revise(call, update))
         if denial is not None:
+            call.denied = True
             self._answer(call, denial, ToolOutcome(is_error=True, denied=True, result_is_text=True))
         return denial is None
 
     def finish(self, *, answered: bool) -> None:
+        for call in self._calls:
+            # A report may quote the command, and a check on the output must not be met by that; some are never made.
+            shown = self._ledger.results.get(call.known.tool_call_id)
+            if shown is None or call.denied or self._by_id[call.known.tool_call_id] is not call:
+                continue
+            if call.result_position is None:
+                self._answer(call, _shortened(shown), ToolOutcome(result_is_text=True))
+            else:
+                self._amend(call.result_position, content=_shortened(shown))
         if (text := self._take_text()) or answered:
             self._messages.append(Message(role="assistant", content=text, step=self._turn.step))
 
@@ -76,20 +91,21 @@ class Recorder:
             return
         self._revise(call, update)
         if (known := call.known).status in ("completed", "failed"):
-            output = Capture(MAX_TEXT_BYTES)
-            output.add(known.output.encode())
             outcome = ToolOutcome(
                 is_error=known.status == "failed",
                 exit_code=known.exit_code,
                 result_is_text=True,
                 seconds=time.monotonic() - call.began,
             )
-            self._answer(call, output.text, outcome)
+            self._answer(call, _shortened(known.output), outcome)
 
     def _twin_of(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
         """Some agents ask permission under another id than the call's own, so the two are matched by their input."""
-        recent = itertools.islice(self._calls, max(0, len(self._calls) - _RECENT_CALLS), None)
-        return next((call for call in recent if fits(call) and call.known.arguments == update.arguments), None)
+        for call in filter(fits, self._calls[-_RECENT_CALLS:]):
+            original = self._ledger.calls.get(call.known.tool_call_id)
+            if update.arguments in (call.known.arguments, original and original.arguments):
+                return call
+        return None
 
     def _begin(self, update: CallUpdate) -> _Call:
         if len(self._calls) >= MAX_CALLS:
@@ -106,14 +122,18 @@ class Recorder:
         if (command := known.shell_command) is not None:
             name, arguments = "bash", known.arguments | {"command": command}
         else:
+            original = self._ledger.calls.get(known.tool_call_id)
             by_kind = "bash" if known.kind == "execute" else known.kind or "other"
-            name, arguments = known.name or self._tool_names.get(known.tool_call_id) or by_kind, known.arguments
+            name, arguments = known.name or (original.name if original else by_kind), known.arguments
         made = ToolCall(id=known.tool_call_id, name=name, arguments=arguments)
-        self._messages[call.position] = self._messages[call.position].model_copy(update={"tool_calls": (made,)})
+        self._amend(call.position, tool_calls=(made,))
         return made
 
+    def _amend(self, position: int, **changes: object) -> None:
+        self._messages[position] = self._messages[position].model_copy(update=changes)
+
     def _answer(self, call: _Call, text: str, outcome: ToolOutcome) -> None:
-        call.answered = True
+        call.result_position = len(self._messages)
         self._messages.append(
             Message(
                 role="tool", tool_call_id=call.known.tool_call_id, content=text, outcome=outcome, step=self._turn.step
@@ -123,3 +143,9 @@ class Recorder:
     def _take_text(self) -> str:
         said, self._said = self._said, Capture(MAX_TEXT_BYTES)
         return said.text
+
+
+def _shortened(text: str) -> str:
+    kept = Capture(MAX_TEXT_BYTES)
+    kept.add(text.encode())
+    return kept.text

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from ageval.agents.loop import OutOfRounds
 from ageval.agents.protocol import Turn
 from ageval.errors import AgentFailure
-from ageval.transcript import Conversation, Message, ToolSchema
+from ageval.transcript import Conversation, Message, ToolCall, ToolSchema
 
 MAX_BYTES = 128 << 20
 _BYTES_PER_MESSAGE = 1024
@@ -20,8 +20,10 @@ _BYTES_PER_MESSAGE = 1024
 class Ledger:
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
-        self.tool_names: dict[str, str] = {}
-        """Of the calls that the model made, by their ids."""
+        self.calls: dict[str, ToolCall] = {}
+        """The tool calls that the model made in this turn, by id."""
+        self.results: dict[str, str] = {}
+        """What it was told of each."""
         self._copies: defaultdict[bytes, list[Message]] = defaultdict(list)
         self._offered: set[str] = set()
         self._bytes = 0
@@ -30,6 +32,8 @@ class Ledger:
 
     def begin_turn(self, turn: Turn) -> None:
         self._turn, self._rounds = turn, 0
+        self.calls.clear()
+        self.results.clear()
 
     def note_request(self, history: Iterable[Message], tools: Iterable[ToolSchema]) -> list[Message]:
         """The history, with the model's replies as it gave them: agents drop thinking blocks, which must go back."""
@@ -47,6 +51,8 @@ class Ledger:
             copies = self._copies[digest]
             if seen[digest] == len(copies):
                 self._count(size)
+                if message.tool_call_id in self.calls:
+                    self.results.setdefault(message.tool_call_id, message.text)
                 copies.append(self._appended(message.model_copy(update={"given": message.role == "assistant"})))
             stored.append(copies[seen[digest]])
             seen[digest] += 1
@@ -55,7 +61,7 @@ class Ledger:
     def note_reply(self, reply: Message) -> None:
         self._copies[_fingerprint(reply)[0]].append(self._appended(reply))
         self._rounds += bool(reply.tool_calls)
-        self.tool_names.update((call.id, call.name) for call in reply.tool_calls)
+        self.calls.update((call.id, call) for call in reply.tool_calls)
 
     def _appended(self, message: Message) -> Message:
         message = message.model_copy(update={"step": self._turn.step})
