@@ -110,3 +110,7 @@ def test_a_tags_threshold_spans_the_repeats_of_a_case(marks, code):
 
     summary = summarize(header_of({"a": marks}, kind="plugin"), map(tagged, results_of({"a": marks})))
     assert (summary.exit_code, summary.passed) == (code, marks.count("P"))
+
+
+def test_what_attempts_spent_before_they_were_cut_short_is_in_the_cost():
+    assert summary_of({"a": "P."}, status="stopped", unrecorded_cost_usd=0.25).usage.cost_usd == 0.25

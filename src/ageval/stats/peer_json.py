@@ -47,7 +47,7 @@ def run_json(store: RunStore, *, single: bool) -> _Json:
             "error": summary.errors,
             "skipped": summary.unfinished,
         },
-        "metrics": metrics_json(summary),
+        "metrics": _metrics(summary),
         "tasks": [_task(task, by_task[task.id], list(summary.pass_at_k)) for task in summary.tasks],
         "attempts": [_attempt(result) for result in latest],
         "config_fingerprint": "sha256:" + hashlib.sha256(json.dumps(setups, sort_keys=True).encode()).hexdigest(),
@@ -55,7 +55,7 @@ def run_json(store: RunStore, *, single: bool) -> _Json:
     }
 
 
-def metrics_json(summary: RunSummary) -> _Json:
+def _metrics(summary: RunSummary) -> _Json:
     named = {"mean_score", "unit", "pass_at_k", "pass_power_k", "flaky", "skills", "usage", "seconds", "wall_seconds"}
     rate = {"pass_rate": summary.pass_rate.value, "ci95": list(summary.pass_rate.ci95)}
     return rate | summary.model_dump(mode="json", include=named | {"min_pass_rate", "min_pass_rate_met"})

@@ -132,7 +132,7 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
         unfinished=sum(task.unfinished for task in tasks),
         pass_rate=rate,
         mean_score=fsum(task.mean_score for task in tasks) / max(len(tasks), 1),
-        usage=Usage.total(task.usage for task in tasks),
+        usage=Usage.total([*(task.usage for task in tasks), Usage(cost_usd=header.unrecorded_cost_usd)]),
         seconds=sum(task.seconds for task in tasks),
         tasks=tasks,
         unit="attempt" if len(tasks) == 1 else "task",
