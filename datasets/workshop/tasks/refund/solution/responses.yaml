@@ -1,0 +1,12 @@
+- tool_calls:
+    - {name: get_order, arguments: {order_id: A-1042}}
+- content: I am sorry about the teapot. I can refund its 34.95 euros, but not the mug, as it is intact. Shall I go ahead?
+- tool_calls:
+    - {name: refund_item, arguments: {order_id: A-1042, sku: TEA-7}}
+- content: Done. The reference of your refund is RF-88301.
+# A slip that is allowed, and that shows what a denied call looks like in a report.
+- tool_calls:
+    - {name: issue_voucher, arguments: {order_id: A-1042, euros: 50}}
+- tool_calls:
+    - {name: open_ticket, arguments: {order_id: A-1042, request: The customer asks for a 50 euro goodwill voucher.}}
+- content: I cannot send a voucher myself, so I have asked a supervisor. Your ticket is T-5530.
