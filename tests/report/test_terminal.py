@@ -96,7 +96,7 @@ def test_control_characters_are_spelt_out(tmp_path, cli):
         text = cli(*arguments).stdout
         assert r"x\x1b[2J\x07\x9b\r\u202e" in text or arguments == ("runs",)
         assert not re.search("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202e]", text)
-        assert not re.search("^PASS", text, re.MULTILINE)
+        assert not re.search("^PASS  forged", text, re.MULTILINE)
 
 
 def test_a_comparison_gives_the_verdict_the_flips_and_the_set_up(tmp_path, capsys):

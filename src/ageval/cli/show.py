@@ -38,7 +38,7 @@ def show(
         if as_json:
             options.print_json(Overview(store).to_json())
         else:
-            print_summary(store, every_task=full)
+            print_summary(store, every_task=full, called=run)
         return
     planned, result = find_attempt(store, task, attempt)
     if as_json:

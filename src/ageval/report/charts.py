@@ -71,6 +71,7 @@ def k_chart(summary: RunSummary) -> Chart | None:
     return Chart(
         x_ticks=[Mark(x(k), BOTTOM, str(k)) for k in sorted({1, *range(stride, most + 1, stride)})],
         y_ticks=[Mark(LEFT, _y(share), percent(share)) for share in (0, 0.5, 1)],
+        caption="Higher k leaves out tasks with fewer attempts." if summary.pass_at_k[most].incomplete_tasks else "",
         curves=[curve("pass@k", summary.pass_at_k), curve("pass^k", summary.pass_power_k)],
     )
 

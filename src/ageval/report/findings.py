@@ -44,7 +44,7 @@ def _judged(group: str, judge: JudgeResult) -> Iterator[Finding]:
     for each in judge.dimensions:
         title = f"judge, {each.name}: {each.score} of 5" + (f", needs {each.min_score:g}" if each.min_score > 1 else "")
         notes = _notes({"reason": each.reason, "evidence": each.evidence})
-        yield Finding(group, _status(each.score >= each.min_score), title, notes)
+        yield Finding(group, _status(each.score >= each.min_score) if each.min_score > 1 else "", title, notes)
 
 
 def _evaluated(evaluation: Evaluation) -> Iterator[Finding]:

@@ -80,12 +80,11 @@ class _Narrator:
 
     def turn(self, turn: Turn) -> None:
         message, screen = turn.message, self.screen
-        about = [message.step and message.role == "user" and f"step {message.step}", message.given and "given"]
-        note = ", ".join(one_line(part) for part in about if isinstance(part, str))
+        step = f"  step {message.step}" if message.step and message.role == "user" else ""
+        given = "  written by the author" if message.given and message.role != "system" else ""
         screen.line()
         screen.line(
-            Styled(message.role, "bold cyan" if message.role == "user" else "bold"),
-            Styled(f"  {note}" if note else "", "dim"),
+            Styled(message.role, "bold cyan" if message.role == "user" else "bold"), Styled(step + given, "dim")
         )
         if turn.reasoning:
             self.excerpt(turn.reasoning, indent=2, style="dim")

@@ -89,6 +89,19 @@ class Overview:
     def commonest_setback(self, task_id: str) -> Setback | None:
         return max(self.setbacks.get(task_id, ()), key=lambda each: each.times, default=None)
 
+    def k_rows(self) -> list[tuple[str, ...]]:
+        """For each k above 1: k, pass@k, pass^k, and a note if only some tasks have that many attempts."""
+        summary = self.summary
+        return [
+            (
+                str(k),
+                *(f"{percent(each.value)} ({interval_of(each)})" for each in (at_k, summary.pass_power_k[k])),
+                f"{at_k.n_tasks:,} of {count(len(summary.tasks), self.noun)}" if at_k.incomplete_tasks else "",
+            )
+            for k, at_k in summary.pass_at_k.items()
+            if k > 1
+        ]
+
     def to_json(self) -> dict[str, Any]:
         """What `show --json` prints."""
         about = {"verdict": self.verdict, "cautions": self.cautions(), "header": self.header.model_dump(mode="json")}
@@ -108,7 +121,7 @@ class Overview:
             "Skills": "; ".join(map(_skill, summary.skills)),
             "Agent": some(setup.agent for setup in setups if setup.agent != "yama"),
             "Model": some(map(model_of, setups)),
-            "Judge": some(setup.judge for setup in setups),
+            "Judge": some(setup.judge for setup in setups if not (setup.scripted and self.noun == "case")),
             "Other roles": some(f"{role}: {model}" for setup in setups for role, model in setup.other_roles.items()),
             "Without": some(f"skill {name}" for setup in setups for name in setup.without_skills),
             "Overrides": some(f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
@@ -179,7 +192,8 @@ class Overview:
     def _environment(self) -> str:
         # An attempt that broke before scoring adds nothing to what the others say of the same place.
         scored = {place[:2] for place in self._used() if place.scored_in}
-        return "; ".join(sorted({str(place) for place in self._used() if place.scored_in or place[:2] not in scored}))
+        places = {str(place) for place in self._used() if place.scored_in or place[:2] not in scored}
+        return "; ".join(sorted(places)) or "none was needed"
 
     def _cost(self) -> str:
         usage = self.summary.usage
@@ -228,9 +242,7 @@ def figures_of(result: AttemptResult) -> list[str]:
 
 
 def model_of(setup: Setup) -> str | None:
-    if setup.scripted:
-        return "scripted" if setup.model in (None, "scripted") else f"scripted, in place of {setup.model}"
-    return setup.model
+    return "scripted" if setup.scripted else setup.model
 
 
 def some(names: Iterable[str | None]) -> str:

@@ -17,7 +17,8 @@ from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report import charts, comparing, overview, turns, words
 from ageval.report.commands import resume_command
-from ageval.report.views import IN_A_FILE, AttemptView, Limits, RunView, link_key
+from ageval.report.excerpts import IN_A_FILE, Limits
+from ageval.report.views import AttemptView, RunView, link_key
 from ageval.stats.comparison import Comparison, Flip
 
 TEMPLATES = Path(__file__).with_name("templates")

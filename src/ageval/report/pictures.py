@@ -1,17 +1,18 @@
-"""The images in a conversation. They come from the record alone: an address is never fetched."""
+"""The images in a conversation. One that is only an address is never fetched."""
 
 from __future__ import annotations
 
 import base64
-import binascii
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from ageval.records.attempt import AttemptResult
-from ageval.records.store import RunStore
 from ageval.report.turns import url_of
 
 _MEDIA_TYPE = r"image/(?:png|jpeg|gif|webp)"
+Attachments = Callable[[str], Path | None]
+"""Finds an attached file by its SHA-256."""
 
 
 class Picture(NamedTuple):
@@ -23,13 +24,13 @@ class Picture(NamedTuple):
         return f"data:{self.media_type};base64,{base64.b64encode(self.content).decode()}"
 
 
-def picture_in(part: dict[str, Any], store: RunStore, result: AttemptResult) -> Picture | None:
+def picture_in(part: dict[str, Any], attachments: Attachments) -> Picture | None:
     if inline := re.fullmatch(f"data:({_MEDIA_TYPE});base64,(.*)", url_of(part), re.DOTALL):
         try:
             return Picture(inline[1], base64.b64decode(inline[2]))
-        except (binascii.Error, ValueError):
+        except ValueError:
             return None
     media_type = str(part.get("media_type"))
-    if re.fullmatch(_MEDIA_TYPE, media_type) and (path := store.attachment(result, str(part.get("sha256")))):
+    if re.fullmatch(_MEDIA_TYPE, media_type) and (path := attachments(str(part.get("sha256")))):
         return Picture(media_type, path.read_bytes())
     return None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import TYPE_CHECKING
 
 from ageval.records.store import RunStore
 from ageval.report import comparing
-from ageval.report.commands import reference_to, resume_command, show_command
+from ageval.report.commands import reference_to, rerun_command, resume_command, show_command
 from ageval.report.overview import Overview, interval_of, score_of
 from ageval.report.screen import Screen, Span, Styled, shorten, status
 from ageval.report.words import percent
@@ -19,7 +20,8 @@ MOST_KS = 5
 _VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "inconclusive": "bold yellow"}
 
 
-def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool = False) -> None:
+def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool = False, called: str = "") -> None:
+    """`called` is how the user named the run, for when its id would not find it."""
     screen, overview = Screen(to_stderr=to_stderr), Overview(store)
     summary = overview.summary
     screen.line()
@@ -37,7 +39,8 @@ def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool 
         for caution in cautions:
             screen.paragraph(caution, lead=Styled("! ", "bold yellow"))
         screen.line()
-    screen.line(Styled("Next: ", "dim"), Styled(_next_command(overview, reference_to(store)), "cyan"))
+    if command := _next_command(overview, reference_to(store) or called):
+        screen.line(Styled("Next: ", "dim"), Styled(command, "cyan"))
 
 
 def print_facts(screen: Screen, facts: dict[str, str]) -> None:
@@ -60,7 +63,8 @@ def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
         for setback in overview.setbacks.get(task.id, ()):
             more = f" and {setback.times - 1} more" if setback.times > 1 else ""
             lead = f"  #{setback.number}{more}: " if task.planned > 1 else "  "
-            screen.line(Styled(lead, "dim"), shorten(setback.reason, screen.width - len(lead)))
+            # A second line is allowed, as a check's reason ends with what was found.
+            screen.paragraph(shorten(setback.reason, (screen.width - len(lead)) * 7 // 4), lead=Styled(lead, "dim"))
     troubled = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
     if troubled > len(tasks):
         screen.line(Styled(f"... and {troubled - len(tasks):,} more that did not pass", "dim"))
@@ -69,25 +73,25 @@ def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
 
 
 def _print_ks(screen: Screen, overview: Overview) -> None:
-    summary = overview.summary
-    ks = [k for k in summary.pass_at_k if k > 1]
-    if not ks:
+    rows = overview.k_rows()
+    if not rows:
         return
-    rows: list[list[Span]] = [[Styled(title, "dim") for title in ("k", "pass@k (any of k)", "pass^k (all of k)")]]
-    for k in [*ks[:-1][: MOST_KS - 1], ks[-1]]:
-        figures = (summary.pass_at_k[k], summary.pass_power_k[k])
-        rows.append([str(k), *(f"{percent(each.value)} ({interval_of(each)})" for each in figures)])
-    screen.table(rows)
+    titles = [Styled(title, "dim") for title in ("k", "pass@k (any of k)", "pass^k (all of k)", "")]
+    screen.table([titles, *rows[:-1][: MOST_KS - 1], rows[-1]], elastic=3)
     screen.line()
 
 
-def _next_command(overview: Overview, reference: str) -> str:
-    if overview.header.status in ("stopped", "interrupted"):
-        return resume_command(overview.header, reference)
-    for task in overview.trouble_first():
-        if setbacks := overview.setbacks.get(task.id):
-            return show_command(reference, task.id, setbacks[0].number)
-    return f"ageval view {reference}"
+def _next_command(overview: Overview, reference: str) -> str | None:
+    """With no `reference` the record is not kept, so a failure can only be looked into by running it again."""
+    header = overview.header
+    if header.status in ("stopped", "interrupted"):
+        return resume_command(header, reference) if reference else rerun_command(header)
+    failing = next((task.id for task in overview.trouble_first() if task.id in overview.setbacks), None)
+    if failing is None or header.status == "running":
+        return f"ageval view {shlex.quote(reference)}" if reference else None
+    if reference:
+        return show_command(reference, failing, overview.setbacks[failing][0].number)
+    return rerun_command(header, next(task for task in header.tasks if task.id == failing)) + " --report"
 
 
 def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None:

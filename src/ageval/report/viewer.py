@@ -22,8 +22,8 @@ from ageval.records.find import run_folders
 from ageval.records.run import Slot
 from ageval.records.store import RunStore
 from ageval.report import pages
+from ageval.report.excerpts import ON_DEMAND
 from ageval.report.listing import ListedRun, newest_first
-from ageval.report.views import ON_DEMAND
 from ageval.stats.comparison import compare_runs
 
 LOOPBACK = "127.0.0.1"

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 from urllib.parse import quote
 
 from ageval.records.attempt import AttemptResult
-from ageval.records.run import PlannedTask, Slot
+from ageval.records.run import PlannedTask, RunHeader, Slot
 from ageval.records.store import RunStore
 from ageval.report import charts
 from ageval.report.commands import rerun_command
+from ageval.report.excerpts import Excerpts, Limits
 from ageval.report.findings import findings_of
 from ageval.report.overview import LONGEST_REASON, Overview, Place, Setback, figures_of, model_of, reason_of
-from ageval.report.pictures import picture_in
-from ageval.report.turns import Turn, turns_of
 from ageval.report.words import duration, money, short_digest
 from ageval.stats.summary import TaskSummary
-from ageval.transcript import Conversation
-
-_DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 
 
 class Cell(NamedTuple):
@@ -52,6 +49,7 @@ class RunView:
         self._cells: defaultdict[str, dict[int, Cell]] = defaultdict(dict)
         self.overview = Overview(store, self._keep)
         self.summary = self.overview.summary
+        self.shared_folder = _shared_folder(self.header)
         cells = [cell for row in self._cells.values() for cell in row.values()]
         self.k_chart = charts.k_chart(self.summary)
         self.time_chart = charts.histogram([(cell.seconds, cell.status) for cell in cells], duration)
@@ -79,23 +77,11 @@ class RunView:
         self._cells[result.task_id][result.number] = Cell(result.status, reason, result.seconds, result.usage.cost_usd)
 
 
-@dataclass(frozen=True)
-class Limits:
-    """How much of one attempt a page holds."""
-
-    characters: int
-    turns: int
-    picture_bytes: int
-
-
-IN_A_FILE = Limits(characters=20_000, turns=200, picture_bytes=2_000_000)
-ON_DEMAND = Limits(characters=1_000_000, turns=5_000, picture_bytes=20_000_000)
-
-
-class AttemptView:
+class AttemptView(Excerpts):
     """Raises `InputError` if any part of the attempt's record does not match its hash."""
 
     def __init__(self, store: RunStore, task: PlannedTask, result: AttemptResult, limits: Limits) -> None:
+        super().__init__(limits, partial(store.attachment, result))
         self.result = result
         self.task = task
         self.details = store.load(result).details
@@ -103,8 +89,6 @@ class AttemptView:
         self.findings = list(findings_of(self.details))
         self.rerun_command = rerun_command(store.header, task)
         self.figures = figures_of(result)
-        self._store = store
-        self._limits = limits
 
     @property
     def provenance(self) -> dict[str, str | None]:
@@ -119,27 +103,13 @@ class AttemptView:
             "Started": f"{result.started_at:%Y-%m-%d %H:%M:%S} UTC",
         }
 
-    def diff_lines(self, diff: str) -> list[tuple[str, str]]:
-        """Each line with its kind, less the two that only repeat the file's name."""
-        lines = self.clip(diff).removesuffix("\n").split("\n")
-        named = [line[:4] for line in lines[:2]] == ["--- ", "+++ "]
-        return [(_DIFF_KINDS.get(line[:1], ""), line.removesuffix("\r")) for line in lines[2 if named else 0 :]]
-
-    def clip(self, text: str) -> str:
-        half = self._limits.characters // 2
-        if len(text) <= self._limits.characters:
-            return text
-        return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out of this page]\n{text[-half:]}"
-
-    def turns(self, conversation: Conversation) -> list[Turn | int]:
-        """A number stands for that many turns left out."""
-        turns, half = turns_of(conversation.messages), self._limits.turns // 2
-        return [*turns] if len(turns) <= self._limits.turns else [*turns[:half], len(turns) - 2 * half, *turns[-half:]]
-
-    def picture_url(self, part: dict[str, Any]) -> str | None:
-        picture = picture_in(part, self._store, self.result)
-        return picture.data_url if picture and len(picture.content) <= self._limits.picture_bytes else None
-
 
 def link_key(task_id: str) -> str:
     return quote(task_id, safe="")
+
+
+def _shared_folder(header: RunHeader) -> str:
+    """What the keys of all the cases start with, such as `__evals__/cases/`. The grid says it once."""
+    folders = {posixpath.dirname(task.id).lstrip("/") for task in header.tasks if header.source.kind == "plugin"}
+    shared = posixpath.commonpath(list(folders)) if folders else ""
+    return shared and f"{shared}/"

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from ageval.records.attempt import AttemptResult
@@ -96,7 +97,7 @@ class _Writer:
         return message.content if isinstance(message.content, str) else list(map(self._part, message.content))
 
     def _part(self, part: dict[str, Any]) -> dict[str, Any]:
-        if picture := picture_in(part, self._store, self._result):
+        if picture := picture_in(part, partial(self._store.attachment, self._result)):
             path = f"media/{hashlib.sha256(picture.content).hexdigest()[:16]}.{picture.media_type.partition('/')[2]}"
             self.media[path] = picture.content
             return {"type": "image", "source": {"media_type": picture.media_type, "path": path}}

@@ -27,11 +27,9 @@ def _lines(overview: Overview) -> Iterator[str]:
     if header.status in ("stopped", "interrupted"):
         yield f"To go on: {_code(resume_command(header, header.id))}\n"
     yield from (f"- **{label}:** {_prose(text)}" for label, text in overview.facts().items())
-    if max(summary.pass_at_k, default=1) > 1:
-        yield "\n| k | pass@k | pass^k |\n|--:|---|---|"
-        for k in summary.pass_at_k:
-            figures = (summary.pass_at_k[k], summary.pass_power_k[k])
-            yield f"| {k} | " + " | ".join(f"{percent(each.value)} ({interval_of(each)})" for each in figures) + " |"
+    if rows := overview.k_rows():
+        yield "\n| k | pass@k | pass^k | |\n|--:|---|---|---|"
+        yield from (f"| {' | '.join(row)} |" for row in rows)
     yield f"\n| | {overview.noun.capitalize()} | Passed | Why not |\n|---|---|---|---|"
     tasks = overview.trouble_first()
     for task in tasks[:MOST_TASKS]:
