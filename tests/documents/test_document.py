@@ -66,6 +66,9 @@ def test_f1_files_load_to_the_same_values_however_they_were_saved(tmp_path, save
         (b"a: 1\n---\nb: 2\n", 3, "second document"),
         (b"a: !!python/object/apply:os.getcwd []\n", 1, "cannot be used here"),
         (b"a: 1\nb: c: d\n", 2, "not valid YAML"),
+        (b"```yaml\na: 1\n```\n", 1, "Markdown code fence"),
+        ("a:\u00a01\nb: 2\n".encode(), 1, "no-break"),
+        ("a: 1\nb：2\nc: 3\n".encode(), 2, "full-width colon"),
         (b"a: 1\nb: {{ params.x }}\n", 2, "quotes"),
     ],
 )
@@ -138,6 +141,19 @@ def test_all_mistakes_come_at_once_in_the_order_of_their_lines():
         (4, "`either` must be text or a mapping, but is a list"),
         (5, "`inner.size` must be a whole number, but is true"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("inner", "fix"),
+    [
+        ("size: '2'", "remove the quotes"),
+        ("size: '2.5'", "write a whole number here"),
+        ("colour: RED", "did you mean 'red'?"),
+        ("ＳＩＺＥ: 1", "did you mean 'size'?"),
+    ],
+)
+def test_the_fix_fits_the_slip(inner, fix):
+    assert refusal(parse, f"name: a\ninner: {{{inner}}}\n").fix == fix
 
 
 def test_a_union_is_blamed_on_the_member_that_got_furthest():

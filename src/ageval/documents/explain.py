@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 
 from pydantic_core import ErrorDetails
 
+from ageval.documents import yaml_values
 from ageval.documents.spec import UnknownKey
 from ageval.errors import suggest
 
@@ -23,6 +25,7 @@ _WANTED = {
     "model_attributes_type": "a mapping",
     "none_required": "nothing",
 }
+_UNQUOTED = {"int_type": (int,), "float_type": (int, float), "bool_type": (bool,)}
 _LONGEST_VALUE_SHOWN = 60
 
 
@@ -56,20 +59,30 @@ def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
         return f"{name} lacks the required key {error['loc'][-1]!r}", f"add `{error['loc'][-1]}`"
     if kind in _WANTED:
         wanted = " or ".join(dict.fromkeys(_WANTED[each["type"]] for each in alternatives))
-        return f"{name} must be {wanted}, but is {value}", f"write {wanted} here"
+        is_quoted = isinstance(error["input"], str) and _fits(yaml_values.plain(error["input"]), alternatives)
+        return f"{name} must be {wanted}, but is {value}", "remove the quotes" if is_quoted else f"write {wanted} here"
     if kind in ("literal_error", "union_tag_invalid"):
         context = error["ctx"]
         choices = re.findall(r"'([^']*)'", context.get("expected") or context["expected_tags"])
         typed = context.get("tag", error["input"])
-        return f"{name} cannot be {_shown(typed)}", suggest(str(typed), choices)
+        return f"{name} cannot be {_shown(typed)}", _nearest(str(typed), choices)
     rule = re.sub(r"^(Value error, |(Input|String|List|Dictionary|Value) )", "", error["msg"])
     rule = rule.removesuffix(" after validation, not 0")
     return f"{name} cannot be {value}", f"it {rule}" if rule.startswith("should") else rule
 
 
+def _fits(value: object, alternatives: list[ErrorDetails]) -> bool:
+    return any(type(value) in _UNQUOTED.get(error["type"], ()) for error in alternatives)
+
+
 def _unknown_key_fix(error: ErrorDetails) -> str:
     valid = error["input"].valid if isinstance(error["input"], UnknownKey) else ()
-    return suggest(str(error["loc"][-1]), valid)
+    return _nearest(str(error["loc"][-1]), valid)
+
+
+def _nearest(typed: str, choices: Sequence[str]) -> str:
+    plain = unicodedata.normalize("NFKC", typed).strip().lower()
+    return suggest(next((choice for choice in choices if choice.lower() == plain), typed), choices)
 
 
 def _name(keys: _Keys) -> str:

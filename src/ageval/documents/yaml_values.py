@@ -7,6 +7,7 @@ that expands without end is refused at the event that shows it. Keys and dates s
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ import yaml
 
 MAX_DEPTH = 100
 MAX_VALUES = 250_000
-"""Counted with every alias expanded."""
+"""Keys among them, and with every alias expanded."""
 MAX_CHARACTERS = 64 << 20
 """Of all text, likewise expanded."""
 # Reading a number takes time that grows with the square of its length.
@@ -24,6 +25,12 @@ Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _RESOLVER: Any = yaml.resolver.Resolver()
 _CONSTRUCTOR = yaml.constructor.SafeConstructor()
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_PASTED = (
+    (r"```", "the line is a Markdown code fence", "remove both fences"),
+    (r"[ -]*(\S+:)?[\u00a0\u3000]", "the line has a no-break or wide space", "type a plain space in its place"),
+    (r"[ -]*[\w-]+\uff1a", "the key ends in a full-width colon", "type `: ` in its place"),
+)
 
 
 class YamlProblem(Exception):
@@ -92,18 +99,21 @@ class _Builder:
     def _mapping(self, depth: int) -> dict[str, Any]:
         mapping: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        keys: dict[str, Any] = {}
+        marks: dict[str, Any] = {}
         while type(key := self._next()) is not yaml.MappingEndEvent:
             if type(key) is not yaml.ScalarEvent:
                 raise YamlProblem("a key must be text", "put quotes around text that holds { or [", key.start_mark)
+            self._count(key, 1, len(key.value), depth)
+            if key.anchor is not None:
+                self._anchors[key.anchor] = _Anchored(key.value, 1, len(key.value), 0)
             value = self._value(self._next(), depth)
             if key.value == "<<" and key.implicit[0]:
                 merged = _merged(value, key) | merged
                 continue
-            if keys.setdefault(key.value, key) is not key:
-                cause = f"duplicate key {key.value!r}, first given on line {keys[key.value].start_mark.line + 1}"
+            if key.value in mapping:
+                cause = f"duplicate key {key.value!r}, first given on line {marks[key.value].line + 1}"
                 raise YamlProblem(cause, "keep one of the two", key.start_mark)
-            mapping[key.value] = value
+            mapping[key.value], marks[key.value] = value, key.start_mark
         return merged | mapping if merged else mapping
 
     def _anchored(self, event: Any, depth: int) -> Any:
@@ -161,8 +171,10 @@ def _scalar(event: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def plain(text: str) -> Any:
     """The value of a scalar that has no quotes and no tag."""
-    if len(text) > _LONGEST_NUMBER:
+    if len(text) > _LONGEST_NUMBER or text[:1] not in _RESOLVER.yaml_implicit_resolvers:
         return text
+    if _DECIMAL.fullmatch(text):  # By far the most common, and several times quicker than PyYAML's way.
+        return float(text) if "." in text else int(text)
     try:
         return _construct(_RESOLVER.resolve(yaml.ScalarNode, text, (True, False)), text)
     except (KeyError, ValueError, OverflowError):
@@ -192,6 +204,12 @@ def _syntax_problem(text: str, error: yaml.MarkedYAMLError) -> YamlProblem:
     line = lines[mark.line] if mark and mark.line < len(lines) else ""
     if "\t" in line[: len(line) - len(line.lstrip())]:
         return YamlProblem("the line is indented with a tab", "indent with spaces", mark)
+    for near in filter(None, (error.context_mark, mark)):
+        # A key that is not seen as one is often noticed only on the next line.
+        for index in range(max(near.line - 1, 0), min(near.line + 1, len(lines))):
+            for pattern, cause, fix in _PASTED:
+                if re.match(pattern, lines[index]):
+                    return YamlProblem(cause, fix, yaml.Mark("", 0, index, 0, None, 0))
     began = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     fix = "check the indentation and brackets, and put quotes around text that holds `: ` or starts with a symbol"
     return YamlProblem(f"this is not valid YAML: {error.problem}{began}", fix, mark)
