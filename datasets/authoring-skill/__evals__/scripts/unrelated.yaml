@@ -1,0 +1,1 @@
+- content: Use `DataFrame.drop_duplicates()`.
