@@ -182,6 +182,12 @@ def test_what_an_environment_cannot_honour_is_said(job):
     assert (problem.code, problem.at.path.name, problem.at.line) == ("invalid_schema", "task.yaml", 3)
 
 
+def test_options_for_a_plugin_that_is_not_in_use_are_named(job):
+    with heard() as lines:
+        job(everyone("extensions: [{plugin: acp, options: {entry: pi}}]"), task="agent_profiles: [{id: a}]\n")
+    assert lines == ["role 'a' is not played by 'acp', so that plugin's options do nothing"]
+
+
 def test_overlays_are_named_from_the_home_folder_and_hold_no_keys(job):
     text, files = everyone("overlays: [overlays/.config]"), {"overlays/.config/a.md": "a", "overlays/unused": ""}
     assert [entry.name for entry in job(text, files=files).bindings["solver"].overlays] == [".config", ".config/a.md"]

@@ -3,11 +3,12 @@ import json
 import os
 import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.lock import changes_since_lock, write_lock
+from ageval.dataset.lock import changes_since_lock, read_lock, write_lock
 from ageval.dataset.opening import open_dataset
 from ageval.dataset.packing import pack_dataset
 from ageval.dataset.review import review_dataset
@@ -171,6 +172,12 @@ def test_an_archive_leaves_out_assets_keys_state_and_what_the_script_makes(tmp_p
     with tarfile.open(packed.path) as archive:
         assert sorted(member.name for member in archive if member.isfile()) == sorted([*kept, "ageval.lock"])
     assert changes(open_dataset(packed.path, allow_prepare=True).root) == []
+
+
+def test_an_archive_and_lock_of_the_first_release_still_open_and_are_current():
+    dataset = open_dataset(Path(__file__).with_name("first-release.tar.gz"))
+    assert (dataset.task_ids, changes(dataset.root)) == (["one"], [])
+    assert dataset.package_digest() == read_lock(dataset.root).package_digest
 
 
 def test_packing_refuses_a_file_that_holds_a_key_and_overwrites_no_stranger(root, tmp_path):

@@ -24,6 +24,7 @@ from ageval.documents import Document
 from ageval.documents.document import ModelT
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry
+from ageval.progress import reporter
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Casting:
         for task in tasks:
             if (path := binding.script_for(task.folder, task.dataset_root)) and not path.is_file():
                 cause = f"the response script {script!r} is neither in task {task.id!r} nor in the dataset's root"
-                fix = "add it, or name a model with --model"
+                fix = "add it, give the profile a `model` in its place, or run with --model or --agent"
                 raise InputError.of(cause, fix=fix, at=at("response_script"), code="missing_reference")
         if profile.base_url:
             profile = profile.model_copy(update={"base_url": without_credentials(profile.base_url)})
@@ -109,7 +110,10 @@ class Casting:
         model: type[Options] = executor_named(profile.executor).options
         merged = dict(profile.options)
         for row in profile.extensions:
-            merged |= row.options
+            if row.plugin == profile.executor:
+                merged |= row.options
+            elif row.options:
+                reporter().warn(f"role {role!r} is not played by {row.plugin!r}, so that plugin's options do nothing")
         if overrides := [each for each in self.overrides if each.keys[:2] == (role, "options") and each.keys[2:]]:
             for override in overrides:
                 merged = with_value(merged, override.keys[2:], override.json_value())

@@ -40,7 +40,7 @@ class Contents:
 
     def root_modules(self) -> tuple[Entry, ...]:
         """What task code can import from the root: modules, whole packages, and the Python in other folders."""
-        return self.at(*self._importable(self._root))
+        return self.at(*self._importable(""))
 
     def check_inside(self, path: Path) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(self._root):
@@ -51,21 +51,20 @@ class Contents:
         if _climbs_out(path.relative_to(self._root).as_posix(), target):
             raise _bad_link(path, "the link breaks when the dataset moves", "make it relative, within the dataset")
 
-    def _importable(self, folder: Path) -> Iterator[str]:
-        with os.scandir(folder) as scan:
+    def _importable(self, prefix: str) -> Iterator[str]:
+        with os.scandir(self._root / prefix) as scan:
             children = sorted(scan, key=lambda child: child.name)
         for child in children:
-            path = Path(child.path)
-            name = path.relative_to(self._root).as_posix()
-            if child.name.endswith(".py") and child.name.removesuffix(".py").isidentifier() and child.is_file():
-                yield name
-            elif not child.name.isidentifier() or name in _NOT_MODULES or is_junk(child.name):
+            name = prefix + child.name
+            if not child.name.removesuffix(".py").isidentifier() or name in _NOT_MODULES or is_junk(child.name):
                 continue
-            elif path != self._tasks_root and child.is_dir() and not (path / "pyvenv.cfg").exists():
+            if child.name.endswith(".py"):
+                yield from [name] if child.is_file() else []
+            elif child.is_dir() and (path := Path(child)) != self._tasks_root and os.access(path, os.R_OK | os.X_OK):
                 if (path / "__init__.py").is_file() and not self._tasks_root.is_relative_to(path):
                     yield name
-                elif not child.is_symlink() and os.access(path, os.R_OK):
-                    yield from self._importable(path)
+                elif not (child.is_symlink() or (path / "pyvenv.cfg").exists()):
+                    yield from self._importable(f"{name}/")
 
     def _checked(self, base: Path, entries: Iterator[Entry]) -> tuple[Entry, ...]:
         problems = Problems()

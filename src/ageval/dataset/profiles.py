@@ -208,7 +208,7 @@ class Profile(Spec):
     label: str | None = None
     """The agent's name in reports."""
     agent_ref: str | None = None
-    """A note on where the profile comes from, kept in the run's record."""
+    """A note on where the profile comes from."""
 
     @field_validator("executor")
     @classmethod
@@ -244,14 +244,6 @@ class Profile(Spec):
             fix = f"move it to `model.{_MODEL_KEYS_IN_OPTIONS[key]}`"
             raise Invalid(f"`{key}` is a setting of the model", fix=fix, code="model_config", at=(key,))
         return options
-
-    @model_validator(mode="after")
-    def _configures_only_its_executor(self) -> Self:
-        for index, row in enumerate(self.extensions):
-            if row.options and row.plugin != self.executor:
-                cause = f"options for {row.plugin!r} have no effect, as the executor is {self.executor!r}"
-                raise Invalid(cause, fix="remove them", at=("extensions", index, "options"))
-        return self
 
 
 class Profiles(Spec):

@@ -1,0 +1,1 @@
+"""Harbor tasks, translated as they are read into tasks like any other."""
