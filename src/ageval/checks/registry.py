@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import create_model, model_validator
@@ -58,7 +59,7 @@ class _Tagged(Spec):
             raise Invalid(cause, fix="write a check such as `assistant_contains: Done`, or remove the entry")
         return self
 
-    @property
+    @functools.cached_property
     def check(self) -> Check:
         check: Check = next(getattr(self, name) for name in self.model_fields_set if name != "tag")
         return check

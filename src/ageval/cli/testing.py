@@ -7,12 +7,13 @@ import gc
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 from ageval.cli import options
+from ageval.cli.exits import BROKEN, MOST_PROBLEMS_SHOWN
 from ageval.cli.running import conclude, watch
 from ageval.errors import InputError
 from ageval.models.live import check_ready
@@ -46,6 +47,11 @@ class Command:
     junit: Path | None
     as_json: bool
 
+    @property
+    def needs_record(self) -> bool:
+        """Summaries and reports are made from one, even if it is not kept."""
+        return bool(self.keep or self.report or self.junit or not self.as_json)
+
 
 def carry_out(command: Command, chosen: CaseOptions, *, list_only: bool, preview: bool) -> int:
     """The exit code."""
@@ -73,8 +79,7 @@ def _refuse_clashes(command: Command, chosen: CaseOptions, *, list_only: bool, p
 def _show(command: Command, chosen: CaseOptions, *, list_only: bool) -> None:
     with live_display():
         selection = select(chosen)
-        for warning in (warning for each in selection.cases for warning in each.case.warnings):
-            reporter().warn(str(warning))
+        _warn([str(warning) for each in selection.cases for warning in each.case.warnings])
     if list_only:
         keys = [each.case.key for each in selection.cases]
         if command.as_json:
@@ -96,6 +101,13 @@ def _show(command: Command, chosen: CaseOptions, *, list_only: bool) -> None:
         options.print_json(previews, indent=True)
 
 
+def _warn(warnings: Sequence[str]) -> None:
+    for warning in warnings[:MOST_PROBLEMS_SHOWN]:
+        reporter().warn(warning)
+    if len(warnings) > MOST_PROBLEMS_SHOWN:
+        reporter().warn(f"... and {len(warnings) - MOST_PROBLEMS_SHOWN} more")
+
+
 def _test(command: Command, chosen: CaseOptions, folder: Path | None) -> int:
     earlier = _run_to_resume(command.resume) if command.resume else None
     suite = _load(command, CaseOptions.model_validate(earlier.header.options) if earlier else chosen)
@@ -103,10 +115,10 @@ def _test(command: Command, chosen: CaseOptions, folder: Path | None) -> int:
         printout = Printout(spool, has_artifacts=command.keep)
         if command.as_json:
             suite.listeners.append(printout.add)
-            for result in earlier.results() if earlier else ():
-                if earlier and result.task_id in suite.cases:
-                    printout.add(suite.cases[result.task_id], earlier.load(result))
-        if command.as_json and not (command.keep or command.report or command.junit):
+        if command.as_json and earlier:
+            for result in (result for result in earlier.results() if result.task_id in suite.cases):
+                printout.add(suite.cases[result.task_id], earlier.load(result))
+        if not command.needs_record:
             summary = _run_without_record(command, suite)
         else:
             store = _run(command, suite, folder, earlier)
@@ -139,10 +151,11 @@ def _lift(command: Command, chosen: CaseOptions, folder: Path | None) -> int:
             _link_as_latest(command, report)
             print(f"report: {report}", file=sys.stderr)
         if command.as_json:
-            options.print_json(comparison.to_json())
+            options.print_json(comparison.to_json() | {"skill": chosen.with_skill})
         else:
             print_comparison(comparison)
-    return code
+    # The baseline is expected to fail, but its errors would pass for the skill's merit.
+    return BROKEN if any(result.error for result in baseline.results()) else code
 
 
 def _run_to_resume(reference: str) -> RunStore:
@@ -162,6 +175,9 @@ def _load(command: Command, chosen: CaseOptions) -> CaseSuite:
         with live_display():
             suite = CaseSuite(chosen, cases_at_once=command.cases_at_once)
             check_ready(suite.models_to_price(), need_price=True)
+            # The summary has them too, but it comes after the model is paid for, and only with a record.
+            if suite.live_models() or not command.needs_record:
+                _warn(suite.warnings)
     finally:
         gc.freeze()
         gc.enable()

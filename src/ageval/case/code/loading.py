@@ -56,13 +56,14 @@ def _search_first(folders: list[str]) -> None:
     if _added == folders:
         return
     if gone := [folder for folder in _added if folder not in folders]:
-        for name, module in list(sys.modules.items()):
-            top = name.partition(".")[0]
-            # Read from the namespace, since a lazy module would be set off by asking for an attribute.
-            namespace = getattr(module, "__dict__", {})
-            origin = namespace.get("__file__") or next(iter(namespace.get("__path__") or ()), "")
-            if any(str(origin).startswith(f"{folder}/{top}") for folder in gone):
-                del sys.modules[name]
+        # Read from the namespace, since a lazy module would be set off by asking for an attribute.
+        files = {
+            name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items()
+        }
+        tops = {name: name.partition(".")[0] for name in files}
+        stale = {tops[name] for name in files if any(files[name].startswith(f"{old}/{tops[name]}") for old in gone)}
+        for name in (name for name in files if tops[name] in stale):
+            sys.modules.pop(name, None)
     for folder in _added:
         if folder in sys.path:
             del sys.path[-1 - sys.path[::-1].index(folder)]

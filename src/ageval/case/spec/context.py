@@ -47,7 +47,11 @@ class ToolDefinition(Spec):
     @model_validator(mode="after")
     def _takes_an_object(self) -> Self:
         if self.parameters.get("type") != "object":
-            raise Invalid("a tool's `parameters` must have `type: object`", fix="set it", at=("parameters", "type"))
+            raise Invalid(
+                "a tool's `parameters` must have `type: object`",
+                fix="write `type: object`, and list the arguments under `properties`",
+                at=("parameters", "type"),
+            )
         return self
 
 

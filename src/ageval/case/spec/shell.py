@@ -24,6 +24,12 @@ def _command_name(name: str) -> str:
     return name
 
 
+def _one_word(word: str) -> str:
+    if len(word.split()) != 1:
+        raise Invalid(f"{word!r} is not one word", fix="nest `commands`, or use a rule that matches `argline`")
+    return word
+
+
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise Invalid(f"{name!r} is not a variable's name", fix="use letters, digits and `_`")
@@ -89,7 +95,7 @@ _ANY_FORM = BeforeValidator(_as_node, json_schema_input_type=Any)
 class CommandNode(Spec):
     description: str = ""
     rules: Annotated[list[Rule], Field(min_length=1)] | None = None
-    commands: dict[CommandName, Annotated[CommandNode, _ANY_FORM]] = {}
+    commands: dict[Annotated[str, AfterValidator(_one_word)], Annotated[CommandNode, _ANY_FORM]] = {}
     default: Rule | None = None
 
     @model_validator(mode="after")

@@ -55,10 +55,10 @@ class Sandboxes:
         """The checks are in the plugin root, and earlier answers in the records."""
         root = each.plugin.home.root
         yield from (root, each.result_dir, runs_folder(root), runs_folder(self._workspace_root))
-        if self._without_skill:
-            folder = each.plugin.home.skill(self._without_skill).folder
-            # Other versions of a shared skill, what its links lead to, and its history are the skill too.
-            places = [folder, *(path.resolve().parent for path in folder.rglob("*") if path.is_symlink())]
+        if each.case.lifted_skill:
+            # In both arms, which must differ in nothing else. A skill's history and other versions are the skill too.
+            skill = each.plugin.home.skill(each.case.lifted_skill)
+            places = [skill.folder, (skill.folder / skill.entry).resolve().parent]
             yield from (*places, root.parent / ".common-skills", self._workspace_root)
             yield from _repositories([root, *places])
 
