@@ -248,7 +248,7 @@ def test_unusable_options_are_refused(options, words):
 def test_an_entry_starts_its_program_and_installs_nothing_if_it_is_there(tmp_path, entry, program):
     (tmp_path / program).write_text('#!/bin/sh\nenv; find "$HOME" -type f -exec cat {} +\n')
     (tmp_path / program).chmod(0o755)
-    for trap in ("npm", "apt-get"):
+    for trap in ("npm", "apt-get", "python3"):
         (tmp_path / trap).symlink_to("/bin/false")
     variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "HOME": str(tmp_path / "home"), "AGEVAL_MODEL": "the-model"}
     (tmp_path / "home").mkdir()

@@ -36,6 +36,12 @@ async def loaded() -> Any:
     return future.result() if future.done() else await asyncio.wrap_future(future)
 
 
+async def settled() -> None:
+    """Waits for the import if it has been started. Call it before an agent's clock starts, which must not count it."""
+    if loading.cache_info().currsize:
+        await loaded()
+
+
 def _load(future: Future[Any]) -> None:
     try:
         import litellm
