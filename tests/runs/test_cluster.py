@@ -1,0 +1,245 @@
+import asyncio
+import hashlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import distributed  # noqa: F401 - Its defaults must be in place before a test sets others.
+import psutil
+import pytest
+
+import ageval
+from ageval.records.find import find_run
+from tests.support.cluster import Cluster, wait_until
+from tests.support.commands import BIN
+from tests.support.datasets import make_dataset, refusal
+from tests.support.files import write_files
+from tests.support.model_server import ModelServer, Reply
+
+LOCAL = "environment: local\nagent_profiles: {}\n"
+# Says where it runs, then waits for the gate to open.
+GATED = """
+    import os, pathlib, time
+
+    def run(ctx):
+        gate = pathlib.Path(ctx.params["gate"])
+        (gate.parent / f"started-{os.getpid()}").write_text(str(ctx.dataset_root))
+        while not gate.exists():
+            time.sleep(0.02)
+        ctx.publish_json("answer", 42)
+"""
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not on the PATH")
+    started = Cluster(tmp_path_factory.mktemp("cluster"))
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def cluster(started):
+    with dask.config.set(started.settings):
+        yield started
+
+
+def gated(tmp_path, profiles=LOCAL):
+    files = {"tasks/one/run.py": GATED, "profiles.yaml": profiles}
+    return make_dataset(tmp_path / "dataset", files, task=f"parameters: {{gate: {tmp_path / 'gate'}}}\n")
+
+
+def under_way(tmp_path):
+    """The dataset's place for each run.py that has started, by its process id."""
+    found = {int(path.name.removeprefix("started-")): path.read_text() for path in tmp_path.glob("started-*")}
+    return {process_id: place for process_id, place in found.items() if place}
+
+
+def is_alive(process_id):
+    try:
+        return psutil.Process(process_id).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def verdicts(run):
+    return [(each.slot, each.status, each.score, each.task_digest, each.outputs_digest) for each in run.results()]
+
+
+def test_a_scheduler_without_workers_is_refused(cluster, tmp_path):
+    cluster.keep()
+    problem = refusal(ageval.run, gated(tmp_path), scheduler=cluster.address)
+    assert "has no workers" in problem.cause
+    assert f"dask worker {cluster.address}" in problem.fix
+
+
+def test_another_version_is_refused(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("ageval.runs.cluster.crew._VERSIONS", {"ageval": ("ageval.version:__version__", "0.0.1")})
+    problem = refusal(ageval.run, gated(tmp_path), scheduler=cluster.address)
+    assert problem.cause == f"on the scheduler, ageval is version {ageval.__version__}, and here it is 0.0.1"
+
+
+def test_a_client_without_certificates_is_told_where_they_go(started, tmp_path):
+    assert "distributed.comm.tls" in refusal(ageval.run, gated(tmp_path), scheduler=started.address).fix
+
+
+def test_an_unreachable_scheduler_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("ageval.runs.cluster.crew._CONNECT_SECONDS", 0.2)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
+        problem = refusal(ageval.run, gated(tmp_path), scheduler=address)
+    assert problem.cause.startswith(f"cannot connect to the scheduler at {address}")
+
+
+@pytest.mark.parametrize("address", ["localhost", "http://127.0.0.1:1", "tcp://127.0.0.1:port", "127.0.0.1:99999"])
+def test_what_is_no_address_is_refused(tmp_path, address):
+    assert "is not a scheduler's address" in refusal(ageval.run, gated(tmp_path), scheduler=address).cause
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "ageval-toolchain[cluster]" in refusal(ageval.run, gated(tmp_path), scheduler="tcp://127.0.0.1:1").fix
+
+
+def test_workers_get_the_prepared_dataset_once_and_give_what_a_local_run_gives(cluster, tmp_path):
+    cluster.keep("a", "b")
+    outside = write_files(tmp_path / "outside", {"words.txt": "asset", "replies.yaml": "- content: Seen.\n"})
+    write_files(outside, {"job.yaml": LOCAL})
+    asset = f"{{path: words.txt, url: 'file://{outside}/words.txt', sha256: {hashlib.sha256(b'asset').hexdigest()}}}"
+    files = {
+        ".env": "PRIVATE=here\n",
+        "prepare.sh": f"echo ran >> {outside}/preparations; mkdir -p made; printf made > made/word.txt\n",
+        "tasks/one/prompts/picture.png": b"\x89PNG",
+        "tasks/one/case.yaml": """
+            context: {}
+            steps: [{id: look, user: [{type: input_image, fixture: prompts/picture.png, delivery: file_content}]}]
+        """,
+        "tasks/one/run.py": """
+            async def run(ctx):
+                played = await ctx.run_case()
+                words = [(ctx.dataset_root / name).read_text() for name in ("words.txt", "made/word.txt")]
+                ctx.publish_json("words", [*words, played["text"]])
+        """,
+    }
+    root = make_dataset(tmp_path / "dataset", files, manifest=f"prepare: prepare.sh\nassets: [{asset}]\n")
+    asked = {"attempts": 4, "profiles": outside / "job.yaml", "response_script": outside / "replies.yaml"}
+    local = ageval.run(root, allow_prepare=True, **asked)
+    before = set(cluster.folder.glob("*/cache/datasets/*"))
+
+    spread = ageval.run(root, scheduler=cluster.address, **asked)
+
+    assert spread.summary.passed == spread.header.concurrency == 4
+    assert verdicts(spread) == verdicts(local)
+    store, result = find_run(spread.folder), next(spread.results())
+    assert (store.load(result).outputs / "artifacts/words.json").read_text() == '["asset","made","Seen."]\n'
+    assert store.attachment(result, hashlib.sha256(b"\x89PNG").hexdigest())
+    assert (outside / "preparations").read_text() == "ran\n"
+    copies = set(cluster.folder.glob("*/cache/datasets/*")) - before
+    assert sorted(copy.parents[2].name for copy in copies) == ["a", "b"]
+    assert not [path for copy in copies for path in copy.rglob(".env")]
+
+    # Were it sent again, this would go unseen.
+    for copy in copies:
+        (copy / "dataset/tasks/one/evaluator.py").write_text("def evaluate(inputs): ...\n")
+    problem = refusal(ageval.run, root, scheduler=cluster.address, **asked)
+    assert problem.cause.startswith("on the workers tls://")
+    assert problem.cause.endswith("differs from the one that was sent, in one")
+
+
+def test_an_evaluator_that_broke_scores_again_on_a_worker(cluster, tmp_path):
+    cluster.keep("a", "b")
+    root = gated(tmp_path)
+    evaluator = f"""
+        def evaluate(inputs):
+            open({str(tmp_path / "mended")!r}).close()
+            return {{"status": "PASS", "score": int(open(inputs["artifacts"]["answer"]).read())}}
+    """
+    write_files(tmp_path, {"gate": "", "dataset/tasks/one/evaluator.py": evaluator})
+    broken = ageval.run(root, scheduler=cluster.address)
+    assert broken.summary.errors == 1
+    (tmp_path / "mended").touch()
+    mended = ageval.run(resume=broken, retry_errors=True, scheduler=cluster.address)
+    assert [(each.status, each.score, each.retry) for each in mended.results()] == [("PASS", 42, 1)]
+    assert len(under_way(tmp_path)) == 1
+
+
+def talking(tmp_path):
+    steps = "".join(f"  - {{id: s{number}, user: Go on.}}\n" for number in range(3))
+    files = {"tasks/one/case.yaml": f"context: {{}}\nsteps:\n{steps}", "tasks/one/run.py": None, "profiles.yaml": LOCAL}
+    return make_dataset(tmp_path / "dataset", files | {"tasks/one/evaluator.py": None})
+
+
+def test_a_key_that_only_this_machine_has_is_missing(cluster, tmp_path):
+    cluster.keep("a", "b")
+    root = write_files(talking(tmp_path), {".env": "ANTHROPIC_API_KEY=stays-on-this-machine\n"})
+    problem = refusal(ageval.run, root, model="anthropic/any", scheduler=cluster.address)
+    assert (problem.code, problem.cause[:15]) == ("missing_credential", "on the workers ")
+
+
+def test_workers_call_with_their_own_keys_and_keep_one_budget(cluster, tmp_path):
+    cluster.keep("a", "b")
+    with ModelServer(lambda request: Reply(f"You are {request.key}.", tokens=(1_000_000, 0))) as server:
+        asked = {"model": "openai/any", "base_url": server.url, "price": "1,0", "scheduler": cluster.address}
+        stopped = ageval.run(talking(tmp_path), attempts=8, concurrency=1, budget=5, **asked)
+        assert stopped.header.status == "stopped"
+        assert stopped.header.stop_reason.startswith("the budget of $5 is spent")
+        assert (len(server.requests), stopped.summary.passed, stopped.header.unrecorded_cost_usd) == (5, 1, 2)
+
+        # Four at once may each have a call under way when the budget runs out, but none starts another.
+        further = ageval.run(resume=stopped, budget=13, **asked)
+        assert further.header.status == "stopped"
+        assert 13 <= len(server.requests) <= 13 + 3
+        recorded = sum(each.usage.cost_usd for each in further.results())
+        assert recorded + further.header.unrecorded_cost_usd == len(server.requests)
+    assert {request.key for request in server.requests} == {"key-of-worker-a", "key-of-worker-b"}
+    stored = b"".join(path.read_bytes() for path in further.folder.rglob("*.json"))
+    assert b"You are [redacted]." in stored
+    assert b"key-of-worker" not in stored
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_the_command_stops_the_work_and_it_can_be_resumed(cluster, tmp_path, number):
+    cluster.keep("a", "b")
+    root = gated(tmp_path)
+    command = [BIN / "ageval", "run", root, "-k", "3", "--scheduler", cluster.address]
+    heeding = ["env", "--default-signal=INT"] if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else []
+    with subprocess.Popen([*heeding, *command], env=os.environ | cluster.variables) as process:
+        wait_until(lambda: process.poll() is not None or len(under_way(tmp_path)) == 3)
+        process.send_signal(number)
+    if number == signal.SIGKILL:
+        wait_until(lambda: not any(map(is_alive, under_way(tmp_path))))
+    assert process.returncode == (130 if number == signal.SIGINT else -number)
+    assert [is_alive(process_id) for process_id in under_way(tmp_path)] == [False] * 3
+    (tmp_path / "gate").touch()
+    assert ageval.run(root, resume="latest", scheduler=cluster.address).summary.passed == 3
+
+
+@pytest.mark.docker
+async def test_a_killed_workers_attempts_are_made_once_elsewhere_and_its_containers_go(cluster, tmp_path):
+    from ageval.environments.docker.engine import RUN_LABEL, api
+
+    cluster.keep("a")
+    root = gated(tmp_path, "environment: docker\nagent_profiles: {}\n")
+    running = asyncio.create_task(ageval.run_async(root, attempts=3, scheduler=cluster.address))
+    await asyncio.to_thread(wait_until, lambda: running.done() or len(under_way(tmp_path)) == 2)
+    doomed = under_way(tmp_path)
+    assert all(Path(place).is_relative_to(cluster.cache("a")) for place in doomed.values())
+    label = {"label": f"{RUN_LABEL}={find_run('latest', root).header.id}"}
+    assert api().containers(filters=label)
+
+    await asyncio.to_thread(cluster.keep, "latecomer")
+    (tmp_path / "gate").touch()
+    spread = await running
+
+    assert not api().containers(all=True, filters=label)
+    assert not any(map(is_alive, doomed))
+    assert sorted(path.name for path in spread.folder.glob("attempts/one/*")) == ["1", "2", "3"]
+    assert spread.summary.passed == 3
+    assert verdicts(spread) == verdicts(await ageval.run_async(root, attempts=3))

@@ -1,0 +1,86 @@
+"""A real Dask scheduler and real workers, on loopback alone, speaking TLS."""
+
+import json
+import os
+import subprocess
+import time
+
+from tests.support.commands import BIN
+
+LOOPBACK = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard", "--protocol", "tls")
+
+
+def wait_until(condition):
+    """The test's own timeout bounds it."""
+    while not (found := condition()):
+        time.sleep(0.05)
+    return found
+
+
+class Cluster:
+    """Each worker has a home, a cache and a key of its own, and makes two attempts at once."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.workers = {}
+        certificate, key = folder / "certificate.pem", folder / "key.pem"
+        command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=cluster"]
+        subprocess.run([*command, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+        self.settings = {"distributed.comm.require-encryption": True, "distributed.comm.tls.ca-file": str(certificate)}
+        for role in ("scheduler", "worker", "client"):
+            self.settings[f"distributed.comm.tls.{role}.cert"] = str(certificate)
+            self.settings[f"distributed.comm.tls.{role}.key"] = str(key)
+        self.variables = {
+            f"DASK_{name.upper().replace('.', '__').replace('-', '_')}": str(value)
+            for name, value in self.settings.items()
+        }
+        file = folder / "scheduler.json"
+        self._scheduler = self._start("scheduler", "scheduler", "--port", "0", "--scheduler-file", file)
+        wait_until(lambda: self._is_running("scheduler", self._scheduler) and "Scheduler at" in self.log("scheduler"))
+        self.address = json.loads(wait_until(lambda: file.exists() and file.read_text()))["address"]
+
+    def keep(self, *names):
+        """Have just these workers."""
+        for name in self.workers.keys() - set(names):
+            self.kill(name)
+        for name in set(names) - self.workers.keys():
+            arguments = ("--no-nanny", "--nthreads", "2", "--memory-limit", "0", "--name", name)
+            self.workers[name] = self._start(name, "worker", self.address, *arguments)
+        for name, process in self.workers.items():
+            wait_until(lambda name=name, process=process: self._is_running(name, process) and self._has_joined(name))
+
+    def kill(self, name):
+        removals = self.log("scheduler").count("Remove worker")
+        process = self.workers.pop(name)
+        process.kill()
+        process.wait()
+        wait_until(lambda: self.log("scheduler").count("Remove worker") > removals)
+
+    def close(self):
+        for process in (*self.workers.values(), self._scheduler):
+            process.kill()
+            process.wait()
+
+    def cache(self, name):
+        return self.folder / name / "cache"
+
+    def log(self, name):
+        return (self.folder / name / "log").read_text()
+
+    def _has_joined(self, name):
+        return "Registered to" in self.log(name)
+
+    def _is_running(self, name, process):
+        assert process.poll() is None, self.log(name)
+        return True
+
+    def _start(self, name, *arguments):
+        home = self.folder / name
+        home.mkdir(exist_ok=True)
+        theirs = ("AGEVAL_", "DASK_", "OPENAI_", "ANTHROPIC_")
+        variables = {key: value for key, value in os.environ.items() if not key.startswith(theirs)} | self.variables
+        variables |= {"AGEVAL_CACHE_DIR": str(self.cache(name)), "AGEVAL_STATE_DIR": str(home / "state")}
+        variables |= {"OPENAI_API_KEY": f"key-of-worker-{name}", "DASK_TEMPORARY_DIRECTORY": str(home)}
+        with (home / "log").open("wb") as log:
+            command = [BIN / "dask", *arguments, *LOOPBACK]
+            return subprocess.Popen(command, cwd=home, env=variables, stdout=log, stderr=log)
