@@ -177,7 +177,7 @@ def test_a_task_s_script_is_a_passing_attempt_and_survives_being_a_template(tmp_
     transcript.conversations.append(Conversation(name="user", messages=[reply("Thanks.")]))
     store.save(attempt("a", 2, "PASS", AttemptDetails(transcript=transcript)))
     files = cli("export", "latest", "--format", "script", "-o", "tasks", "--json").json["files"]
-    assert files == ["tasks/a/recorded.yaml", "tasks/a/recorded.user.yaml"]
+    assert files == ["tasks/a/evaluation/recorded.yaml", "tasks/a/evaluation/recorded.user.yaml"]
     assert contents_of(files[0], {"x": 1})[-1] == braces
     assert contents_of(files[1], {}) == ["Thanks."]
 

@@ -72,7 +72,7 @@ def test_a_large_run_logs_totals_in_place_of_attempts(tmp_path, capsys, monkeypa
         observer.run_began(store_run(tmp_path, {"a": "." * 300}).header, [])
         observer.attempt_ended(attempt("a", 1, "ERROR").result)
     _, totals = capsys.readouterr().err.splitlines()
-    assert re.fullmatch(r"\[  1/300\] 0 passed, 0 failed, 1 error, \$0.01, about .* left", totals)
+    assert re.fullmatch(r"\[  1/300\] 0 passed, 0 failed, 1 error, \$0.010, about .* left", totals)
 
 
 def test_a_terminal_gets_a_panel_that_gives_the_cursor_back(tmp_path, terminal):
@@ -87,7 +87,7 @@ def test_a_terminal_gets_a_panel_that_gives_the_cursor_back(tmp_path, terminal):
     shown = re.sub(r"\x1b\[[\d;]*m", "", text[0])
     assert "downloading [red]data" in shown
     assert "1 of 4 done" in shown
-    assert "0 passed, 1 failed, 0 errors, $0.01, 1 running" in shown
+    assert "0 passed, 1 failed, 0 errors, $0.010, 1 running" in shown
     assert r"bad \x1b[2J" in shown
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l")
 

@@ -6,12 +6,12 @@ import pytest
 
 from ageval.records.find import find_run
 from ageval.report.commands import rerun_command
-from tests.support.files import write_files
-from tests.support.records import PNG, store_run
+from tests.support.files import copy_example, write_files
+from tests.support.records import PNG, edit, store_run
 
 CASE = """
     description: Greets <b>politely</b>.
-    context: {system_prompt: {file: SYSTEM.md}}
+    context: {}
     response_script: replies.yaml
     steps:
       - id: greet
@@ -23,7 +23,7 @@ CASE = """
 @pytest.fixture
 def plugin(tmp_path):
     files = {
-        "__evals__/SYSTEM.md": "Be kind.",
+        "SYSTEM.md": "Be kind.",
         "yama.toml": "",
         "__evals__/dot.png": PNG,
         "__evals__/replies.yaml": "responses: [{content: 'Hello {{ you }}'}]",
@@ -75,3 +75,13 @@ def test_the_command_to_reproduce_a_task_keeps_the_set_up(tmp_path):
         "ageval run 'data set' --task a --set 'style=day first' --set n=2 --base-url http://localhost:8000/v1 "
         "--response-script replies.yaml --environment docker"
     )
+
+
+def test_exported_scripts_drop_into_a_dataset_and_pass_it_again(tmp_path, cli):
+    dataset = copy_example("workshop", tmp_path)
+    run = ("run", dataset, "--task", "refund", "--environment", "local")
+    assert cli(*run).code == 0
+    assert cli("export", "latest", "--format", "script", "-o", dataset / "tasks").code == 0
+    (dataset / "tasks/refund/solution/responses.yaml").unlink()
+    edit(dataset / "profiles.yaml", "solution/responses.yaml", "evaluation/recorded.yaml")
+    assert cli(*run).code == 0

@@ -71,7 +71,7 @@ def test_a_retried_error_is_paid_for_but_no_longer_shown(tmp_path, summary):
     text = summary(store)
     assert text.startswith("PASS")
     assert "provider_error" not in text
-    assert "$0.02 for 200 tokens" in text
+    assert "$0.020 for 200 tokens" in text
 
 
 def test_long_and_wide_text_fits_80_columns(tmp_path, summary, capsys):

@@ -79,7 +79,7 @@ def k_chart(summary: RunSummary) -> Chart | None:
 def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]) -> Chart | None:
     """How many attempts took how much, stacked by status. None if there is nothing to tell apart."""
     values = [value for value, _ in samples]
-    if len(values) < 2 or max(values) <= 0:
+    if len(values) < 2 or max(values) < 1e-9:
         return None
     step = _round_up(max(values) / MOST_BINS)
     bins = 2 * math.ceil(max(values) / step / 2)

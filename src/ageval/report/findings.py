@@ -20,7 +20,8 @@ class Finding(NamedTuple):
     """By label, such as `expected` and `actual`."""
 
 
-def findings_of(details: AttemptDetails) -> Iterator[Finding]:
+def findings_of(details: AttemptDetails, *, said: str = "") -> Iterator[Finding]:
+    """`said` is a reason that the reader already has."""
     for step in details.case.steps if details.case else ():
         group = f"Step {step.step_id}"
         yield from (_check(group, check) for check in step.checks)
@@ -30,13 +31,15 @@ def findings_of(details: AttemptDetails) -> Iterator[Finding]:
         yield Finding("Outputs", "FAIL", details.failure, {})
     yield from (Finding("Outputs", "", f"refused {each.path}", {"why": each.reason}) for each in details.refused)
     if details.evaluation:
-        yield from _evaluated(details.evaluation)
+        yield from _evaluated(details.evaluation, said)
 
 
 def _check(group: str, check: CheckResult) -> Finding:
     status = "SKIP" if check.skipped else _status(check.passed)
     title = (check.label or check.type) + ("" if check.tag == "must_pass" else f" ({check.tag})")
-    return Finding(group, status, title, _notes(check.model_dump(include={"expected", "actual", "reason", "detail"})))
+    repeats = check.reason == f"expected {check.expected}; got {check.actual}"
+    notes = {"expected": check.expected, "actual": check.actual, "reason": "" if repeats else check.reason}
+    return Finding(group, status, title, _notes(notes | {"detail": check.detail}))
 
 
 def _judged(group: str, judge: JudgeResult) -> Iterator[Finding]:
@@ -47,15 +50,17 @@ def _judged(group: str, judge: JudgeResult) -> Iterator[Finding]:
         yield Finding(group, _status(each.score >= each.min_score) if each.min_score > 1 else "", title, notes)
 
 
-def _evaluated(evaluation: Evaluation) -> Iterator[Finding]:
+def _evaluated(evaluation: Evaluation, said: str) -> Iterator[Finding]:
     title = "verdict" if evaluation.score is None else f"score {evaluation.score:g}"
-    yield Finding("Evaluator", evaluation.status, title, _notes(evaluation.metrics | {"reason": evaluation.reason}))
+    reason = {"reason": evaluation.reason} if evaluation.reason != said else {}
+    yield Finding("Evaluator", evaluation.status, title, _notes(reason | evaluation.metrics))
     for row in evaluation.checks:
         status = str(row.get("status") or "").upper()
         notes = {name: value for name, value in row.items() if name not in ("id", "title", "status")}
         if status not in ("PASS", "FAIL", "ERROR", "SKIP"):
             status, notes = "", notes | {"status": row.get("status")}
-        yield Finding("Evaluator", status, str(row.get("title") or row.get("id")), _notes(notes))
+        names = dict.fromkeys(str(row[key]) for key in ("id", "title") if row.get(key))
+        yield Finding("Evaluator", status, ": ".join(names), _notes(notes))
 
 
 def _status(passed: bool) -> str:

@@ -62,7 +62,11 @@ def _test_case(store: RunStore, task: PlannedTask, number: int, result: AttemptR
     elif result.status != "PASS":
         kind = result.error.title if result.error else result.limit or result.status
         problem = _element("error" if result.status == "ERROR" else "failure", type=kind, message=reason_of(result))
-        failed = [each for each in findings_of(store.details(result)) if each.status in ("FAIL", "ERROR")]
+        failed = [
+            each
+            for each in findings_of(store.details(result), said=result.reason)
+            if each.status not in ("PASS", "SKIP")
+        ]
         lines = [result.error.message if result.error else reason_of(result)]
         for finding in failed:
             lines += ["", finding.title, *(f"  {label}: {text}" for label, text in finding.notes.items())]

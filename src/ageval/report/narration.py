@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from ageval.errors import InputError, suggest
 from ageval.records.attempt import AttemptDetails, AttemptResult
 from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.commands import rerun_command
-from ageval.report.findings import findings_of
+from ageval.report.findings import Finding, findings_of
 from ageval.report.overview import figures_of, reason_of
 from ageval.report.screen import Screen, Styled, status
 from ageval.report.turns import Turn, attached_to, name_of, turns_of
@@ -46,7 +48,7 @@ def print_attempt(store: RunStore, task: PlannedTask, result: AttemptResult, *, 
             for turn in turns_of(conversation.messages):
                 narrator.turn(turn)
     narrator.evidence(details)
-    narrator.grading(details)
+    narrator.grading(findings_of(details, said=result.reason))
     # The verdict comes last, where the terminal leaves it in sight.
     screen.line()
     screen.line(
@@ -114,9 +116,9 @@ class _Narrator:
                 self.heading(f"Output: {name}")
                 self.excerpt(text, indent=2)
 
-    def grading(self, details: AttemptDetails) -> None:
+    def grading(self, findings: Iterable[Finding]) -> None:
         group = None
-        for finding in findings_of(details):
+        for finding in findings:
             if finding.group != group:
                 self.heading(group := finding.group)
             self.screen.paragraph(finding.title, lead=status(finding.status, 6))

@@ -62,9 +62,9 @@ def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
         screen.line(*line)
         for setback in overview.setbacks.get(task.id, ()):
             more = f" and {setback.times - 1} more" if setback.times > 1 else ""
-            lead = f"  #{setback.number}{more}: " if task.planned > 1 else "  "
+            which = f"#{setback.number}{more}: " if task.planned > 1 else ""
             # A second line is allowed, as a check's reason ends with what was found.
-            screen.paragraph(shorten(setback.reason, (screen.width - len(lead)) * 7 // 4), lead=Styled(lead, "dim"))
+            screen.paragraph(shorten(which + setback.reason, screen.width * 3 // 2), lead="  ")
     troubled = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
     if troubled > len(tasks):
         screen.line(Styled(f"... and {troubled - len(tasks):,} more that did not pass", "dim"))
@@ -74,7 +74,7 @@ def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
 
 def _print_ks(screen: Screen, overview: Overview) -> None:
     rows = overview.k_rows()
-    if not rows:
+    if not rows or overview.summary.unfinished:
         return
     titles = [Styled(title, "dim") for title in ("k", "pass@k (any of k)", "pass^k (all of k)", "")]
     screen.table([titles, *rows[:-1][: MOST_KS - 1], rows[-1]], elastic=3)

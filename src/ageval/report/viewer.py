@@ -89,7 +89,8 @@ class Viewer(socketserver.ThreadingTCPServer):
                     return Answer(HTTPStatus.OK, _attempt(RunStore.open(self._folder(run_id)), given))
                 case ["compare"]:
                     a, b = (RunStore.open(self._folder(given.get(side, ""))) for side in "ab")
-                    return Answer(HTTPStatus.OK, pages.comparison_page(compare_runs(a, b), a, b, served=True))
+                    comparison = compare_runs(a, b, allow_changed=True)  # The page warns of tasks that changed.
+                    return Answer(HTTPStatus.OK, pages.comparison_page(comparison, a, b, served=True))
             raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
         except InputError as error:
             status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
@@ -148,8 +149,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _run(folder: Path, seen: str | None) -> Answer:
     # The files are looked at first, so that a page is never older than its version says.
-    files, store = _version_of(folder), RunStore.open(folder)
-    version = _tag([files, store.header.status])
+    files = _version_of(folder)
+    at_rest = _tag([files, "at rest"])
+    if seen == at_rest:
+        return Answer(HTTPStatus.NOT_MODIFIED, version=at_rest)
+    store = RunStore.open(folder)  # A run's process can die without touching a file.
+    version = files if store.header.status == "running" else at_rest
     if version == seen:
         return Answer(HTTPStatus.NOT_MODIFIED, version=version)
     return Answer(HTTPStatus.OK, pages.run_page(store, version=version), version)

@@ -86,7 +86,7 @@ class AttemptView(Excerpts):
         self.task = task
         self.details = store.load(result).details
         self.reason = reason_of(result)
-        self.findings = list(findings_of(self.details))
+        self.findings = list(findings_of(self.details, said=self.reason))
         self.rerun_command = rerun_command(store.header, task)
         self.figures = figures_of(result)
 

@@ -44,7 +44,7 @@ def money(usd: float | None) -> str:
         return "$0"
     if usd < 0.0001:
         return "<$0.0001"
-    return f"${usd:,.2f}" if usd >= 0.0995 else f"${usd:.2g}"
+    return f"${usd:,.2f}" if usd >= 0.0995 else f"${usd:#.2g}"
 
 
 def duration(seconds: float) -> str:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Iterator
 
 from ageval.records.store import RunStore
 from ageval.report.exports.rows import COLUMNS, rows_of
-from ageval.report.turns import as_text
 from ageval.report.words import one_line
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
@@ -25,7 +25,9 @@ def _cell(value: object) -> object:
         return int(value)
     if value is None or isinstance(value, int | float):
         return value
-    text = one_line(as_text(value))
+    if not isinstance(value, str):
+        return json.dumps(value)
+    text = one_line(value)
     # A spreadsheet would run such text as a formula. The apostrophe is its own mark for "this is text".
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 

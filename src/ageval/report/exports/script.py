@@ -12,6 +12,8 @@ from ageval.report.turns import role_of
 from ageval.transcript import Transcript
 
 NAME = "recorded"
+TASK_FOLDER = "evaluation"
+"""Where a task may hold a script without the agent seeing it."""
 
 
 def export(store: RunStore) -> Iterator[tuple[str, str]]:
@@ -37,7 +39,7 @@ def _for_tasks(store: RunStore) -> Iterator[tuple[str, str]]:
                 role = role_of(conversation)
                 name = f"{NAME}.{role}.yaml" if role in setups[task_id].other_roles else f"{NAME}.yaml"
                 files.setdefault(name, Transcript()).conversations.append(conversation)
-        yield from ((f"{task_id}/{name}", script_of(each, template=True)) for name, each in files.items())
+        yield from ((f"{task_id}/{TASK_FOLDER}/{name}", script_of(each, template=True)) for name, each in files.items())
 
 
 def _for_a_plugin(store: RunStore) -> Iterator[tuple[str, str]]:
