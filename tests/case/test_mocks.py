@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.case.guest.command import matches
+from ageval.errors import Problem
 from ageval.patterns import Pattern
 from tests.support.plugins import BASH, SKILL, TOOLS, bash, calls, play, refusal, step
 
@@ -179,3 +180,11 @@ def test_files_and_programs_are_in_place_and_the_shell_lasts(tmp_path):
     done = play(tmp_path, f"{BASH}mocks: {{fs: {fs}}}\n{ONE_STEP}", *replies, files=files)
     said = [each.get("stdout") or each["error"]["code"] for each in done.results]
     assert said == ["hi\n600\n", "12\n", "BASH_SESSION_DIED", "1\nwork\n"]
+
+
+@pytest.mark.docker
+def test_docker_stands_in_where_bubblewrap_is_missing(tmp_path, monkeypatch):
+    monkeypatch.setattr("ageval.environments.bubblewrap.problem", lambda: Problem("missing", "install it"))
+    case = step("file_contains: {path: out, text: mocked}", head=BASH + "mocks: {cli: {git: mocked}}\n")
+    done = play(tmp_path, case, bash("git > out"), "")
+    assert (done.code, done.run["mock_state"]["__fs__"]["backend"]) == (0, "docker")

@@ -114,6 +114,19 @@ async def test_an_outside_agents_own_tools_can_be_denied_and_checked(tmp_path, d
     assert result.status == status
 
 
+def test_u10_an_idle_pass_is_reported_unless_an_evaluator_has_a_say(tmp_path):
+    case = step("file_absent: x", head=BASH)
+    assert "says nothing would pass" in load(tmp_path, case).warnings[0].cause
+    assert load(tmp_path, case, {"evaluator.py": ""}).warnings == ()
+
+
+def test_what_an_outside_agent_cannot_honour_is_named(tmp_path):
+    head = "context: {agent_tools: [Delete], skills: [refunds], tools: [{builtin: skill}]}\ndeny: [Delete]\n"
+    case = load(tmp_path, step("tool_not_called: Delete", head=head), {"prompts/skills/refunds/SKILL.md": SKILL})
+    assert [each.at.line for each in case.beyond_outside_agents(shows_calls=True)] == [1]
+    assert [each.at.line for each in case.beyond_outside_agents(shows_calls=False)] == [1, 2, 8]
+
+
 async def test_checks_on_the_conversation_can_be_skipped(tmp_path):
     case = load(tmp_path, step("assistant_contains: never", "file_absent: x", head=BASH))
     result, _ = await played(tmp_path, case, "Done", skip_conversation_checks=True)

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from ageval.records.find import all_runs, find_run
+from tests.support.commands import yama
 from tests.support.files import write_files
 from tests.support.model_server import Fault, ModelServer, Reply
 from tests.support.plugins import CASE, FILES, TOOLS, bash, calls, play, plugin, scores, script, step, yama_in
@@ -65,6 +66,12 @@ def test_f1_files_as_windows_saves_them(tmp_path, encoding):
     system, user, _, skill, _ = (message["content"] for message in done.run["steps"][0]["messages"])
     assert (system[:7], user, skill) == ("商店 🛒\n二\n", "退款\n💸\n", FILES["skills/refunds/SKILL.md"])
     assert "💸" in done.stdout
+
+
+def test_the_locale_does_not_matter(tmp_path):
+    plugin(tmp_path, step("assistant_contains: 好", head="context: {}\n"), {"script.yaml": script("好")})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert yama("--response-script", "script.yaml", "--json", cwd=tmp_path, env=ascii_only).json[0]["passed"]
 
 
 def test_a_run_leaves_artifacts_a_record_and_reports(tmp_path):

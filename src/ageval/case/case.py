@@ -195,8 +195,8 @@ class Case:
         others = (name for name in self.skill_names if name != self.lifted_skill)
         return f'"{self.lifted_skill}"' not in settings and any(f'"{name}"' in settings for name in others)
 
-    def beyond_outside_agents(self) -> list[Problem]:
-        """What the case asks for that only our own tool loop can do."""
+    def beyond_outside_agents(self, *, shows_calls: bool) -> list[Problem]:
+        """What the case asks for that such an agent cannot give. Some do not even show their tool calls."""
         places: list[tuple[str | int, ...]] = [("context", "skills")] if self.skills else []
         places += [("mocks", "tools", tool.schema.name) for tool in self.tools if tool.mock and not tool.builtin]
         places += [
@@ -205,5 +205,13 @@ class Case:
             for index, injection in enumerate(step.message_inject)
             if injection.position in ("after_tool_call", "after_all_tool_calls")
         ]
+        if not shows_calls:
+            places += [("deny",)] if self.spec.deny else []
+            places += [
+                ("steps", number, "assert", "hard", index)
+                for number, step in enumerate(self.spec.steps)
+                for index, entry in enumerate(step.assertions.hard)
+                if entry.check.tools
+            ]
         cause = "an outside agent brings its own tools and loop, so this would have no effect"
         return [self.document.problem(keys, cause, fix="remove it, or use the `yama` executor") for keys in places]

@@ -96,7 +96,7 @@ def warnings_about(case: Case) -> Iterator[Problem]:
         if not (bar.overall_gte or bar.each_dimension_gte or any(each.min_score > 1 for each in judge.dimensions)):
             fix = "give a dimension a `min_score` above 1, or set `outcome.require.judge.overall_gte`"
             yield case.document.problem(("steps", index, "assert", "judge"), "this judge passes any score", fix=fix)
-    # In a task it may be the evaluator that fails an idle model.
-    if not case.home.in_task and case.idle_passes:
+    has_evaluator = case.home.in_task and (case.home.root / "evaluator.py").is_file()
+    if not has_evaluator and case.idle_passes:
         fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
         yield Problem(IDLE, fix, Location(case.document.path))

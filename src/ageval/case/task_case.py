@@ -23,7 +23,7 @@ def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
     """One step in which the agent, with `bash`, is told `text` just as it is."""
     context = {"tools": [{"builtin": "bash"}], "messages": [{"role": "system", "content": TASK_PROMPT}]}
     document = Document(folder / "case.yaml", "{}", {"context": context, "steps": [{"id": step_id, "user": ""}]})
-    return replace(load_case(document, step_id, _home(folder, folder, {})), users=(text,))
+    return replace(load_case(document, step_id, _home(folder, folder, {})), users=(text,), warnings=())
 
 
 def _home(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> Home:

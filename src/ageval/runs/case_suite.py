@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,7 +20,7 @@ from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.files import remove_tree, sha256_of, tree_digest, walk
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.recording import RecordedModel
-from ageval.models.script import Script, ScriptedModel, load_script
+from ageval.models.script import ScriptedModel, load_script
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Isolation
 from ageval.records.case import CaseResult
 from ageval.records.run import PlannedTask, Setup, Slot, Source, now
@@ -50,7 +49,6 @@ class CaseSuite:
         self._live: Model | None = None
         self._any_cut_short = False
         self._first_failure = ""
-        self._scripts: dict[str, Script] = {}
         self._environments: dict[str, EnvironmentSpec | None] = {}
         self.shared_script: ScriptedModel | None = None
         """The one cursor of `--response-script`, which makes attempts take turns."""
@@ -111,16 +109,13 @@ class CaseSuite:
         if options.response_script:
             with problems.gathering():
                 self.shared_script = ScriptedModel(load_script(options.folder / options.response_script))
-        uses_own_scripts = not (options.response_script or options.model or options.base_url)
         for each in self.cases.values():
             with problems.gathering():
-                if uses_own_scripts and (path := each.case.response_script):
-                    self._scripts[each.id] = each.case.home.once(load_script, path)
                 self._environments[each.id] = sandboxes.spec_for(each, live=not self._is_scripted(each))
         problems.raise_if_any()
 
     def _is_scripted(self, each: PluginCase) -> bool:
-        return self._options.response_script is not None or each.id in self._scripts
+        return self._options.response_script is not None or each.script is not None
 
     def _live_models_of(self, each: PluginCase) -> list[ModelSettings]:
         if self._is_scripted(each):
@@ -172,7 +167,7 @@ class CaseSuite:
     async def _play(
         self, each: PluginCase, assignment: Assignment, transcript: Transcript
     ) -> tuple[CaseResult, Isolation | None]:
-        own_script = ScriptedModel(self._scripts[each.id]) if each.id in self._scripts else None
+        own_script = ScriptedModel(each.script) if each.script else None
         unread = own_script.remaining if own_script else 0
         model = assignment.model_for(self.shared_script or own_script or self._live_model())
         stage, environment = self._stage(each, assignment.slot, model, transcript), None
@@ -236,7 +231,7 @@ def _digest(case: Case) -> str:
     home = case.home
     parts = [case.document.text, *(home.once(_file_digest, path) for path in case.files)]
     parts += [home.once(_folder_digest, home.skill(entry.name).folder) for entry in case.spec.context.skills]
-    return f"sha256:{hashlib.sha256(os.fsencode(chr(0).join(parts))).hexdigest()}"
+    return f"sha256:{hashlib.sha256(chr(0).join(parts).encode()).hexdigest()}"
 
 
 def _file_digest(path: Path) -> str:

@@ -17,6 +17,7 @@ from ageval.case.rules import IDLE
 from ageval.documents import Document
 from ageval.errors import InputError, Location, Problems, suggest
 from ageval.models.limits import parse_price
+from ageval.models.script import Script, load_script
 from ageval.secrets import remember_variables
 from ageval.transcript import Record
 
@@ -53,6 +54,8 @@ class PluginCase:
     plugin: Plugin
     runs: tuple[PlannedRun, ...]
     result_dir: Path
+    script: Script | None
+    """The case's own, unless a flag names another model."""
 
     @property
     def attempts(self) -> int:
@@ -129,7 +132,9 @@ def select(options: CaseOptions) -> Selection:
             if options.strict:
                 problems.add(*(warning for warning in case.warnings if warning.cause == IDLE))
             case = replace(case, model={**case.model, **overrides}) if overrides else case
-            cases[case_id] = PluginCase(case_id, case, plugin, _runs(case, options, overrides), result_dir)
+            own_script = None if options.response_script or options.model or options.base_url else case.response_script
+            script = plugin.home.once(load_script, own_script) if own_script else None
+            cases[case_id] = PluginCase(case_id, case, plugin, _runs(case, options, overrides), result_dir, script)
     problems.raise_if_any()
     return Selection(workspace, plugins, _arm(list(cases.values()), options))
 
