@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from ageval.agents.acp import EXECUTOR, pipe, recorder, session
 from ageval.agents.acp.options import AcpOptions
 from ageval.effects import calls_of
-from ageval.environments.commands import read_file
+from ageval.environments.commands import read_file, run
+from ageval.environments.protocol import Command
 from ageval.errors import AgentFailure, AttemptError, InputError
 from ageval.models.recording import RecordedModel
 from ageval.transcript import Message
@@ -205,18 +206,32 @@ async def test_u13_an_agent_that_never_starts_is_an_error(monkeypatch, options, 
             await talk.say()
 
 
-@pytest.mark.docker
-async def test_u3_in_a_container_the_model_is_reached_with_no_network():
+PYTHON_IN = {"docker": "python3", "bubblewrap": sys.executable}
+SANDBOXES = [pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in PYTHON_IN]
+
+
+@pytest.mark.parametrize("kind", SANDBOXES)
+async def test_u3_in_a_sandbox_the_model_is_reached_with_no_network(kind):
     code = """
     import urllib.request as web
     body, key = json.dumps({"input": prompt}).encode(), {"x-api-key": os.environ["OPENAI_API_KEY"]}
     reply = json.load(web.urlopen(web.Request(os.environ["OPENAI_BASE_URL"] + "/responses", body, key)))
     routes = open("/proc/net/route").readlines()[1:]
-    say(f"{reply['output'][0]['content'][0]['text'][-5:]} {os.getuid()} {routes}")
+    say(f"{reply['output'][0]['content'][0]['text'][-5:]} {routes}")
     """
     model = scripted("x" * 300_000 + "Done.")
-    async with talk_to("acp", agent_that(code, python="python3"), model, kind="docker") as talk:
-        assert await talk.say("y" * 300_000) == "Done. 10001 []"
+    async with talk_to("acp", agent_that(code, python=PYTHON_IN[kind]), model, kind=kind) as talk:
+        assert await talk.say("y" * 300_000) == "Done. []"
+
+
+@pytest.mark.parametrize("kind", SANDBOXES)
+async def test_f17_a_flooding_agent_is_ended_in_a_sandbox(kind):
+    async with talk_to("acp", agent_that("while True: say('x' * 65536)", python=PYTHON_IN[kind]), kind=kind) as talk:
+        with pytest.raises(AgentFailure, match="in one turn"):
+            await talk.say()
+        left = await run(talk.seat.environment, Command(["sh", "-c", "cat /proc/[0-9]*/cmdline"]))
+    assert "cmdline" in left.stdout
+    assert "import json" not in left.stdout
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,8 @@ async def test_mocked_commands_shadow_the_real_ones(tmp_path):
     (tmp_path / "date").chmod(0o755)
     async with talk_to("command", {"command": "date | cat"}) as talk:
         assert await talk.say(mocked_commands=str(tmp_path)) == "mocked"
+
+
+async def test_a_broken_pipe_ends_a_program_as_it_does_in_a_terminal():
+    async with talk_to("command", {"command": "exec 3>&1; { yes; echo $? >&3; } | true"}) as talk:
+        assert await talk.say() == "141"

@@ -5,11 +5,13 @@ from contextlib import asynccontextmanager
 import anthropic
 import httpx
 import openai
+import psutil
 import pytest
 
 from ageval.agents.gateway import ledger, service
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import Turn
+from ageval.environments.commands import run
 from ageval.errors import AgentFailure, RunStopped
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import LiveModel
@@ -57,7 +59,8 @@ async def inside(model, settings=None):
     async with seat_for(model, settings) as seat:
         gateway = Gateway(seat)
         try:
-            yield Inside(gateway, await gateway.open())
+            seen = await run(seat.environment, await gateway.command_for(["env", "-0"], {}))
+            yield Inside(gateway, dict(line.split("=", 1) for line in seen.stdout.split("\0") if line))
         finally:
             await gateway.close()
 
@@ -287,3 +290,13 @@ async def test_rounds_are_counted_in_each_turn():
         with pytest.raises(AgentFailure, match="after 2 rounds"):
             await agent.turn(rounds(agent, 4), max_rounds=2)
     assert model.remaining == 4
+
+
+async def test_the_relay_outlives_a_polite_signal_and_its_death_ends_the_turn():
+    async with inside(scripted("Still here.")) as agent:
+        (relay,) = (child for child in psutil.Process().children() if child.cmdline()[-1:] == [agent.gateway._socket])
+        relay.terminate()
+        assert "Still here." in (await agent.chat()).text
+        relay.kill()
+        with pytest.raises(AgentFailure, match="relay was ended"):
+            await agent.turn(asyncio.Event().wait())

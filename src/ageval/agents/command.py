@@ -14,7 +14,6 @@ from ageval.agents.outside import (
 )
 from ageval.agents.protocol import Turn
 from ageval.environments.commands import run
-from ageval.environments.protocol import Command
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry
 from ageval.transcript import Message
@@ -43,9 +42,8 @@ class CommandAgent:
         home = self._environment.layout.home
         instruction = (await instruction_from(turn.conversation.context(), self._environment)).encode()
         await self._environment.put([Entry(_INSTRUCTION_FILE, "file", instruction)], home)
-        variables = self._options.env | await self._gateway.open()
-        variables["AGEVAL_INSTRUCTION_FILE"] = f"{home}/{_INSTRUCTION_FILE}"
-        command = Command(argv_of(self._options.command, turn), variables=variables)
+        variables = self._options.env | {"AGEVAL_INSTRUCTION_FILE": f"{home}/{_INSTRUCTION_FILE}"}
+        command = await self._gateway.command_for(argv_of(self._options.command, turn), variables)
         done = await run(self._environment, command, stdin=instruction)
         if done.exit_code in NOT_STARTED and not self._gateway.ledger.conversation.messages:
             cause = with_last_words("the agent's command could not be started", done.stderr or done.stdout)

@@ -9,7 +9,6 @@ from ageval.agents.executors import Seat
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.outside import argv_of, instruction_from
 from ageval.agents.protocol import Turn
-from ageval.environments.protocol import Command
 from ageval.errors import AgentFailure
 
 _OWN_LIMITS = ("max_tokens", "max_turn_requests")
@@ -42,8 +41,7 @@ class AcpAgent:
         news = turn.conversation.messages[self._told :] if self._session else turn.conversation.context()
         instruction = await instruction_from(news, self._environment)
         if self._session is None:
-            variables = self._options.env | await self._gateway.open()
-            command = Command(argv_of(self._options.command_line(), turn), variables=variables)
+            command = await self._gateway.command_for(argv_of(self._options.command_line(), turn), self._options.env)
             self._session = Session(await self._environment.spawn(command))
             await self._session.begin(self._environment.layout.workspace)
         return await self._session.prompt(

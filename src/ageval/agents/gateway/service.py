@@ -6,7 +6,7 @@ import asyncio
 import functools
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,8 +37,8 @@ class _Frame(Wire):
 
 
 @functools.cache
-def _relay_source() -> str:
-    return (Path(__file__).parent / "guest" / "relay.py").read_text(encoding="utf-8")
+def _source_of(program: str) -> str:
+    return (Path(__file__).parent / "guest" / program).read_text(encoding="utf-8")
 
 
 class Gateway:
@@ -47,7 +47,8 @@ class Gateway:
         self._seat = seat
         self._endpoints = Endpoints(seat.model, seat.settings, self.ledger)
         self._relay: Process | None = None
-        self._variables: dict[str, str] = {}
+        self._key = f"gateway-{secrets.token_hex(12)}"
+        self._socket = ""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: BaseException | None = None
         self._failed = asyncio.Event()
@@ -59,35 +60,15 @@ class Gateway:
         """When the agent last waited for the model, on the monotonic clock."""
         return time.monotonic() if self._calls_under_way else self._answered_at
 
-    async def open(self) -> dict[str, str]:
-        """Starts the relay unless it is running. The result is the variables that lead an agent to it."""
-        if self._relay is not None:
-            return self._variables
-        environment, key = self._seat.environment, f"gateway-{secrets.token_hex(12)}"
-        variables = {"AGEVAL_GATEWAY_KEY": key, "AGEVAL_GATEWAY_MAX_BYTES": str(MAX_REQUEST_BYTES)}
-        command = Command([environment.python, "-I", "-S", "-c", _relay_source()], variables=variables)
-        relay = self._relay = await environment.spawn(command)
-        complaints = Capture(2000)
-        draining = self._start(complaints.drain(relay.stderr))
-        port = (await relay.stdout.readline()).strip()
-        if not port.isdigit():
-            await relay.kill()
-            await draining
-            cause = complaints.text.strip() or port.decode(errors="replace")
-            raise AttemptError(
-                "gateway_start_failed", f"the model gateway needs Python 3.9 or later in the image: {cause}"
-            )
-        self._start(self._serve(relay))
-        origin = f"http://127.0.0.1:{int(port)}"
-        self._variables = {
-            "OPENAI_BASE_URL": f"{origin}/v1",
-            "OPENAI_API_BASE": f"{origin}/v1",
-            "OPENAI_API_KEY": key,
-            "ANTHROPIC_BASE_URL": origin,
-            "ANTHROPIC_API_KEY": key,
-            "AGEVAL_MODEL": split_id(self._seat.settings.name)[1],
-        }
-        return self._variables
+    async def command_for(self, argv: Sequence[str], variables: Mapping[str, str]) -> Command:
+        """Starts the relay unless it is running. The command runs `argv` with the variables that lead to it."""
+        if self._relay is None:
+            await self._start_relay()
+        environment = self._seat.environment
+        model = split_id(self._seat.settings.name)[1]
+        leads = {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key, "AGEVAL_MODEL": model}
+        launch = [*self._guest("launch.py"), f"{environment.layout.home}/{self._socket}"]
+        return Command([*launch, *argv], variables={**variables, **leads})
 
     async def serve_during(self, work: Coroutine[Any, Any, T], turn: Turn) -> T:
         """The result of `work`, unless a model call fails first: an agent would hide that, or retry it for ever."""
@@ -104,7 +85,7 @@ class Gateway:
         return working.result()
 
     async def close(self) -> None:
-        """It can be opened again."""
+        """It can be used again."""
         tasks, relay, self._relay = list(self._tasks), self._relay, None
         for task in tasks:
             task.cancel()
@@ -113,6 +94,23 @@ class Gateway:
         self._failed.clear()
         if relay is not None:
             await relay.kill()
+
+    def _guest(self, program: str) -> list[str]:
+        return [self._seat.environment.python, "-I", "-S", "-c", _source_of(program)]
+
+    async def _start_relay(self) -> None:
+        environment, self._socket = self._seat.environment, f".gateway.{secrets.token_hex(4)}"
+        variables = {"AGEVAL_GATEWAY_KEY": self._key, "AGEVAL_GATEWAY_MAX_BYTES": str(MAX_REQUEST_BYTES)}
+        command = Command([*self._guest("relay.py"), self._socket], cwd=environment.layout.home, variables=variables)
+        relay = self._relay = await environment.spawn(command)
+        complaints = Capture(2000)
+        draining = self._start(complaints.drain(relay.stderr))
+        if (greeting := await relay.stdout.readline()) != b"ready\n":
+            await relay.kill()
+            await draining
+            cause = (complaints.text or greeting.decode(errors="replace")).strip()
+            raise AttemptError("gateway_start_failed", f"the model gateway needs Python 3.9 or later: {cause}")
+        self._start(self._serve(relay))
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

@@ -1,6 +1,8 @@
-"""Runs beside the agent: takes HTTP requests on loopback and passes them to the host over stdio.
+"""Runs beside the agent: takes HTTP requests on the port that `launch.py` hands it, and passes them on over stdio.
 
-It prints its port on a line. Then each frame, either way, is a line of JSON and a body of `size` bytes.
+It prints `ready`. Then each frame, either way, is a line of JSON and a body of `size` bytes.
+
+Usage: relay.py SOCKET_NAME
 """
 
 from __future__ import annotations
@@ -10,6 +12,8 @@ import itertools
 import json
 import os
 import queue
+import signal
+import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler
@@ -22,11 +26,6 @@ MAX_BYTES = int(os.environ["AGEVAL_GATEWAY_MAX_BYTES"])
 numbers = itertools.count()
 waiting: dict[int, queue.SimpleQueue[tuple[dict[str, Any], bytes]]] = {}
 writing = threading.Lock()
-
-
-class Server(ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = 128
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -85,10 +84,25 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
 
+def serve_handed_ports(launchers: socket.socket) -> None:
+    while True:
+        with launchers.accept()[0] as launcher:
+            descriptors = socket.recv_fds(launcher, 1, 1)[1]
+        for descriptor in descriptors:
+            server = ThreadingTCPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+            server.daemon_threads = True
+            server.socket = socket.socket(fileno=descriptor)
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
 def main() -> None:
-    server = Server(("127.0.0.1", 0), Handler)
-    print(server.server_address[1], flush=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    # An agent that ends every Python process to restart a server of its own should not lose its model by it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    launchers = socket.socket(socket.AF_UNIX)
+    launchers.bind(sys.argv[1])
+    launchers.listen()
+    print("ready", flush=True)
+    threading.Thread(target=serve_handed_ports, args=(launchers,), daemon=True).start()
     while line := sys.stdin.buffer.readline():
         head = json.loads(line)
         waiting.pop(head["id"]).put((head, sys.stdin.buffer.read(head["size"])))
