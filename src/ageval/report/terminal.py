@@ -11,6 +11,7 @@ from ageval.report.commands import reference_to, rerun_command, resume_command, 
 from ageval.report.overview import Overview, interval_of, score_of
 from ageval.report.screen import Screen, Span, Styled, shorten, status
 from ageval.report.words import percent
+from ageval.stats.summary import RunSummary
 
 if TYPE_CHECKING:
     from ageval.stats.comparison import Comparison
@@ -20,8 +21,13 @@ MOST_KS = 5
 _VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "inconclusive": "bold yellow"}
 
 
-def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool = False, called: str = "") -> None:
-    """`called` is how the user named the run, for when its id would not find it."""
+def print_summary(
+    store: RunStore, *, to_stderr: bool = False, every_task: bool = False, called: str = ""
+) -> RunSummary:
+    """Returns what it printed, which spares the caller a second reading of the record.
+
+    `called` is how the user named the run, for when its id would not find it.
+    """
     screen, overview = Screen(to_stderr=to_stderr), Overview(store)
     summary = overview.summary
     screen.line()
@@ -41,6 +47,7 @@ def print_summary(store: RunStore, *, to_stderr: bool = False, every_task: bool 
         screen.line()
     if command := _next_command(overview, reference_to(store) or called):
         screen.line(Styled("Next: ", "dim"), Styled(command, "cyan"))
+    return summary
 
 
 def print_facts(screen: Screen, facts: dict[str, str]) -> None:
