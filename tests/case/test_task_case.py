@@ -98,6 +98,7 @@ async def test_a_tasks_code_runs_in_a_process_of_its_own(tmp_path):
 
 class Outsider:
     async def take_turn(self, turn):
+        self.max_rounds = turn.max_rounds
         call = ToolCall(id="1", name="Delete", arguments={"path": "a"})
         outcome = ToolOutcome(denied=turn.denial(call) is not None)
         turn.conversation.messages += [
@@ -112,6 +113,13 @@ async def test_an_outside_agents_own_tools_can_be_denied_and_checked(tmp_path, d
     case = load(tmp_path, step("tool_blocked: Delete", head="context: {agent_tools: [Delete]}\n" + deny))
     result, _ = await played(tmp_path, case, agent=Outsider())
     assert result.status == status
+
+
+@pytest.mark.parametrize(("head", "rounds"), [("", None), ("execution: {max_tool_rounds_per_step: 3}\n", 3)])
+async def test_an_outside_agent_has_a_round_limit_only_if_the_case_sets_one(tmp_path, head, rounds):
+    agent = Outsider()
+    await played(tmp_path, load(tmp_path, step("assistant_contains: Done", head="context: {}\n" + head)), agent=agent)
+    assert agent.max_rounds == rounds
 
 
 def test_u10_an_idle_pass_is_reported_unless_an_evaluator_has_a_say(tmp_path):

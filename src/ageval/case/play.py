@@ -24,6 +24,7 @@ from ageval.case.stage import Stage
 from ageval.case.steps import PlayedStep, played_steps
 from ageval.case.toolbox import Toolbox
 from ageval.errors import AgentFailure, AttemptError, RunStopped
+from ageval.models import library
 from ageval.models.outages import noting_outages
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
@@ -201,6 +202,11 @@ class _Performance:
         await self._grader.grade(step, played, StepRecord(**turn, files=looking.storable(files)), files)
 
     async def _take_turn(self, agent: Agent, step: Step) -> None:
+        await library.settled()
+        # The default number of rounds suits our own loop. An outside agent is held to one only if the case names it.
+        own = self._case.spec.execution
+        rounds = own.layer().get("max_tool_rounds_per_step") if own else None
+        turn = Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path, max_rounds=rounds)
         seconds = self._case.execution.timeout_seconds_per_step
         deadline, limit, what = self._stage.deadline, "wall_time_seconds", "the task's wall time ran out"
         now = asyncio.get_running_loop().time()
@@ -210,9 +216,7 @@ class _Performance:
         try:
             with noting_outages() as outages:
                 async with asyncio.timeout_at(deadline) as clock:
-                    await agent.take_turn(
-                        Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path)
-                    )
+                    await agent.take_turn(turn)
         except TimeoutError:
             if not clock.expired():
                 raise
