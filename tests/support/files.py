@@ -20,7 +20,8 @@ def write_files(root, files):
 
 def copy_example(name, into):
     """A copy of one of the project's datasets, without the results of earlier runs."""
-    ignore = shutil.ignore_patterns(".ageval*", ".yama", "__pycache__")
+    generated = ("tasks", "downloads") if name == "humaneval" else ()
+    ignore = shutil.ignore_patterns(".ageval*", ".yama", "__pycache__", *generated)
     return Path(shutil.copytree(PROJECT / "datasets" / name, into / name, ignore=ignore))
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ageval.agents.protocol import Agent
 from ageval.documents import Spec
 from ageval.environments.protocol import Environment
+from ageval.files import Entry
 from ageval.models.protocol import Model, ModelSettings
 from ageval.transcript import Transcript
 
@@ -45,7 +45,7 @@ class Seat:
     settings: ModelSettings
     transcript: Transcript
     """For conversations beside the one that the agent is handed at each turn."""
-    solution: Path | None = None
+    solution: tuple[Entry, ...] | None = None
     """The task's reference solution. Only `oracle` gets it."""
     solution_variables: Mapping[str, str] = field(default_factory=dict)
 

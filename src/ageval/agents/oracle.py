@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 from ageval.agents.executors import Executor, Options, Seat
 from ageval.agents.protocol import Turn
 from ageval.environments import commands
 from ageval.environments.protocol import Command, Environment
-from ageval.files import walk
+from ageval.files import Entry
 from ageval.transcript import Message
 
 RESPONSES = "responses.yaml"
@@ -17,13 +16,13 @@ RESPONSES = "responses.yaml"
 SCRIPT = "solve.sh"
 
 
-async def apply_solution(environment: Environment, solution: Path, variables: Mapping[str, str]) -> str:
+async def apply_solution(environment: Environment, solution: Sequence[Entry], variables: Mapping[str, str]) -> str:
     """Run `solve.sh`, or else copy the solution over the workspace. Says what happened."""
-    if not (solution / SCRIPT).is_file():
-        await environment.put(walk(solution), environment.layout.workspace)
+    if not any(entry.name == SCRIPT for entry in solution):
+        await environment.put(solution, environment.layout.workspace)
         return "Copied the reference solution over the workspace."
-    folder = f"{environment.layout.root}/solution"
-    await environment.put(walk(solution), folder)
+    folder = environment.layout.solution
+    await environment.put(solution, folder)
     # Executed, not handed to a shell, so that its own first line chooses the interpreter.
     argv = ["bash", "-c", 'chmod +x "$0"; "$0" </dev/null', f"{folder}/{SCRIPT}"]
     ran = await commands.run(environment, Command(argv, variables=variables, needs_eof=False))

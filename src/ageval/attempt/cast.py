@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ageval.agents import oracle
 from ageval.agents.executors import Executor, Options, executor_named
 from ageval.dataset.binding import Binding
+from ageval.dataset.entries import below
+from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.task import Task
 from ageval.errors import InputError, Location
 from ageval.files import Entry
@@ -30,7 +31,7 @@ class Player:
     settings: ModelSettings
     script: Script | None = None
     overlays: tuple[Entry, ...] = ()
-    solution: Path | None = None
+    solution: tuple[Entry, ...] | None = None
 
     @functools.cached_property
     def executor(self) -> Executor[Any]:
@@ -58,6 +59,12 @@ def player_for(task: Task, role: str | None, binding: Binding, price: Price | No
     return Player(name, binding.executor, binding.options, settings, script, binding.overlays)
 
 
+def has_solution(task: Task) -> bool:
+    if isinstance(task, HarborTask):
+        return all(step.solution for step in task.steps)
+    return any(entry.name.startswith("solution/") for entry in task.entries)
+
+
 def _name_of(binding: Binding) -> str:
     entry = getattr(binding.options, "entry", None)
     return f"{binding.executor}:{entry}" if entry else binding.executor
@@ -69,9 +76,9 @@ def _oracle(task: Task, settings: ModelSettings, *, plays_scripts: bool) -> Play
         return Player(
             "oracle", TOOL_LOOP, Options(), settings, load_script(solution / oracle.RESPONSES, task.parameters)
         )
-    if not any(entry.name.startswith("solution/") for entry in task.entries):
+    if not has_solution(task):
         fix = f"add solution/{oracle.SCRIPT}, solution/{oracle.RESPONSES}, or the finished files"
         raise InputError.of(
             "the oracle has no solution to apply", fix=fix, at=Location(task.folder), code="no_solution"
         )
-    return Player("oracle", "oracle", Options(), settings, solution=solution)
+    return Player("oracle", "oracle", Options(), settings, solution=below(task.entries, "solution"))

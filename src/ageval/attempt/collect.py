@@ -13,7 +13,7 @@ from ageval.attempt.work import Work
 from ageval.dataset.task_file import Artifact, Collect
 from ageval.environments import commands
 from ageval.environments.archive import stays_inside
-from ageval.environments.protocol import Command, Environment
+from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, copy_entries, walk
 from ageval.records.attempt import RefusedOutput
@@ -27,7 +27,7 @@ async def collect(work: Work, environment: Environment, before: Sequence[Entry])
     rows = sorted(work.plan.task.spec.evaluation.collect, key=lambda row: row.service != "main")
     # These commands are how a task declares that it scores something alive, so they run before the stop.
     for row in rows:
-        await _run_command(work, environment, row)
+        await _run_command(work, service_of(environment, row.service), row)
     await environment.stop_processes()
 
     snapshot = _Snapshot(work, environment)
@@ -35,8 +35,12 @@ async def collect(work: Work, environment: Environment, before: Sequence[Entry])
     for artifact in work.plan.task.spec.artifacts.publishable:
         await snapshot.harvest(artifact)
     for index, row in enumerate(rows):
-        await _copy_path(work, environment, row, work.scratch / f"collected-{index}")
+        await _copy_path(work, service_of(environment, row.service), row, work.scratch / f"collected-{index}")
     await asyncio.to_thread(snapshot.seal, before)
+
+
+def service_of(environment: Environment, name: str) -> Environment:
+    return environment.service(name) if name != "main" and isinstance(environment, Container) else environment
 
 
 def artifacts_in(outputs: Path) -> dict[str, str]:
@@ -73,7 +77,9 @@ class _Snapshot:
                 work.failure = work.failure or f"the artifact {artifact.id!r} ({path}) {refused}"
                 return
             if artifact.kind == "tree" and found.is_dir():
-                copy_entries([Entry(artifact.id, "folder"), *_tree(found, artifact.id, artifact.exclude)], self._target)
+                copy_entries(
+                    [Entry(artifact.id, "folder"), *tree_of(found, artifact.id, artifact.exclude)], self._target
+                )
             elif artifact.kind == "file" and found.is_file():
                 name = artifact.id + (PurePosixPath(artifact.path).suffix or ".json")
                 copy_entries([Entry(name, "file", found, bool(found.stat().st_mode & 0o100))], self._target)
@@ -122,7 +128,7 @@ class _Snapshot:
         return found, next(reasons, "is reached through a link" if linked else None)
 
 
-def _tree(folder: Path, prefix: str, exclude: Sequence[str]) -> Iterator[Entry]:
+def tree_of(folder: Path, prefix: str, exclude: Sequence[str]) -> Iterator[Entry]:
     def is_excluded(name: str) -> bool:
         return any(fnmatch.fnmatchcase(text, glob) for glob in exclude for text in (name, posixpath.basename(name)))
 
@@ -137,7 +143,7 @@ async def _run_command(work: Work, environment: Environment, row: Collect) -> No
     if not row.command:
         return
     ran = await commands.run(environment, Command(["sh", "-c", row.command]), timeout=row.timeout_sec)
-    work.logs["collect"] = work.logs.get("collect", "") + ran.output
+    work.log("collect", ran.output)
     if ran.exit_code:
         ending = f"took more than {row.timeout_sec:g} s" if ran.timed_out else f"ended with exit code {ran.exit_code}"
         raise AttemptError("environment_collect_failed", f"`{row.command}` {ending}\n{ran.output[-1000:]}".strip())
@@ -152,7 +158,7 @@ async def _copy_path(work: Work, environment: Environment, row: Collect, copy: P
     refused = await environment.get(str(path), copy)
     name = f"collected/{row.path.strip('/')}"
     if copy.is_dir():
-        copy_entries([Entry(name, "folder"), *_tree(copy, name, row.exclude)], work.outputs)
+        copy_entries([Entry(name, "folder"), *tree_of(copy, name, row.exclude)], work.outputs)
     elif copy.is_file():
         copy_entries([Entry(name, "file", copy, bool(copy.stat().st_mode & 0o100))], work.outputs)
     else:

@@ -6,12 +6,14 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
+from ageval.agents.executors import Seat
 from ageval.attempt.cast import TOOL_LOOP
 from ageval.attempt.mirror import Mirror
 from ageval.attempt.plan import JUDGE_ROLE
 from ageval.attempt.script import SDK, WORKER, Refusal, ScriptRaised, call_script
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.work import Work
+from ageval.case.case import Case
 from ageval.case.play import Stage, play, recheck
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
@@ -26,7 +28,7 @@ async def drive(work: Work, environment: Environment, before: Sequence[Entry]) -
     if work.plan.task.has("run.py"):
         await _Script(work, environment, before, deadline).run()
     else:
-        await _play_case(work, environment, deadline)
+        await _play_own_case(work, environment, deadline)
 
 
 async def recheck_case(work: Work) -> None:
@@ -38,19 +40,26 @@ async def recheck_case(work: Work) -> None:
         )
 
 
-async def _play_case(work: Work, environment: Environment, deadline: float | None) -> CaseResult:
-    task, player = work.plan.task, work.plan.agent
-    assert task.case is not None
-    assert player is not None
+async def play_case(work: Work, case: Case, seat: Seat, deadline: float | None) -> CaseResult:
+    player = work.plan.cast[seat.role]
     # The case brings a tool loop of its own, with its tools and mocks.
-    seat = work.seat(task.roles[0], environment)
     agent = None if player.executor_name == TOOL_LOOP else player.executor.make(seat, player.options)
     try:
-        work.case = await play(task.case, _stage(work, environment=environment, agent=agent, deadline=deadline))
+        return await play(case, _stage(work, environment=seat.environment, agent=agent, deadline=deadline))
     finally:
         if agent:
             await agent.close()
+
+
+async def _play_own_case(work: Work, environment: Environment, deadline: float | None) -> CaseResult:
+    task = work.plan.task
+    assert task.case is not None
+    seat = work.seat(task.roles[0], environment)
+    work.case = await play_case(work, task.case, seat, deadline)
     work.limit = work.case.limit or work.limit
+    judged_only = not task.evaluator and not task.case.checks and task.case.judge_settings(seat.settings)
+    if judged_only and work.plan.judge is None:
+        work.failure = "only a judge could pass this task, and none was asked"
     return work.case
 
 
@@ -67,7 +76,7 @@ def _stage(work: Work, **playing: Any) -> Stage:
         judge_settings=plan.cast[judge_role].settings,
         run_index=work.number,
         skip_conversation_checks=applies_solution,
-        skip_judge=applies_solution or plan.judge is None,
+        skip_judge=plan.judge is None or (applies_solution and bool(plan.task.evaluator)),
         **playing,
     )
 
@@ -148,7 +157,7 @@ class _Script:
         if work.plan.task.case is None or self._playing:
             raise Refusal("the case has already been played" if self._playing else "the task has no case.yaml")
         await self._mirror.push()
-        self._playing = asyncio.create_task(_play_case(work, self._environment, self._deadline))
+        self._playing = asyncio.create_task(_play_own_case(work, self._environment, self._deadline))
         result = await asyncio.shield(self._playing)
         try:
             await self._mirror.pull()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ageval.agents.oracle import apply_solution
-from ageval.attempt.recipes import below, kept_from_agent, without
+from ageval.attempt.recipes import kept_from_agent
 from ageval.attempt.work import Work
+from ageval.dataset.entries import below, without
 from ageval.environments import commands
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AttemptError
@@ -26,7 +27,9 @@ async def furnish(work: Work, environment: Environment) -> Sequence[Entry]:
     # With no role to play, the oracle has no turn in which to act.
     solves_now = task.reserved.harbor_oracle or (not task.roles and plan.agent and plan.agent.solution)
     if solves_now:
-        work.logs["solution"] = await apply_solution(environment, task.folder / "solution", work.parameter_variables)
+        work.logs["solution"] = await apply_solution(
+            environment, below(task.entries, "solution"), work.parameter_variables
+        )
     if task.has(SETUP) or solves_now or plan.environment.workdir:
         await environment.get(layout.workspace, work.scratch / "before")
         before = list(walk(work.scratch / "before"))

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from ageval.attempt.collect import CONTAINER_ROOT
-from ageval.attempt.recipes import below, without
 from ageval.attempt.script import SDK
 from ageval.attempt.work import Work
+from ageval.dataset.entries import below, without
 from ageval.dataset.task import Task
 from ageval.environments.protocol import Environment
 from ageval.files import Entry, walk

@@ -11,7 +11,9 @@ from ageval.attempt.collect import collect
 from ageval.attempt.drive import drive, recheck_case
 from ageval.attempt.furnish import furnish
 from ageval.attempt.scoring import Scoring
+from ageval.attempt.steps import course
 from ageval.attempt.work import Work
+from ageval.dataset.harbor.task import HarborTask
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import copy_entries, walk
 from ageval.records.attempt import Attempt, ErrorInfo
@@ -19,20 +21,9 @@ from ageval.records.attempt import Attempt, ErrorInfo
 
 async def perform(work: Work) -> Attempt:
     """Raises only `RunStopped`."""
-    limits = work.plan.task.spec.limits
-    with _errors_recorded(work), Scoring(work) as scoring, contextlib.ExitStack() as agent_side:
-        async with work.during("environment", limits.environment_seconds):
-            environment = await work.venue.start(work.plan.environment)
-            agent_side.callback(work.venue.release, environment)
-            work.isolation = environment.isolation
-            scoring.start_early()
-            before = await furnish(work, environment)
-        async with work.during("run"):
-            await drive(work, environment, before)
-        async with work.during("collect"):
-            await collect(work, environment, before)
-        agent_side.close()
-        await _score(work, scoring)
+    task = work.plan.task
+    with _errors_recorded(work):
+        await (course.work_through(work, task) if isinstance(task, HarborTask) else _act_and_score(work))
     return work.finished()
 
 
@@ -53,10 +44,29 @@ async def score_again(work: Work, stored: Attempt) -> Attempt:
         work.error = result.error
         return work.finished()
     with _errors_recorded(work), Scoring(work) as scoring:
-        async with work.during("evaluate"):
-            await recheck_case(work)
-        await _score(work, scoring)
+        if isinstance(work.plan.task, HarborTask):
+            await course.grade_again(work, work.plan.task)
+        else:
+            async with work.during("evaluate"):
+                await recheck_case(work)
+            await _score(work, scoring)
     return work.finished()
+
+
+async def _act_and_score(work: Work) -> None:
+    with Scoring(work) as scoring, contextlib.ExitStack() as agent_side:
+        async with work.during("environment", work.plan.task.spec.limits.environment_seconds):
+            environment = await work.venue.start(work.plan.environment)
+            agent_side.callback(work.venue.release, environment)
+            work.isolation = environment.isolation
+            scoring.start_early()
+            before = await furnish(work, environment)
+        async with work.during("run"):
+            await drive(work, environment, before)
+        async with work.during("collect"):
+            await collect(work, environment, before)
+        agent_side.close()
+        await _score(work, scoring)
 
 
 async def _score(work: Work, scoring: Scoring) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from ageval.attempt import recipes
 from ageval.attempt.cast import Player
+from ageval.attempt.steps.settle import settled
+from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.job import Job
 from ageval.dataset.task import Task
 from ageval.environments.protocol import EnvironmentSpec, Kind
@@ -44,13 +46,17 @@ class Plan:
         cast: Mapping[str, Player],
         variables: Mapping[str, str],
     ) -> Plan:
+        installs = tuple(dict.fromkeys(filter(None, (each.executor.install(each.options) for each in cast.values()))))
+        if isinstance(task, HarborTask):
+            task = settled(task, network=job.network_asked, host=variables, installs=installs)
+            verifiers = (step.verifier.box or task.box for step in task.steps)
+            return cls(task, agent, cast, task.box.spec, next(verifiers).spec, {}, False, variables)
         environment = recipes.agent_spec(task, job, kind)
         scoring = recipes.scoring_spec(task, job, environment)
-        installs = filter(None, (player.executor.install(player.options) for player in cast.values()))
         crosses = task.spec.evaluation.workspace
         if crosses is None:
             crosses = not (job.isolated or (task.case and task.spec.artifacts.publishable))
-        environment = dataclasses.replace(environment, installs=tuple(dict.fromkeys(installs)))
+        environment = dataclasses.replace(environment, installs=installs)
         named = recipes.named_scoring_specs(task, scoring)
         return cls(task, agent, cast, environment, scoring, named, crosses, variables)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
 
+from ageval.dataset.entries import below, without
 from ageval.dataset.job import Job
 from ageval.dataset.profiles import ScoringOptions
-from ageval.dataset.task import Task
+from ageval.dataset.task import COMPOSE, Task
 from ageval.documents import read_text
+from ageval.environments.compose_file import read_compose
 from ageval.environments.protocol import Build, EnvironmentSpec, Kind
 from ageval.files import Entry
 
@@ -22,24 +23,16 @@ def kept_from_agent(task: Task) -> tuple[str, ...]:
     return ("evaluation", "solution", "case.yaml", *scoring)
 
 
-def without(entries: Iterable[Entry], names: Iterable[str]) -> tuple[Entry, ...]:
-    folders = tuple(f"{name}/" for name in names)
-    return tuple(entry for entry in entries if not f"{entry.name}/".startswith(folders))
-
-
-def below(entries: Iterable[Entry], folder: str) -> tuple[Entry, ...]:
-    """The contents of `folder`, with names that start at it."""
-    inside = (entry for entry in entries if entry.name.startswith(f"{folder}/"))
-    return tuple(dataclasses.replace(entry, name=entry.name[len(folder) + 1 :]) for entry in inside)
-
-
 def agent_spec(task: Task, job: Job, kind: Kind) -> EnvironmentSpec:
     spec = _spec(task, job.options, kind)
     if kind != "docker":
         return spec
     visible = without(task.entries, kept_from_agent(task))
     image = job.options.image or (_build(task, DOCKERFILE, visible) if task.has(DOCKERFILE) else None)
-    return dataclasses.replace(spec, image=image, workdir=job.options.workdir, resources=task.resources)
+    compose = read_compose(task.folder / COMPOSE, visible, "environment") if task.has(COMPOSE) else None
+    return dataclasses.replace(
+        spec, image=image, workdir=job.options.workdir, resources=task.resources, compose=compose
+    )
 
 
 def scoring_spec(task: Task, job: Job, agent: EnvironmentSpec) -> EnvironmentSpec:

@@ -88,6 +88,9 @@ class Work:
         finally:
             self.phases[phase] = round(self.phases.get(phase, 0) + time.monotonic() - began, 4)
 
+    def log(self, name: str, text: str) -> None:
+        self.logs[name] = self.logs.get(name, "") + text
+
     def model_of(self, role: str) -> Model:
         """The same for all of a role's sessions, so that a script and the attempt's limits run through them."""
         if role not in self._models:

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -46,6 +46,9 @@ def run(
     lift: options.Lift = None,
     scheduler: Annotated[
         str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread attempts over this Dask cluster.")
+    ] = None,
+    _layout: Annotated[
+        Literal["ageval", "harbor"] | None, typer.Option("--layout", help="Accepted, but the files tell by themselves.")
     ] = None,
     allow_prepare: options.AllowPrepare = False,
     asset_dir: options.AssetDir = None,

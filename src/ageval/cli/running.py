@@ -95,9 +95,10 @@ def report_path(store: RunStore, asked: str | Path) -> Path:
 
 
 def run_document(store: RunStore) -> dict[str, Any]:
-    """A run that asked for one attempt at one task by name has the shape of that attempt."""
+    """A run that asked for one attempt at one task, by its name or its folder, has the shape of that attempt."""
     from ageval.stats.peer_json import run_json
 
     header = store.header
     named_one = list(header.options.get("tasks", ())) == [header.tasks[0].id]
-    return run_json(store, single=header.planned == 1 and named_one)
+    is_one = header.source.kind == "harbor" and Path(header.source.path).name == header.tasks[0].id
+    return run_json(store, single=header.planned == 1 and (named_one or is_one))

@@ -30,10 +30,13 @@ class Dataset:
         self.root = root.resolve()
         self.origin = origin
         """The archive or URL that `root` is a cached copy of."""
+        self.sha256 = functools.cache(sha256_of)
+        self._read()
+
+    def _read(self) -> None:
         self.manifest, self.document = read_manifest(self.root)
         self.tasks_root = self.root / self.manifest.tasks.root
         self.contents = Contents(self.root, self.tasks_root)
-        self.sha256 = functools.cache(sha256_of)
 
     @property
     def home(self) -> Path:
@@ -90,7 +93,7 @@ class Dataset:
         chosen: set[str] = set()
         problems = Problems()
         for pattern in patterns:
-            if layout.is_task_name(pattern) and os.path.isdir(self.tasks_root / pattern):  # noqa: PTH112 - Never raises.
+            if self._is_task(pattern):
                 chosen.add(pattern)
             elif matches := [name for name in self.task_ids if fnmatch.fnmatchcase(name, pattern)]:
                 chosen.update(matches)
@@ -126,6 +129,17 @@ class Dataset:
         if len(warnings) > MOST_WARNINGS_SHOWN:
             reporter().warn(f"... and {len(warnings) - MOST_WARNINGS_SHOWN} more like these")
         return tasks
+
+    def check_is_task(self, task_id: str) -> None:
+        """Only that its folder has a task file that names it, and leaves the name `shared` alone."""
+        problems = Problems()
+        problems.add(*layout.shadowing_problems(self.tasks_root / task_id))
+        with problems.gathering():
+            read_task_document(self.tasks_root / task_id)
+        problems.raise_if_any()
+
+    def _is_task(self, name: str) -> bool:
+        return layout.is_task_name(name) and os.path.isdir(self.tasks_root / name)  # noqa: PTH112 - Never raises.
 
     def digest_of(self, listing: digests.Listing) -> str:
         """The digest of the task whose folder has this listing."""

@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from ageval.dataset.archive import unpack
 from ageval.dataset.fields import inside, without_credentials
-from ageval.dataset.layout import MANIFEST, is_local
+from ageval.dataset.layout import MANIFEST, is_harbor, is_local
 from ageval.documents import Invalid
 from ageval.errors import InputError
 from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
@@ -147,7 +147,7 @@ def _cached(name: str, fill: Callable[[Path], None]) -> Path:
 
 
 def _dataset_in(folder: Path, shown: str) -> Path:
-    if not (folder / MANIFEST).is_file():
+    if not ((folder / MANIFEST).is_file() or is_harbor(folder)):
         fix = "make an archive with `ageval pack`; for a folder in a repository, add #subdirectory=PATH"
         raise InputError.of(f"{shown} has no {MANIFEST} at its top", fix=fix, code="invalid_package")
     return folder

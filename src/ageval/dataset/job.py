@@ -38,6 +38,8 @@ class Job:
     environment_at: Location | None
     options: EnvironmentOptions
     """`image` is set under either of its names, and `network` is the one to use."""
+    network_asked: str | None
+    """The network that a flag or the profiles named, which wins over a Harbor task's own."""
     isolated: bool
     scoring_options: ScoringOptions
     bindings: Mapping[str, Binding]
@@ -103,6 +105,9 @@ def resolve_job(
         environment=kind,
         environment_at=document.at("environment") if document and not environment else None,
         options=options,
+        network_asked=options.network
+        if network or spec.environment_options.model_fields_set & {"network", "egress"}
+        else None,
         isolated=isolated,
         scoring_options=scoring.model_copy(update={"network": network_of(scoring)}),
         bindings=casting.bindings,

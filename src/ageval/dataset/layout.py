@@ -14,6 +14,7 @@ from ageval.files import is_junk, walk
 MANIFEST = "ageval.yaml"
 PROFILES = "profiles.yaml"
 LOCK = "ageval.lock"
+HARBOR_TASK = "task.toml"
 TASK_FILES = (
     *("task.yaml", "case.yaml", "run.py", "evaluator.py"),
     *("README.md", "pyproject.toml", "uv.lock", "requirements.txt"),
@@ -40,6 +41,13 @@ def holds_keys(name: str) -> bool:
 def is_local(name: str) -> bool:
     """Whether this name, directly in a dataset or a task, belongs to the machine and not to the dataset."""
     return name in _LOCAL_STATE or holds_keys(name)
+
+
+def is_harbor(folder: Path) -> bool:
+    """Whether it is a Harbor task, or a folder of them."""
+    if (folder / MANIFEST).exists():
+        return False
+    return (folder / HARBOR_TASK).is_file() or any(folder.glob(f"[!.]*/{HARBOR_TASK}"))
 
 
 def is_task_name(name: str) -> bool:

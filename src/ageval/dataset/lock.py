@@ -106,7 +106,7 @@ def changes_since_lock(dataset: Dataset, tasks: Sequence[Task], *, whole: bool) 
     current = _locked_tasks(dataset, dataset.task_ids if whole else ids, tasks)
     changes = list(_differences(dataset.root, "", locked.files, _root_files(dataset)))
     for name in sorted(locked.tasks.keys() | current.keys()):
-        folder = f"{dataset.manifest.tasks.root}/{name}/"
+        folder = f"{(dataset.tasks_root / name).relative_to(dataset.root).as_posix()}/".removeprefix("./")
         if name in locked.tasks and name in current:
             changes += _differences(dataset.root, folder, locked.tasks[name].files, current[name].files)
         else:

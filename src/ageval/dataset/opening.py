@@ -32,19 +32,27 @@ def find_dataset(
     if isinstance(source, str) and re.match(r"[a-z][a-z0-9+]*://", source):
         return _from_url(source, allow_code, runs_code)
     path = Path(source)
-    if path.name == MANIFEST:
-        return Dataset(path.parent)
+    if path.name in (MANIFEST, layout.HARBOR_TASK):
+        return _dataset_at(path.parent)
     if path.is_file():
         from ageval.dataset.fetch import from_archive
 
-        return Dataset(from_archive(path, str(path)).root, str(path.absolute()))
+        return _dataset_at(from_archive(path, str(path)).root, str(path.absolute()))
     if not path.exists():
         fix = "give a dataset's folder, an archive or a URL"
         raise InputError.of("there is no such file or folder", fix=fix, at=Location(path), code="invalid_package")
     if (path / "task.yaml").is_file() and (root := _enclosing_root(path.resolve())):
         fix = f"give its dataset, and pick the task: {Location(root)} --task {path.resolve().name}"
         raise InputError.of("this is one task, not a dataset", fix=fix, at=Location(path), code="invalid_package")
-    return Dataset(path)
+    return _dataset_at(path)
+
+
+def _dataset_at(root: Path, origin: str | None = None) -> Dataset:
+    if layout.is_harbor(root):
+        from ageval.dataset.harbor.dataset import HarborDataset
+
+        return HarborDataset(root, origin)
+    return Dataset(root, origin)
 
 
 def _from_url(url: str, allow_code: bool, runs_code: bool) -> Dataset:
@@ -66,7 +74,7 @@ def _from_url(url: str, allow_code: bool, runs_code: bool) -> Dataset:
         raise InputError.of(cause, fix=fix, code="prepare_not_allowed")
     if allow_code:
         consent.remember_consent(place, fetched.version)
-    return Dataset(fetched.root, place)
+    return _dataset_at(fetched.root, place)
 
 
 def _enclosing_root(start: Path) -> Path | None:
@@ -76,6 +84,8 @@ def _enclosing_root(start: Path) -> Path | None:
 def _nearest(tasks: Sequence[str]) -> Dataset:
     if root := _enclosing_root(Path.cwd()):
         return Dataset(root)
+    if layout.is_harbor(Path.cwd()):
+        return _dataset_at(Path.cwd())
     roots = sorted(manifest.parent for manifest in Path("datasets").glob(f"*/{MANIFEST}"))
     if not roots:
         fix = "name a dataset, go into one, or start one with `ageval init DIR`"

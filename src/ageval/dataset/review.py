@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ageval.dataset import layout
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.job import Job, load_profiles, resolve_job
 from ageval.dataset.lock import Lock, make_lock
 from ageval.dataset.overrides import Overrides
-from ageval.dataset.task import COMPOSE, Task, read_task_document
+from ageval.dataset.task import COMPOSE, Task
+from ageval.environments.compose_file import read_compose
 from ageval.errors import Location, Problem, Problems
 from ageval.files import Entry
 from ageval.progress import reporter
@@ -90,6 +90,9 @@ def review_dataset(
     for task in tasks:
         entry_points = {"run.py": "run", task.spec.evaluation.script: task.spec.evaluation.entrypoint.split(":")[1]}
         problems.add(*compiler.problems(task.entries, _TASK_CODE, entry_points))
+        if task.has(COMPOSE):
+            with problems.gathering():
+                read_compose(task.folder / COMPOSE, task.entries, "environment")
         with problems.gathering():
             _load_response_scripts(task, job)
         for warning in task.case.warnings if task.case else ():
@@ -99,12 +102,10 @@ def review_dataset(
 
 
 def check_are_tasks(dataset: Dataset, ids: Sequence[str]) -> None:
-    """Only that each folder has a task file that names it, and leaves the name `shared` alone."""
     problems = Problems()
     for task_id in ids:
-        problems.add(*layout.shadowing_problems(dataset.tasks_root / task_id))
         with problems.gathering():
-            read_task_document(dataset.tasks_root / task_id)
+            dataset.check_is_task(task_id)
     problems.raise_if_any()
 
 

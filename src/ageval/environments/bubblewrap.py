@@ -38,7 +38,16 @@ class BubblewrapEnvironment(LocalEnvironment):
 
     def _mounts(self) -> Iterator[str]:
         yield from ("--bind", str(self._root / "tmp"), "/tmp")
-        private = [*map(Path, _PRIVATE), Path.home(), Path(tempfile.gettempdir()), cache_folder(), state_folder()]
+        # A checkout's history holds a copy of whatever is hidden inside the checkout.
+        histories = [parent / ".git" for path in self._spec.hidden for parent in path.parents]
+        private = [
+            *histories,
+            *map(Path, _PRIVATE),
+            Path.home(),
+            Path(tempfile.gettempdir()),
+            cache_folder(),
+            state_folder(),
+        ]
         covered = {path.resolve() for path in (*private, *self._spec.hidden) if path.is_dir()} - {
             Path("/"),
             Path("/tmp"),

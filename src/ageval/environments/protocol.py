@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from ageval.files import Entry
 from ageval.records.attempt import Isolation, RefusedOutput
@@ -23,6 +24,17 @@ class Build:
     context: tuple[Entry, ...]
     label: str
     """Names the build in progress and errors."""
+
+
+@dataclass(frozen=True)
+class Compose:
+    """Services that run beside the environment, which they know as `main`."""
+
+    definition: Mapping[str, Any]
+    files: tuple[Entry, ...]
+    """What their builds and mounts may use. Each attempt gets a copy."""
+    folder: str
+    """Where among `files` the definition's paths start."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +58,9 @@ class EnvironmentSpec:
     """None is the image's own user."""
     workdir: str | None = None
     """The workspace's path in a container, if not the usual one."""
+    as_built: bool = False
+    """Keep the image's entrypoint, working folder and home, and own nothing in it."""
+    compose: Compose | None = None
     installs: tuple[str, ...] = ()
     """Shell scripts that are run as root on top of the image, each cached as a layer."""
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -69,6 +84,8 @@ class Layout:
 
     root: str
     workspace: str
+    solution_root: str | None = None
+    """Where the oracle puts `solution/`, if not in `root`."""
 
     @property
     def artifacts(self) -> str:
@@ -81,6 +98,10 @@ class Layout:
     @property
     def evaluation(self) -> str:
         return f"{self.root}/evaluation"
+
+    @property
+    def solution(self) -> str:
+        return posixpath.join(self.solution_root or self.root, "solution")
 
     def variables(self) -> dict[str, str]:
         return {"AGEVAL_WORKSPACE": self.workspace, "AGEVAL_ARTIFACTS": self.artifacts, "HOME": self.home}
@@ -141,3 +162,17 @@ class Environment(Protocol):
 
     async def close(self) -> None:
         """End everything and remove what was made. Safe to call twice."""
+
+
+@runtime_checkable
+class Container(Environment, Protocol):
+    """What only Docker can do."""
+
+    def as_user(self, user: str | None) -> Self:
+        """The same container, with commands run and files owned by `user`. None is the container's own."""
+
+    def service(self, name: str) -> Self:
+        """A Compose service's container; `main` is this one. It is closed with this one."""
+
+    async def spare_running_processes(self) -> None:
+        """From now on `stop_processes` leaves alone what runs now, such as the image's own services."""

@@ -13,7 +13,8 @@ from ageval.environments.protocol import Command, Environment, Process
 from ageval.errors import AttemptError
 
 OUTPUT_LIMIT = 64 << 10
-_EXIT_SECONDS = 2
+_EXIT_SECONDS = 5
+"""Docker holds the streams open for two seconds if a background job has them."""
 
 
 class ShellEnded(Exception):

@@ -9,7 +9,7 @@ from ageval.environments.protocol import Environment, EnvironmentSpec, Kind
 from ageval.errors import Problem
 
 MODULES: dict[Kind, str] = {
-    "docker": "ageval.environments.docker.container",
+    "docker": "ageval.environments.docker.launch",
     "bubblewrap": "ageval.environments.bubblewrap",
     "local": "ageval.environments.local",
 }

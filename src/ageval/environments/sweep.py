@@ -28,7 +28,7 @@ def orphans() -> Iterator[Removable]:
     if not problem_with("docker"):
         from ageval.environments.docker.engine import OWNER_LABEL
 
-        yield from _containers(OWNER_LABEL, lambda labels: leftovers.is_orphan(labels[OWNER_LABEL]))
+        yield from _in_docker(OWNER_LABEL, lambda labels: leftovers.is_orphan(labels[OWNER_LABEL]))
 
 
 def sweep_run(header: RunHeader) -> None:
@@ -37,7 +37,7 @@ def sweep_run(header: RunHeader) -> None:
     if any(task.setup.environment == "docker" for task in header.tasks):
         from ageval.environments.docker.engine import RUN_LABEL
 
-        found += _containers(f"{RUN_LABEL}={header.id}", lambda _: True)
+        found += _in_docker(f"{RUN_LABEL}={header.id}", lambda _: True)
     for each in found:
         each.remove()
 
@@ -69,15 +69,15 @@ def _orphans_on_the_host() -> Iterator[Removable]:
         yield Removable("folder", str(folder), functools.partial(remove_tree, folder))
 
 
-def _containers(label: str, is_wanted: Callable[[dict[str, Any]], bool]) -> Iterator[Removable]:
-    from ageval.environments.docker.engine import api, failing_as, remove_container
+def _in_docker(label: str, is_wanted: Callable[[dict[str, Any]], bool]) -> Iterator[Removable]:
+    from ageval.environments.docker.engine import failing_as, labelled
 
-    def remove(container_id: str) -> None:
+    def quietly(remove: Callable[[], None]) -> None:
         with failing_as("environment_cleanup_failed"):
-            remove_container(container_id)
+            remove()
 
     with failing_as("environment_cleanup_failed"):
-        containers = api().containers(all=True, filters={"label": label})
-    for container in containers:
-        if is_wanted(container["Labels"]):
-            yield Removable("container", container["Id"][:12], functools.partial(remove, container["Id"]))
+        found = list(labelled(label))
+    for kind, name, labels, remove in found:
+        if is_wanted(labels):
+            yield Removable(kind, name, functools.partial(quietly, remove))

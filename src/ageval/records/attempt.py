@@ -86,6 +86,11 @@ class AttemptResult(Record):
     def slot(self) -> Slot:
         return Slot(self.task_id, self.number)
 
+    @property
+    def can_be_scored_again(self) -> bool:
+        """False if scoring needed the agent's own container, which is gone."""
+        return self.isolation is None or self.isolation.scored_in != "agent_container"
+
 
 class FileChange(Record):
     path: str

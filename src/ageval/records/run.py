@@ -68,6 +68,8 @@ class Source(Record):
     version: str | None = None
     package_digest: str | None = None
     """Absent when only some tasks were read."""
+    profiles: dict[str, Any] = {}
+    """The profiles as the flags left them, with keys still as the names of variables."""
     lock: Literal["current", "stale", "absent"] = "absent"
 
 

@@ -35,6 +35,9 @@ def suite_of(store: RunStore, **changes: Any) -> Suite:
 
 
 async def regrade(source: RunStore, *, concurrency: int | None, observer: Observer) -> RunStore:
+    if stuck := next((each for each in source.results() if not each.can_be_scored_again), None):
+        cause = f"the task {stuck.task_id} was graded in the agent's container, which is gone"
+        raise InputError.of(cause, fix="use `ageval replay`, or give the task a separate verifier")
     suite = suite_of(source, locked=False)
     return await _derive("regrade", source, suite, suite.regrade, concurrency, observer)
 

@@ -77,7 +77,7 @@ async def resume_run(
 
         async def make_up(assignment: Assignment) -> Attempt:
             earlier = store.result(assignment.slot)
-            if not (earlier and earlier.error and earlier.error.phase == "evaluate"):
+            if not (earlier and earlier.error and earlier.error.phase == "evaluate" and earlier.can_be_scored_again):
                 return await suite.attempt(assignment)
             return _with_only_the_new_cost(await suite.regrade(assignment, store.load(earlier)))
 

@@ -14,11 +14,12 @@ from ageval.agents.executors import Options
 from ageval.attempt.cast import Player, player_for
 from ageval.attempt.perform import perform, score_again
 from ageval.attempt.plan import Plan
-from ageval.attempt.recipes import without
 from ageval.attempt.venue import Venue
 from ageval.attempt.work import Work
 from ageval.dataset.binding import Binding
 from ageval.dataset.dataset import Dataset
+from ageval.dataset.entries import without
+from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.job import Job, resolve_job
 from ageval.dataset.lock import changes_since_lock
 from ageval.dataset.opening import open_dataset
@@ -64,6 +65,7 @@ class TaskSuite:
         self._job = resolve_job(
             dataset, tasks, overrides=overrides, environment=options.environment, network=options.network, **flags
         )
+        self.source = self.source.model_copy(update={"profiles": self._job.overlay})
         self.plans = _plans(dataset, tasks, self._job, options)
         kind = next(iter(self.plans.values())).environment.kind
         self.options: Mapping[str, Any] = options.stored(dataset.origin or str(dataset.root), kind)
@@ -143,7 +145,7 @@ def _source_of(dataset: Dataset, tasks: list[Task], options: TaskOptions) -> tup
         warnings.append(cause)
         reporter().warn(cause)
     source = Source(
-        kind="dataset",
+        kind="harbor" if isinstance(tasks[0], HarborTask) else "dataset",
         name=dataset.manifest.dataset_id,
         version=dataset.manifest.version,
         path=str(dataset.root),
@@ -160,6 +162,7 @@ def _for_skill(tasks: list[Task], options: TaskOptions) -> list[Task]:
             fix = suggest(skill, offered) if offered else "list it under `context.skills` in a task's case.yaml"
             raise InputError.of(f"no task offers the skill {skill!r}", fix=fix)
         tasks = [task for task in tasks if task.case and skill in task.case.skill_names]
+        tasks = [dataclasses.replace(task, case=task.case and task.case.with_skill(skill)) for task in tasks]
     if skill := options.without_skill:
         # Its files go too, or an image that copies the task's folder would bring them back.
         folders = (f"prompts/skills/{skill}", f"shared/skills/{skill}")

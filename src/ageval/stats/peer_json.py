@@ -26,6 +26,7 @@ def run_json(store: RunStore, *, single: bool) -> _Json:
         "exit_code": summary.exit_code,
         "dataset_id": header.source.name,
         "dataset_version": header.source.version,
+        "job_overlay": header.source.profiles,
         "stop_reason": header.stop_reason,
         "warnings": list(header.warnings),
     }

@@ -48,9 +48,6 @@ class HarborDataset(Dataset):
         folders = [Path(child.path) for child in layout.task_entries(self.root) if child.is_dir()]
         return [folder.name for folder in folders if any((folder / name).exists() for name in _SIGNS_OF_A_TASK)]
 
-    def folder_name_of(self, task_id: str) -> str:
-        return "." if self.is_one_task else task_id
-
     def check_is_task(self, task_id: str) -> None:
         self._task_document(self.tasks_root / task_id)
 

@@ -8,47 +8,84 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import posixpath
 import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from docker.errors import APIError, NotFound
 
 from ageval.environments import archive, commands, transfer
 from ageval.environments.docker import settings
-from ageval.environments.docker.engine import api, failing_as, in_thread, problem, remove_container
-from ageval.environments.docker.images import image_id_for
+from ageval.environments.docker.engine import api, failing_as, in_thread
 from ageval.environments.docker.processes import Console, attach_exec, exec_argv
-from ageval.environments.protocol import Command, EnvironmentSpec, Process
+from ageval.environments.protocol import Command, EnvironmentSpec, Layout, Process
 from ageval.errors import AttemptError
 from ageval.files import Entry
 from ageval.records.attempt import Isolation, RefusedOutput
 
-__all__ = ["DockerEnvironment", "problem", "start"]
-
 _CONSOLE_NEEDS = ("setsid", "env", "head", "cat", "tar")
 _ANSWER_SECONDS = 10
 _ENDED_FROM_OUTSIDE = (137, 143, 255)
+_KILL_ALL = "kill -9 -1 2>/dev/null; :"
+# After the name in /proc/*/stat come the state, the parent, the group and the session.
+_EACH_PROCESS = 'for file in /proc/[0-9]*/stat; do line=$(cat "$file" 2>/dev/null) || continue; set -- ${line##*) }'
+_LIST_SESSIONS = f'{_EACH_PROCESS}; [ "$4" = $$ ] || echo "$4"; done'
+# Every exec starts a session, and no process can join an older one.
+_KILL_OTHER_SESSIONS = f"""spared=" 1 $1 $$ "; again=1
+while [ "$again" ]; do again=; {_EACH_PROCESS}
+case "$spared" in *" $4 "*) ;; *) [ "$1" = Z ] || ! kill -9 "${{line%% *}}" 2>/dev/null || again=1;; esac
+done; done"""
+
+
+@dataclass(frozen=True)
+class Launched:
+    container_id: str
+    image_id: str
+    layout: Layout
+    remove: Callable[[], None]
+    console: Any = None
+    """The connection to the container's console, if it has one."""
+    services: Mapping[str, str] = field(default_factory=dict)
+    """The ids of the containers beside it, by their names in Compose."""
 
 
 class DockerEnvironment:
     python = "python3"
 
-    def __init__(self, spec: EnvironmentSpec, image_id: str, container_id: str, connection: Any = None) -> None:
-        """`connection` is attached to the container's console, if it has one."""
-        self._id = container_id
-        self._user = settings.user_of(spec)
-        self._console = Console(connection, self._kill_group) if connection else None
-        self._only_ours_ran = True
+    def __init__(self, spec: EnvironmentSpec, launched: Launched) -> None:
+        self._id = launched.container_id
+        self._launched = launched
+        self._as_built = spec.as_built
+        self._user = self._owner = settings.user_of(spec)
+        self._console = Console(launched.console, self._kill_group) if launched.console else None
+        self._only_ours_ran = self._console is not None
+        self._spared: list[str] = []
         self._closed = False
         self.host_workspace = spec.host_workspace
-        self.layout = settings.layout_of(spec)
+        self.layout = launched.layout
         self.isolation = Isolation(
-            environment="docker", network=spec.network, image_id=image_id, container_id=container_id
+            environment="docker", network=spec.network, image_id=launched.image_id, container_id=self._id
         )
+
+    def as_user(self, user: str | None) -> Self:
+        view = copy.copy(self)
+        view._user = view._owner = user
+        view._console, view._only_ours_ran = None, False
+        return view
+
+    def service(self, name: str) -> Self:
+        if name == "main":
+            return self
+        if name not in self._launched.services:
+            raise AttemptError("environment_collect_failed", f"there is no Compose service {name!r}")
+        view = self.as_user(None)
+        view._id, view.layout = self._launched.services[name], Layout("/", ".")
+        return view
 
     async def make_layout(self) -> None:
         folders = (self.layout.workspace, self.layout.artifacts, self.layout.home)
@@ -58,9 +95,15 @@ class DockerEnvironment:
                 console.retire()
             elif await console.ask(f"mkdir -p {shlex.join(folders)} && {writable}", _ANSWER_SECONDS):
                 return
-        await self._put_by_api([Entry(self.layout.root[1:], "folder", mode=0o1777)], "/")
-        for folder in folders:
-            await self._put_by_api([Entry(posixpath.basename(folder), "folder")], posixpath.dirname(folder))
+        open_to_all = (self.layout.root, self.layout.artifacts, self.layout.home)
+        await self._put_by_api([Entry(folder[1:], "folder", mode=0o1777) for folder in open_to_all], "/")
+        parent, name = posixpath.split(self.layout.workspace.rstrip("/"))
+        if name and not self._as_built:
+            await self._put_by_api([Entry(name, "folder")], parent)
+
+    async def spare_running_processes(self) -> None:
+        listed = await commands.run(self, Command(["sh", "-c", _LIST_SESSIONS], cwd="/"), timeout=_ANSWER_SECONDS)
+        self._spared[:] = listed.stdout.split()
 
     async def spawn(self, command: Command) -> Process:
         self._only_ours_ran = False
@@ -84,11 +127,12 @@ class DockerEnvironment:
     async def stop_processes(self) -> None:
         if self._only_ours_ran:
             return
-        everything = "kill -9 -1 2>/dev/null; :"
-        if (console := self._free_console()) and await console.ask(everything, _ANSWER_SECONDS):
+        if (console := self._free_console()) and await console.ask(_KILL_ALL, _ANSWER_SECONDS):
             self._only_ours_ran = True
             return
-        stopped = await commands.run(self, Command(["sh", "-c", everything], cwd="/"), timeout=_ANSWER_SECONDS)
+        script = _KILL_OTHER_SESSIONS if self._as_built else _KILL_ALL
+        command = Command(["sh", "-c", script, "sh", " ".join(self._spared)], "/", user="0" if self._as_built else None)
+        stopped = await commands.run(self, command, timeout=_ANSWER_SECONDS)
         if stopped.exit_code != 0:
             # Nothing more can be started, as after a fork bomb. Files can still be read from a stopped container.
             await in_thread(self._restart)
@@ -124,7 +168,7 @@ class DockerEnvironment:
 
     def _start_exec(self, command: Command, cwd: str) -> tuple[str, Any]:
         def create() -> str:
-            argv, user = exec_argv(command.argv, cwd), command.user or ""
+            argv, user = exec_argv(command.argv, cwd), command.user or self._user or ""
             made = api().exec_create(self._id, argv, stdin=True, user=user, environment=dict(command.variables))
             return str(made["Id"])
 
@@ -158,7 +202,7 @@ class DockerEnvironment:
 
     def _remove(self) -> None:
         with failing_as("environment_cleanup_failed"):
-            remove_container(self._id)
+            self._launched.remove()
 
     async def _put_by_api(self, entries: list[Entry], folder: str) -> None:
         owner = await self._numeric_user()
@@ -199,42 +243,12 @@ class DockerEnvironment:
             return archive.unpack(packed, into)
 
     async def _numeric_user(self) -> tuple[int, int]:
-        ids = (self._user or "").split(":")
+        ids = (self._owner or "").split(":")
         if len(ids) != 2 or not all(map(str.isdecimal, ids)):
             process = await self._spawn(Command(["sh", "-c", "id -u; id -g"], cwd="/"))
             ids = (await process.stdout.read()).decode(errors="replace").split()
             if len(ids) != 2 or not all(map(str.isdecimal, ids)):
                 said = (await process.stderr.read()).decode(errors="replace").strip()
                 raise AttemptError("environment_start_failed", f"cannot run `sh` and `id` in the image: {said}")
-            self._user = ":".join(ids)
+            self._owner = ":".join(ids)
         return int(ids[0]), int(ids[1])
-
-
-async def start(spec: EnvironmentSpec) -> DockerEnvironment:
-    image_id = await in_thread(lambda: image_id_for(spec))
-    launching = in_thread(lambda: _launch(spec, image_id))
-    environment = None
-    try:
-        environment = DockerEnvironment(spec, image_id, *await asyncio.shield(launching))
-        await environment.make_layout()
-    except BaseException:
-        # After Ctrl-C the engine still finishes the container, so wait for it in order to remove it.
-        with contextlib.suppress(Exception):
-            await (environment or DockerEnvironment(spec, image_id, *await launching)).close()
-        raise
-    return environment
-
-
-def _launch(spec: EnvironmentSpec, image_id: str) -> tuple[str, Any]:
-    if spec.host_workspace:
-        spec.host_workspace.mkdir(parents=True, exist_ok=True)
-    with failing_as("environment_start_failed"):
-        container_id = api().create_container(**settings.container_settings(spec, image_id))["Id"]
-        try:
-            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-            connection = api().attach_socket(container_id, params=streams)
-            api().start(container_id)
-        except BaseException:
-            remove_container(container_id)
-            raise
-    return container_id, connection

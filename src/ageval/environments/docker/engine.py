@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import docker
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
 from ageval.errors import AttemptError, Problem, RunStopped
@@ -73,3 +73,22 @@ def remove_container(container_id: str) -> None:
     except APIError as error:
         if error.status_code != 404 and "already in progress" not in str(error):
             raise
+
+
+def labelled(label: str) -> Iterator[tuple[str, str, dict[str, str], Callable[[], None]]]:
+    """The kind, name, labels and remover of all that has `label`, in an order in which it can be removed."""
+
+    def remover(remove: Callable[[str], object], name: str) -> Callable[[], None]:
+        def unless_gone() -> None:
+            with contextlib.suppress(NotFound):
+                remove(name)
+
+        return unless_gone
+
+    filters = {"label": label}
+    for each in api().containers(all=True, filters=filters):
+        yield "container", each["Id"][:12], each["Labels"], remover(remove_container, each["Id"])
+    for each in api().networks(filters=filters):
+        yield "network", each["Name"], each["Labels"], remover(api().remove_network, each["Id"])
+    for each in api().volumes(filters=filters)["Volumes"] or ():
+        yield "volume", each["Name"], each["Labels"], remover(api().remove_volume, each["Name"])

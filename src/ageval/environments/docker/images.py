@@ -6,7 +6,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
 from docker.utils.build import PatternMatcher
 from filelock import FileLock
@@ -57,7 +57,7 @@ def _resolve(spec: EnvironmentSpec) -> str:
     if isinstance(spec.image, Build):
         return _built(spec.image, spec)
     if spec.image in (None, base_image.TAG):
-        return _base(spec)
+        return base_id(spec)
     assert spec.image is not None
     if found := find_image(spec.image):
         return found
@@ -65,19 +65,19 @@ def _resolve(spec: EnvironmentSpec) -> str:
         return pull_image(spec.image, spec.platform)
 
 
-def _base(spec: EnvironmentSpec) -> str:
+def base_id(spec: EnvironmentSpec) -> str:
     tag = base_image.tag_for(spec.python_version, spec.platform)
     label = f"Making the base image {tag}; this happens once"
     return _once(
         (spec.run_id, tag),
-        lambda: _unless_there(tag, label, lambda: base_image.make(spec.python_version, spec.platform)),
+        lambda: unless_there(tag, label, lambda: base_image.make(spec.python_version, spec.platform)),
     )
 
 
 def _built(build: Build, spec: EnvironmentSpec) -> str:
     dockerfile = read_text(build.dockerfile)
     if base_image.TAG in dockerfile:
-        _base(spec)
+        base_id(spec)
         dockerfile = dockerfile.replace(base_image.TAG, base_image.tag_for(spec.python_version, spec.platform))
     context = _not_ignored(build.context) if _COPIES.search(dockerfile) else []
     return _cached_build(dockerfile, context, build.label, spec.platform)
@@ -110,10 +110,10 @@ def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: s
         return image_id
 
     wanted = tag()
-    return _unless_there(wanted, f"Building {label}", build)
+    return unless_there(wanted, f"Building {label}", build)
 
 
-def _unless_there(tag: str, activity: str, make: Callable[[], str]) -> str:
+def unless_there(tag: str, activity: str, make: Callable[[], str]) -> str:
     if found := find_image(tag):
         return found
     locks = cache_folder() / "locks"
@@ -128,4 +128,5 @@ def _not_ignored(context: tuple[Entry, ...]) -> list[Entry]:
         return list(context)
     lines = [line.strip() for line in read_text(ignore).splitlines()]
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-    return [entry for entry in context if entry.name != ".dockerignore" and not matcher.matches(Path(entry.name))]
+    is_ignored: Callable[[Any], bool] = matcher.matches  # It takes text, whatever its stubs say.
+    return [entry for entry in context if entry.name != ".dockerignore" and not is_ignored(entry.name)]

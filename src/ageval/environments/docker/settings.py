@@ -11,14 +11,17 @@ from docker.types import DeviceRequest, LogConfig, Ulimit
 from ageval.environments import leftovers
 from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL, api
 from ageval.environments.docker.processes import CONSOLE_LOOP
-from ageval.environments.protocol import EnvironmentSpec, Layout, Resources
+from ageval.environments.protocol import EnvironmentSpec, Layout
 
 ROOT = "/attempt"
 DEFAULT_MEMORY_MB = 4096
 DEFAULT_MAX_PROCESSES = 1024
+IDLE = ["sh", "-c", "sleep infinity"]
 
 
-def layout_of(spec: EnvironmentSpec) -> Layout:
+def layout_of(spec: EnvironmentSpec, image_id: str) -> Layout:
+    if spec.as_built:
+        return Layout(ROOT, spec.workdir or api().inspect_image(image_id)["Config"].get("WorkingDir") or "/", "/")
     return Layout(ROOT, str(spec.host_workspace or spec.workdir or f"{ROOT}/workspace"))
 
 
@@ -27,29 +30,56 @@ def user_of(spec: EnvironmentSpec) -> str | None:
     return f"{os.getuid()}:{os.getgid()}" if spec.host_workspace else spec.user
 
 
-def container_settings(spec: EnvironmentSpec, image_id: str) -> dict[str, Any]:
+def labels_of(spec: EnvironmentSpec) -> dict[str, str]:
+    return {OWNER_LABEL: leftovers.owner(), RUN_LABEL: spec.run_id}
+
+
+def guards_of(spec: EnvironmentSpec) -> dict[str, Any]:
+    """Under names that the SDK and Compose share."""
+    resources = spec.resources
+    memory = (resources.memory_mb or DEFAULT_MEMORY_MB) << 20
+    limits = {
+        "mem_limit": memory,
+        "memswap_limit": memory,
+        "pids_limit": resources.max_processes or DEFAULT_MAX_PROCESSES,
+    }
     # Whoever asks for root wants to install packages, which takes Docker's usual capabilities.
-    privileged = spec.user is None or spec.user.partition(":")[0] in ("root", "0")
+    if spec.user is None or spec.user.partition(":")[0] in ("root", "0"):
+        return limits
+    return limits | {"cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}
+
+
+def cpus_of(spec: EnvironmentSpec) -> float | None:
+    """The engine refuses a limit above what it has."""
+    return min(spec.resources.cpus, _engine_cpus()) if spec.resources.cpus else None
+
+
+def variables_of(spec: EnvironmentSpec, layout: Layout) -> dict[str, str]:
+    return dict(spec.variables) if spec.as_built else layout.variables() | dict(spec.variables)
+
+
+def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> dict[str, Any]:
+    seconds, gpus = spec.resources.cpu_seconds, spec.resources.gpus
     host = api().create_host_config(
         network_mode=spec.network,
-        cap_drop=None if privileged else ["ALL"],
-        security_opt=None if privileged else ["no-new-privileges"],
         binds={spec.host_workspace: {"bind": str(spec.host_workspace), "mode": "rw"}} if spec.host_workspace else None,
         # The console carries files and reference answers, which must not land in the engine's logs.
         log_config=LogConfig(type="none"),
         init=False,
-        **_limits(spec.resources),
+        nano_cpus=int((cpus_of(spec) or 0) * 1e9),
+        ulimits=[Ulimit(name="cpu", soft=seconds, hard=seconds)] if seconds else None,
+        device_requests=[DeviceRequest(count=gpus, capabilities=[["gpu"]])] if gpus else None,
+        **guards_of(spec),
     )
-    return {
+    first_process: dict[str, Any] = {"command": IDLE, "working_dir": layout.workspace}
+    if not spec.as_built:
+        first_process = {"entrypoint": ["sh", "-c", CONSOLE_LOOP], "stdin_open": True, "working_dir": "/"}
+    return first_process | {
         "image": image_id,
-        "entrypoint": ["sh", "-c", CONSOLE_LOOP],
-        "command": [],
-        "stdin_open": True,
         "user": user_of(spec),
-        "working_dir": "/",
         "hostname": "attempt",
-        "environment": layout_of(spec).variables() | dict(spec.variables),
-        "labels": {OWNER_LABEL: leftovers.owner(), RUN_LABEL: spec.run_id},
+        "environment": variables_of(spec, layout),
+        "labels": labels_of(spec),
         "healthcheck": {"test": ["NONE"]},
         "host_config": host,
         # The client's proxy settings may hold a password.
@@ -57,20 +87,6 @@ def container_settings(spec: EnvironmentSpec, image_id: str) -> dict[str, Any]:
     }
 
 
-def _limits(resources: Resources) -> dict[str, Any]:
-    memory = (resources.memory_mb or DEFAULT_MEMORY_MB) << 20
-    seconds = resources.cpu_seconds
-    return {
-        "mem_limit": memory,
-        "memswap_limit": memory,
-        "pids_limit": resources.max_processes or DEFAULT_MAX_PROCESSES,
-        "nano_cpus": int(min(resources.cpus, _engine_cpus()) * 1e9) if resources.cpus else None,
-        "ulimits": [Ulimit(name="cpu", soft=seconds, hard=seconds)] if seconds else None,
-        "device_requests": [DeviceRequest(count=resources.gpus, capabilities=[["gpu"]])] if resources.gpus else None,
-    }
-
-
 @functools.cache
 def _engine_cpus() -> int:
-    """The engine refuses a limit above what it has."""
     return int(api().info()["NCPU"])

@@ -1,0 +1,215 @@
+"""An environment with side services, started by the Compose command on networks of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ageval.environments.docker import base_image, settings
+from ageval.environments.docker.container import Launched
+from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as, labelled
+from ageval.environments.docker.images import REPOSITORY, base_id, image_id_for, unless_there
+from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.protocol import EnvironmentSpec
+from ageval.errors import AttemptError, RunStopped
+from ageval.files import copy_entries, remove_tree, tree_digest
+
+MAIN = "main"
+_PROJECT_LABEL = "com.docker.compose.project"
+_START_SECONDS = 600
+_FAILED = "environment_start_failed"
+
+
+@functools.cache
+def compose_command() -> list[str] | None:
+    for command in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(command[0]) and subprocess.run([*command, "version"], capture_output=True).returncode == 0:
+            return command
+    return None
+
+
+class Project:
+    """Making one builds its images; `launch` starts it. Both block."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        assert spec.compose is not None
+        self._spec = spec
+        self._compose = spec.compose
+        self._name = f"ageval-{uuid.uuid4().hex[:12]}"
+        # Through JSON, so that services that share a YAML anchor are no longer one object.
+        self._definition: dict[str, Any] = json.loads(json.dumps(spec.compose.definition))
+        self._definition.pop("name", None)
+        services = self._definition["services"]
+        self._services = self._definition["services"] = {MAIN: {}} | {
+            name: each or {} for name, each in services.items()
+        }
+        with failing_as(_FAILED):
+            self._find_images()
+
+    def launch(self) -> Launched:
+        scratch = new_scratch_folder()
+        remove = functools.partial(self._remove, scratch)
+        try:
+            with failing_as(_FAILED):
+                self._run(scratch, self._isolated(), "up", "--detach", "--no-build")
+                containers = self._healthy_containers()
+                image_id = api().inspect_container(containers[MAIN])["Image"]
+                return Launched(
+                    containers[MAIN], image_id, settings.layout_of(self._spec, image_id), remove, None, containers
+                )
+        except BaseException:
+            with contextlib.suppress(Exception):
+                remove()
+            raise
+
+    def _find_images(self) -> None:
+        main = self._services[MAIN]
+        if not self._spec.as_built or not (main.get("image") or main.get("build")):
+            main.pop("build", None)
+            main["image"] = image_id_for(self._spec)
+        if any(base_image.TAG in text for text in self._recipes()):
+            base_id(self._spec)
+        content = tree_digest(self._compose.files)
+        for name, service in self._services.items():
+            if "build" in service:
+                build = service["build"] if isinstance(service["build"], dict) else {"context": service["build"]}
+                tag = f"{REPOSITORY}:{hashlib.sha256(repr((content, build)).encode()).hexdigest()[:32]}"
+                service |= {"image": tag, "build": build | {"labels": {IMAGE_LABEL: tag}}}
+                unless_there(tag, f"Building the service {name}", functools.partial(self._build, name))
+
+    def _recipes(self) -> Iterator[str]:
+        yield json.dumps(self._services)
+        for entry in self._compose.files:
+            if entry.kind == "file" and "dockerfile" in entry.name.lower() and isinstance(entry.source, Path):
+                yield entry.source.read_text(encoding="utf-8", errors="replace")
+
+    def _build(self, service: str) -> str:
+        scratch = new_scratch_folder()
+        try:
+            self._run(scratch, self._definition, "build", "--force-rm", service)
+        finally:
+            remove_tree(scratch)
+        return str(self._services[service]["image"])
+
+    def _isolated(self) -> dict[str, Any]:
+        spec, definition = self._spec, copy.deepcopy(self._definition)
+        labels = settings.labels_of(spec)
+        for service in definition["services"].values():
+            # Attempts run side by side, so nothing may claim a port or a name on the host.
+            service.pop("ports", None)
+            if (name := service.pop("container_name", None)) and not service.keys() & {"networks", "network_mode"}:
+                service["networks"] = {"default": {"aliases": [name]}}
+            service |= {"labels": _mapping(service.get("labels")) | labels, "restart": "no"}
+        self._complete_main(definition["services"][MAIN])
+        closed: dict[str, Any] = {}
+        if spec.network == "none":
+            # Without an address on the bridge, not even the host's own services can be reached.
+            closed = {"internal": True, "driver_opts": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
+        for section, given, added in (("networks", {"default": {}}, closed), ("volumes", {}, {})):
+            parts = given | (definition.get(section) or {})
+            unnamed = {name: {k: v for k, v in (part or {}).items() if k != "name"} for name, part in parts.items()}
+            definition[section] = {name: part | {"labels": labels} | added for name, part in unnamed.items()}
+        return definition
+
+    def _complete_main(self, main: dict[str, Any]) -> None:
+        spec = self._spec
+        if spec.as_built:
+            main.setdefault("command", settings.IDLE)
+            main |= {"working_dir": spec.workdir} if spec.workdir else {}
+        else:
+            main |= {"entrypoint": settings.IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
+        variables = (
+            settings.variables_of(spec, settings.layout_of(spec, main["image"]))
+            if not spec.as_built
+            else spec.variables
+        )
+        escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
+        main["environment"] = _mapping(main.get("environment")) | escaped
+        if "deploy" not in main:
+            main |= {"cpus": cpus} if (cpus := settings.cpus_of(spec)) else {}
+            if gpus := spec.resources.gpus:
+                main["deploy"] = {
+                    "resources": {"reservations": {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}}
+                }
+        guards = settings.guards_of(spec)
+        main |= {key: value for key, value in guards.items() if not (spec.as_built and main.keys() & {key, "deploy"})}
+
+    def _run(self, scratch: Path, definition: dict[str, Any], *arguments: str) -> None:
+        command = compose_command()
+        if command is None:
+            raise RunStopped("a task has a Compose file, and Compose is not installed", "install Docker Compose")
+        copy_entries(self._compose.files, scratch / "files")
+        folder = scratch / "files" / self._compose.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        (scratch / "compose.json").write_text(json.dumps(definition), encoding="utf-8")
+        # The file can name any variable, so Compose is given only the task's own, and no key.
+        variables = {
+            name: value for name, value in os.environ.items() if name.startswith("DOCKER_") or name in ("PATH", "HOME")
+        }
+        options = [
+            "--project-name",
+            self._name,
+            "--project-directory",
+            str(folder),
+            "--file",
+            str(scratch / "compose.json"),
+        ]
+        try:
+            done = subprocess.run(
+                [*command, *options, *arguments],
+                env=dict(self._spec.variables) | variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=None if arguments[0] == "build" else _START_SECONDS,
+            )
+        except subprocess.TimeoutExpired:
+            raise AttemptError(_FAILED, f"the services were not up after {_START_SECONDS} s") from None
+        if done.returncode:
+            api().ping()  # A lost engine stops the run.
+            raise AttemptError(
+                _FAILED, f"Compose could not {arguments[0]}:\n{(done.stdout + done.stderr)[-1500:].strip()}"
+            )
+
+    def _healthy_containers(self) -> dict[str, str]:
+        deadline = time.monotonic() + _START_SECONDS
+        while True:
+            found = api().containers(all=True, filters={"label": f"{_PROJECT_LABEL}={self._name}"})
+            named = {each["Labels"]["com.docker.compose.service"]: each for each in found}
+            starting = [name for name, each in named.items() if "(health: starting)" in each["Status"]]
+            broken = [name for name, each in named.items() if _is_broken(each["Status"])]
+            if broken or (starting and time.monotonic() > deadline):
+                name = (broken or starting)[0]
+                said = api().logs(named[name]["Id"], tail=15).decode(errors="replace")
+                raise AttemptError(_FAILED, f"the service {name} is not well: {named[name]['Status']}\n{said}".strip())
+            if not starting:
+                return {name: each["Id"] for name, each in named.items()}
+            time.sleep(0.2)
+
+    def _remove(self, scratch: Path) -> None:
+        for *_, remove in labelled(f"{_PROJECT_LABEL}={self._name}"):
+            remove()
+        remove_tree(scratch)
+
+
+def _is_broken(status: str) -> bool:
+    return "(unhealthy)" in status or (status.startswith("Exited") and not status.startswith("Exited (0)"))
+
+
+def _mapping(pairs: Any) -> dict[str, Any]:
+    """Compose takes labels and variables as a mapping or as a list of `NAME=value`."""
+    if isinstance(pairs, list):
+        return {name: value if equals else None for name, equals, value in (str(pair).partition("=") for pair in pairs)}
+    return dict(pairs or {})
