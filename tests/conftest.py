@@ -1,10 +1,11 @@
 import functools
 import os
 import shutil
-import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from ageval.environments.start import problem_with
 
 pytest_plugins = ["pytester"]
 
@@ -15,31 +16,16 @@ settings.load_profile("quick")
 
 
 @functools.cache
-def docker_works():
-    import docker
-
-    try:
-        return docker.from_env().ping()
-    except (docker.errors.DockerException, OSError):
-        return False
-
-
-@functools.cache
-def bubblewrap_works():
-    command = ["bwrap", "--ro-bind", "/", "/", "--unshare-all", "--proc", "/proc", "true"]
-    return bool(shutil.which("bwrap")) and subprocess.run(command, capture_output=True).returncode == 0
-
-
-NEEDS = {
-    "docker": (docker_works, "no Docker engine answers"),
-    "bubblewrap": (bubblewrap_works, "bwrap is missing or cannot make a sandbox"),
-    "browser": (lambda: shutil.which("chromium"), "chromium is not on the PATH"),
-}
+def why_not(marker):
+    if marker == "browser":
+        return None if shutil.which("chromium") else "chromium is not on the PATH"
+    problem = problem_with(marker)
+    return problem and problem.cause
 
 
 def pytest_runtest_setup(item):
-    for marker, (is_there, reason) in NEEDS.items():
-        if item.get_closest_marker(marker) and not is_there():
+    for marker in ("docker", "bubblewrap", "browser"):
+        if item.get_closest_marker(marker) and (reason := why_not(marker)):
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import json
-import threading
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
@@ -205,20 +204,17 @@ def _store_of(run: Run | str | Path, near: Path | None = None) -> RunStore:
 
 def _wait_for(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of its own, since this one may already be running a loop. Ctrl-C cancels it and waits."""
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-        task, ended = loop.create_task(work), threading.Event()
+    cancel: Future[Callable[[], object]] = Future()
 
-        def spin() -> None:
-            try:
-                loop.run_until_complete(asyncio.wait([task]))
-            finally:
-                ended.set()
+    async def main() -> T:
+        task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+        cancel.set_result(lambda: loop.call_soon_threadsafe(task.cancel))
+        return await task
 
-        threading.Thread(target=spin).start()
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(asyncio.run, main())
         try:
-            ended.wait()
+            return running.result()
         except KeyboardInterrupt:
-            loop.call_soon_threadsafe(task.cancel)
-            ended.wait()
+            cancel.result()()
             raise
-        return task.result()

@@ -87,7 +87,7 @@ class TestReport:
         unmet = [f"{test} {outcome}" for test, outcome in self.outcomes.items() if outcome != "passed"]
         total = len(self.outcomes)
         checks = [
-            evaluation_check(test, title=outcome, status="PASS" if outcome == "passed" else "FAIL")
+            evaluation_check(test, title=f"{test} {outcome}", status="PASS" if outcome == "passed" else "FAIL")
             for test, outcome in self.outcomes.items()
         ]
         return {

@@ -173,3 +173,25 @@ def test_a_failing_setup_script_is_an_error_with_its_output(tmp_path):
     done = attempt(answer_task(tmp_path / "d", {"environment/setup.sh": "echo no disk; exit 7"}), SOLVE)
     assert error_of(done) == ("environment", "environment_setup_failed")
     assert done.result.error.message == "setup.sh ended with exit code 7\nno disk"
+
+
+def test_u13_time_that_runs_out_while_the_provider_fails_is_an_error(tmp_path):
+    task = SOLVER + "limits: {wall_time_seconds: 3}\n"
+    root = script_task(tmp_path / "d", 'await ctx.agent.session("solver").invoke("Hi")', task=task)
+    with ModelServer(lambda _: Fault(503, retry_after=60)) as server:
+        assert error_of(attempt(root, model="openai/m", base_url=server.url)) == ("run", "provider_error")
+
+
+@pytest.mark.parametrize("executor", ["command", "openai-http"])
+def test_an_agent_that_cannot_honour_a_cases_guards_or_tools_is_refused(tmp_path, executor):
+    options = {"command": ["true"]} if executor == "command" else {}
+    profiles = json.dumps({"agent_profiles": {"solver": {"executor": executor, "options": options}}})
+    root = answer_task(tmp_path / "d", {"case.yaml": CASE + "deny: [bash]\n"}, dataset={"profiles.yaml": profiles})
+    with pytest.raises(ageval.InputError, match="case.yaml:3" if executor == "command" else "case.yaml:1"):
+        attempt(root)
+
+
+def test_a_command_that_names_no_model_needs_no_key(tmp_path):
+    profiles = json.dumps({"agent_profiles": {"solver": {"executor": "command", "options": {"command": SOLVE}}}})
+    done = attempt(answer_task(tmp_path / "d", dataset={"profiles.yaml": profiles}))
+    assert (done.verdict, done.run.header.tasks[0].setup.model) == ("PASS", None)

@@ -78,7 +78,7 @@ def test_offline_refuses_every_invocation(tmp_path, monkeypatch):
     monkeypatch.setenv("AGEVAL_OFFLINE_AGENT", "1")
     run = 'ctx.publish_json("seen", (await ctx.agent.session("solver").invoke("Hi"))["error"])'
     root = script_task(tmp_path / "d", run, SHOW, task="agent_profiles: [{id: solver}]\n")
-    assert attempt(root, model="openai/m").result.metrics == {"seen": "offline_forced"}
+    assert attempt(root, agent="nop").result.metrics == {"seen": "offline_forced"}
 
 
 def test_two_tasks_run_at_once_each_get_their_own_lib_and_no_key(tmp_path, monkeypatch):

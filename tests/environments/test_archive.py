@@ -1,6 +1,7 @@
 import io
 import os
 import tarfile
+from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -31,9 +32,9 @@ def test_u9_no_archive_writes_or_points_outside_its_folder(tmp_path_factory, mem
     assert {path.name for path in outside.iterdir()} <= {"a", "copy"}
     assert (outside / "a").read_text() == "secret"
     for folder, folders, files in os.walk(into):
-        for path in (f"{folder}/{name}" for name in folders + files):
+        for path in (Path(folder, name) for name in folders + files):
             assert os.path.realpath(path).startswith(str(into))
-            assert os.path.islink(path) or not os.stat(path).st_mode & 0o7022
+            assert path.is_symlink() or not path.stat().st_mode & 0o7022
 
 
 def test_u9_a_link_cannot_climb_out_through_another_link(tmp_path):

@@ -45,7 +45,7 @@ def test_no_docker_is_refused_before_any_attempt_with_the_line_that_asked_for_it
 async def test_bubblewrap_hides_the_dataset_and_the_home_and_lets_nothing_be_written_or_reached(tmp_path):
     (tmp_path / "secret").write_text("x")
     sandbox = await start_environment(EnvironmentSpec("bubblewrap", hidden=(PROJECT / "datasets",)))
-    script = f"ls -A {PROJECT}/datasets /run; ls {tmp_path}; touch /usr/x || cut -d: -f1 -s /proc/net/dev; ls /proc/{os.getpid()}"
+    script = f"ls -A {PROJECT}/datasets /run/*; ls {tmp_path}; touch /usr/x || cut -d: -f1 -s /proc/net/dev; ls /proc/{os.getpid()}"
     ran = await run(sandbox, Command(["sh", "-c", script]))
     await sandbox.close()
     assert [word for word in ran.stdout.split() if not word.endswith(":")] == ["lo"]

@@ -41,7 +41,7 @@ async def test_u3_the_default_container_has_only_loopback_no_root_and_no_capabil
     script = "id -u; cut -d: -f1 -s /proc/net/dev | tr -d ' '; awk '/CapBnd|NoNewPrivs/ {print $2}' /proc/self/status"
     assert (await run(environment, Command(["sh", "-c", script]))).stdout.split() == ["10001", "lo", "0" * 16, "1"]
     host = docker.from_env().api.inspect_container(environment.isolation.container_id)["HostConfig"]
-    assert (host["Memory"], host["PidsLimit"], host["Binds"]) == (4096 << 20, 1024, None)
+    assert (host["Memory"], host["PidsLimit"], host.get("Mounts")) == (4096 << 20, 1024, None)
 
 
 async def test_the_base_image_has_its_tools_and_no_user_line(start):

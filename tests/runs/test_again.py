@@ -120,7 +120,9 @@ def test_u17_results_carry_their_set_up_and_a_comparison_names_each_difference(t
     script = write_files(tmp_path, {"other.yaml": script_of("true")}) / "other.yaml"
 
     def differences(**options):
-        return {each.name for each in api.compare(first, attempt(root, **options).run, allow_changed=True).differences}
+        return {
+            each.name for each in api.compare(first, attempt(root, **options).run, allow_changed=True).setup_differences
+        }
 
     assert differences(agent="oracle") == set()
     assert differences(agent="oracle", parameters={"n": 2}) == {"overrides.n"}

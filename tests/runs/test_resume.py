@@ -1,5 +1,6 @@
 """Runs that are cut short lose nothing, and never count anything twice."""
 
+import contextlib
 import errno
 import json
 import os
@@ -188,10 +189,8 @@ class Relay(threading.Thread):
 
     def cut(self):
         for each in self.sockets:
-            try:
+            with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
             each.close()
 
 

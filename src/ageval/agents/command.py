@@ -56,4 +56,6 @@ class CommandAgent:
         await self._gateway.close()
 
 
-EXECUTOR = Executor(CommandOptions, CommandAgent, install=lambda options: options.install)
+EXECUTOR = Executor(
+    CommandOptions, CommandAgent, shows_calls=False, needs_model=False, install=lambda options: options.install
+)

@@ -55,7 +55,11 @@ class Executor(Generic[OptionsT]):
     options: type[OptionsT]
     make: Callable[[Seat, OptionsT], Agent]
     calls_model: bool = True
+    needs_model: bool = True
+    """False if it may never call one, so that no key is asked for unless a model is named."""
     runs_commands: bool = True
+    shows_calls: bool = True
+    """Its tool calls are in the transcript, and can be denied."""
     install: Callable[[OptionsT], str | None] = lambda _: None
     """A shell script that puts the agent into the task's image. It runs once, as root, and is cached as a layer."""
     check: Callable[[OptionsT], None] = lambda _: None

@@ -32,6 +32,7 @@ class Player:
     script: Script | None = None
     overlays: tuple[Entry, ...] = ()
     solution: tuple[Entry, ...] | None = None
+    names_model: bool = True
 
     @functools.cached_property
     def executor(self) -> Executor[Any]:
@@ -39,7 +40,12 @@ class Player:
 
     @property
     def is_live(self) -> bool:
-        return self.executor.calls_model and self.script is None
+        return self.executor.calls_model and self.script is None and (self.names_model or self.executor.needs_model)
+
+    @property
+    def needs_sandbox(self) -> bool:
+        """Nobody knows beforehand which commands it will run."""
+        return self.executor.calls_model and self.executor.runs_commands and self.script is None
 
 
 def player_for(task: Task, role: str | None, binding: Binding, price: Price | None) -> Player:
@@ -51,12 +57,26 @@ def player_for(task: Task, role: str | None, binding: Binding, price: Price | No
         return _oracle(task, settings, plays_scripts=role is not None)
     executor = executor_named(binding.executor)
     executor.check(binding.options)
+    is_outsider = executor.calls_model and executor.runs_commands and binding.executor != TOOL_LOOP
+    if case and is_outsider and (problems := case.beyond_outside_agents(shows_calls=executor.shows_calls)):
+        raise InputError(*problems)
+    if case and executor.calls_model and not executor.runs_commands and case.tools:
+        cause = f"the {binding.executor} executor makes one model call, and cannot use the case's tools"
+        raise InputError(case.document.problem(("context", "tools"), cause, fix="run with `--agent yama`"))
     path = binding.script_for(task.folder, task.dataset_root)
     if path is None and case and binding.settings is None and not binding.access.base_url:
         path = case.response_script
     script = load_script(path, task.parameters) if path and executor.calls_model else None
     name = binding.label or _name_of(binding)
-    return Player(name, binding.executor, binding.options, settings, script, binding.overlays)
+    return Player(
+        name,
+        binding.executor,
+        binding.options,
+        settings,
+        script,
+        binding.overlays,
+        names_model=binding.settings is not None,
+    )
 
 
 def has_solution(task: Task) -> bool:

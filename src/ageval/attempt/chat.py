@@ -27,7 +27,7 @@ def tools_from(rows: Iterable[Any]) -> list[ToolSchema]:
 
 def continues(known: Sequence[Message], given: Sequence[Message]) -> bool:
     """Whether `given` only adds to `known`, so that the record need not hold those messages again."""
-    return len(known) < len(given) and all(_gist(a) == _gist(b) for a, b in zip(known, given, strict=False))
+    return len(known) <= len(given) and all(_gist(a) == _gist(b) for a, b in zip(known, given, strict=False))
 
 
 def _gist(message: Message) -> object:

@@ -18,17 +18,23 @@ from ageval.case.play import Stage, play, recheck
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry
+from ageval.models import library
 from ageval.records.case import CaseResult
 
 
 async def drive(work: Work, environment: Environment, before: Sequence[Entry]) -> None:
     (work.outputs / "artifacts").mkdir(parents=True)
-    seconds = work.plan.task.spec.limits.wall_time_seconds
-    deadline = asyncio.get_running_loop().time() + seconds if seconds else None
+    deadline = await deadline_in(work.plan.task.spec.limits.wall_time_seconds)
     if work.plan.task.has("run.py"):
         await _Script(work, environment, before, deadline).run()
     else:
         await _play_own_case(work, environment, deadline)
+
+
+async def deadline_in(seconds: float | None) -> float | None:
+    """Starts the agent's clock, which must not count the time that LiteLLM takes to load."""
+    await library.settled()
+    return asyncio.get_running_loop().time() + seconds if seconds else None
 
 
 async def recheck_case(work: Work) -> None:

@@ -73,13 +73,12 @@ class Plan:
 
     def setup(self) -> Setup:
         agent, spec = self.agent, self.environment
-        calls_model = agent is not None and agent.executor.calls_model
         others = {role: _model_of(player) for role, player in self.cast.items() if player is not agent}
         judges = {each.name for each in self._judge_settings()} if self.judge and self.judge.is_live else set()
         return Setup(
             agent=agent.name if agent else "run.py",
             model=agent.settings.name if agent and agent.is_live else None,
-            scripted=calls_model and agent is not None and not agent.is_live,
+            scripted=agent is not None and agent.script is not None,
             sampling=dict(agent.settings.options) if agent and agent.is_live else {},
             judge=", ".join(sorted(judges)) or None,
             other_roles=others,

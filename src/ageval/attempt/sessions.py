@@ -17,6 +17,7 @@ from ageval.attempt.script import Methods
 from ageval.attempt.work import Work
 from ageval.environments.protocol import Environment
 from ageval.errors import AgentFailure, AttemptError
+from ageval.models.outages import noting_outages
 from ageval.transcript import Conversation, Message, ToolOutcome
 
 _Reply = dict[str, Any]
@@ -131,8 +132,16 @@ class Sessions:
     async def _within_timeout(self, turn: Awaitable[None]) -> None:
         seconds = self._work.plan.task.reserved.agent_timeout_seconds
         try:
-            await asyncio.wait_for(turn, seconds or None)
+            with noting_outages() as outages:
+                async with asyncio.timeout(seconds or None):
+                    await turn
+        except asyncio.CancelledError:
+            # The script's own time is up, and only this task knows that the provider was to blame.
+            self._faults |= {"": outages[0]} if outages else {}
+            raise
         except TimeoutError:
+            if outages:
+                raise outages[0] from None
             raise AgentFailure(f"the turn took more than {seconds:g} s", limit="agent_timeout_seconds") from None
 
     def _begin(self, role: str) -> Conversation:

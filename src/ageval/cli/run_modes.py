@@ -90,6 +90,12 @@ def probe(dataset: str | None, asked: RunOptions, output: Output) -> int:
 
     async def check(_: Observer) -> dict[str, object]:
         suite = TaskSuite(TaskOptions.model_validate(task_options_in(dataset, asked)))
+        if address := asked.get("scheduler"):
+            from ageval.runs.cluster import connect
+
+            cluster = await connect(suite, address)
+            await cluster.close()
+            return {"dataset": suite.source.name, "tasks": len(suite.tasks), "attempts_at_once": cluster.capacity}
         return await probe_suite(suite, budget=asked.get("budget"))
 
     facts = watch(check)

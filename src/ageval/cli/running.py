@@ -18,7 +18,6 @@ from ageval.report.live import live_display
 from ageval.report.terminal import print_summary
 from ageval.runs.lifecycle import RunInterrupted
 from ageval.runs.scheduler import Observer
-from ageval.stats.summary import summarize
 
 T = TypeVar("T")
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -66,7 +65,7 @@ def watch(work: Callable[[Observer], Awaitable[T]]) -> T:
 
 def conclude(store: RunStore, *, to_stderr: bool, report: str | Path | None = None, junit: Path | None = None) -> int:
     """Print the summary, write the files that were asked for, and give the exit code."""
-    print_summary(store, to_stderr=to_stderr)
+    summary = print_summary(store, to_stderr=to_stderr)
     if report is not None:
         from ageval.report.html import write_report
 
@@ -77,7 +76,7 @@ def conclude(store: RunStore, *, to_stderr: bool, report: str | Path | None = No
         from ageval.report.junit import write_junit
 
         write_junit(store, junit)
-    return summarize(store.header, store.results(superseded=True)).exit_code
+    return summary.exit_code
 
 
 def require_writable(*asked: str | Path | None) -> None:

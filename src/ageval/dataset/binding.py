@@ -91,7 +91,9 @@ def rebound(profile: Profile, flags: Flags) -> Profile:
     if flags.base_url:
         changes["base_url"] = flags.base_url
     if flags.response_script:
-        changes["response_script"] = str(flags.response_script.absolute())
+        # One that is not in the current folder is sought in each task's, so that every task can have its own.
+        script = flags.response_script
+        changes["response_script"] = str(script.absolute() if script.is_file() else script)
     if flags.model:
         kept = profile.model.model_dump(exclude_unset=True, exclude={"price"}) if profile.model else {}
         was = _name(profile, profile.model.id) if profile.model else f"{_PROVIDERS.get(profile.executor)}/"

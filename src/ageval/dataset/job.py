@@ -137,7 +137,11 @@ def _bad_flags(flags: Flags, environment: str | None) -> Iterator[Problem]:
         yield Problem(f"there is no environment {environment!r}", suggest(environment, ENVIRONMENTS))
     if flags.base_url is not None and not is_web_address(flags.base_url):
         yield Problem(f"--base-url {flags.base_url!r} is not an address", "start it with http:// or https://")
-    if flags.response_script is not None and not flags.response_script.is_file():
+    if (
+        flags.response_script is not None
+        and flags.response_script.is_absolute()
+        and not flags.response_script.is_file()
+    ):
         at = Location(flags.response_script)
         yield Problem("there is no such response script", "check the path", at, "missing_reference")
 

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from ageval.dataset.archive import is_our_archive, write_archive
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.job import load_profiles
-from ageval.dataset.layout import LOCK, is_local
+from ageval.dataset.layout import LOCK, is_harbor, is_local
 from ageval.dataset.leaks import leaks, own_keys
 from ageval.dataset.lock import Lock
 from ageval.dataset.review import review_dataset
@@ -29,6 +29,8 @@ class Packed:
 
 def pack_dataset(dataset: Dataset, output: Path | None = None) -> Packed:
     """Check the whole dataset, and write it with a fresh lock. `output` is the archive, or a folder for it."""
+    if is_harbor(dataset.root):
+        raise InputError.of("Harbor tasks cannot be packed", fix="share them by a git URL", at=Location(dataset.root))
     lock = review_dataset(dataset).lock
     output = (output or Path()).absolute()
     if output.is_dir():

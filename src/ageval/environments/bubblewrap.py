@@ -17,10 +17,9 @@ from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder
 from ageval.records.attempt import Isolation
 
-_SANDBOX = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--ro-bind", "/", "/")
-_SYSTEM = ("--dev", "/dev", "--proc", "/proc")
-# A socket can be used even on a read-only mount, and /run holds Docker's, which is as good as root.
-_PRIVATE = ("/home", "/root", "/run", "/var/run", "/var/tmp", "/var/lib/docker", "/mnt", "/media")
+# Sockets can be used even on a read-only mount, and /run and /var hold Docker's, which is as good as root. Mounts also
+# come and go below /var/lib/docker, and bubblewrap fails if one goes while it is being copied.
+_NOT_SHOWN = ("dev", "home", "lost+found", "media", "mnt", "proc", "root", "run", "tmp", "var")
 
 
 class BubblewrapEnvironment(LocalEnvironment):
@@ -30,7 +29,7 @@ class BubblewrapEnvironment(LocalEnvironment):
         super().__init__(spec)
         self.isolation = Isolation(environment="bubblewrap", network="none" if spec.network == "none" else "host")
         (self._root / "tmp").mkdir()
-        self._sandbox = [shutil.which("bwrap") or "bwrap", *_SANDBOX, *_SYSTEM, *self._mounts()]
+        self._sandbox = [*_sandbox(), *self._mounts()]
 
     async def _launch(self, argv: Sequence[str], cwd: str, variables: dict[str, str]) -> HostProcess:
         inside = ["/bin/sh", "-c", 'cd "$0" || exit 126; exec "$@"', cwd, *argv]
@@ -39,21 +38,13 @@ class BubblewrapEnvironment(LocalEnvironment):
     def _mounts(self) -> Iterator[str]:
         yield from ("--bind", str(self._root / "tmp"), "/tmp")
         # A checkout's history holds a copy of whatever is hidden inside the checkout.
-        histories = [parent / ".git" for path in self._spec.hidden for parent in path.parents]
-        private = [
-            *histories,
-            *map(Path, _PRIVATE),
-            Path.home(),
-            Path(tempfile.gettempdir()),
-            cache_folder(),
-            state_folder(),
-        ]
-        covered = {path.resolve() for path in (*private, *self._spec.hidden) if path.is_dir()} - {
-            Path("/"),
-            Path("/tmp"),
-        }
+        histories = (parent / ".git" for path in self._spec.hidden for parent in path.parents)
+        private = (Path.home(), Path(tempfile.gettempdir()), cache_folder(), state_folder())
+        covered = {path.resolve() for path in (*private, *histories, *self._spec.hidden) if path.is_dir()}
+        covered -= {Path("/"), Path("/tmp")}
         # Mocked commands and evaluators run on this Python, wherever it is installed.
         shown = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)} - covered
+        shown.update(self._spec.shown)
         if self._spec.network != "none":
             yield "--share-net"
             shown.add(Path("/etc/resolv.conf").resolve())
@@ -61,6 +52,18 @@ class BubblewrapEnvironment(LocalEnvironment):
             yield from ("--tmpfs", str(path)) if path in covered else ("--ro-bind-try", str(path), str(path))
         for folder in (self.layout.root, self.layout.workspace):
             yield from ("--bind", folder, folder)
+        yield from ("--remount-ro", "/")
+
+
+@functools.cache
+def _sandbox() -> tuple[str, ...]:
+    command = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL"]
+    for path in sorted(Path("/").iterdir()):
+        if path.is_symlink():
+            command += ["--symlink", str(path.readlink()), str(path)]
+        elif path.is_dir() and path.name not in _NOT_SHOWN:
+            command += ["--ro-bind-try", str(path), str(path)]
+    return (*command, "--dev", "/dev", "--proc", "/proc")
 
 
 async def start(spec: EnvironmentSpec) -> BubblewrapEnvironment:
@@ -71,7 +74,7 @@ async def start(spec: EnvironmentSpec) -> BubblewrapEnvironment:
 def problem() -> Problem | None:
     if not shutil.which("bwrap"):
         return Problem("bubblewrap is not installed", "install it (`apt-get install bubblewrap`); it needs Linux")
-    tried = subprocess.run(["bwrap", *_SANDBOX, *_SYSTEM, "true"], capture_output=True, text=True)
+    tried = subprocess.run([*_sandbox(), "true"], capture_output=True, text=True)
     if tried.returncode:
         return Problem(f"bubblewrap cannot make a sandbox: {tried.stderr.strip()}", "allow user namespaces")
     return None

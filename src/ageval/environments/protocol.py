@@ -155,6 +155,7 @@ class Environment(Protocol):
 
         Nothing there is trusted. Links that leave `path`, special files and whatever is past the size limits are left
         out and returned, by their paths below `path`; the path "" means that the copy as a whole is unusable.
+        A link among the folders above `path` is followed, but only inside the environment.
         """
 
     async def stop_processes(self) -> None:

@@ -23,18 +23,20 @@ class Removable:
     remove: Callable[[], object]
 
 
-def orphans() -> Iterator[Removable]:
+def orphans(*, in_docker: bool = True, run_id: str | None = None) -> Iterator[Removable]:
+    """With `run_id`, other runs' containers are left out."""
     yield from _orphans_on_the_host()
-    if not problem_with("docker"):
-        from ageval.environments.docker.engine import OWNER_LABEL
+    if in_docker and not problem_with("docker"):
+        from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL
 
-        yield from _in_docker(OWNER_LABEL, lambda labels: leftovers.is_orphan(labels[OWNER_LABEL]))
+        label = f"{RUN_LABEL}={run_id}" if run_id else OWNER_LABEL
+        yield from _in_docker(label, lambda labels: leftovers.is_orphan(labels.get(OWNER_LABEL, "")))
 
 
 def sweep_run(header: RunHeader) -> None:
     """For whoever holds the run's lock, and so knows that all of its containers are orphans."""
     found = list(_orphans_on_the_host())
-    if any(task.setup.environment == "docker" for task in header.tasks):
+    if any(task.setup.environment == "docker" for task in header.tasks) and not problem_with("docker"):
         from ageval.environments.docker.engine import RUN_LABEL
 
         found += _in_docker(f"{RUN_LABEL}={header.id}", lambda _: True)

@@ -100,6 +100,7 @@ class TaskSuite:
         try:
             self._require_unchanged(plan.task)
             yield Work(plan, self._venue, assignment.slot.number, scratch, assignment.model_for)
+            self._require_unchanged(plan.task)
         finally:
             await asyncio.to_thread(remove_tree, scratch)
 
@@ -190,7 +191,7 @@ def _plans(dataset: Dataset, tasks: list[Task], job: Job, options: TaskOptions) 
             if not cast and options.agent in ("oracle", "nop"):
                 agents[task.id] = player_for(task, None, Binding(options.agent, Options(), None, None, (), None), None)
     problems.raise_if_any()
-    live_shell = any(each.is_live and each.executor.runs_commands for cast in casts.values() for each in cast.values())
+    live_shell = any(each.needs_sandbox for cast in casts.values() for each in cast.values())
     if options.scheduler:  # The workers' machines decide, and they must all give the same.
         kind = "docker" if job.environment == "auto" else job.environment
     else:
@@ -208,6 +209,7 @@ def _planned(plan: Plan, options: TaskOptions) -> PlannedTask:
         id=task.id,
         digest=task.digest,
         attempts=options.attempts,
+        min_pass_rate=task.case.min_pass_rate if task.case else None,
         setup=setup.model_copy(update={"without_skills": (options.without_skill,) if options.without_skill else ()}),
         description=description.strip() if isinstance(description, str) else "",
     )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import dataclasses
 
-from ageval.attempt.drive import play_case
+from ageval.attempt.drive import deadline_in, play_case
 from ageval.attempt.steps import artifacts, rewards
 from ageval.attempt.steps.boxes import as_root, bash, start_box, wait_until_healthy
 from ageval.attempt.work import Work
@@ -78,7 +77,7 @@ async def _prepare(work: Work, container: Container, step: Step) -> None:
 
 async def _act(work: Work, task: HarborTask, container: Container, step: Step) -> None:
     """However the agent ends, the verifier has the last word."""
-    deadline = asyncio.get_running_loop().time() + step.seconds if step.seconds else None
+    deadline = await deadline_in(step.seconds)
     seat = work.seat(task.roles[0], container.as_user(step.user))
     if seat.solution is not None:
         files = uploaded(task.entries, step.solution.relative_to(task.folder).as_posix()) if step.solution else ()

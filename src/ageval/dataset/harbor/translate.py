@@ -40,7 +40,7 @@ class Translation:
         steps: list[Step] = []
         with problems.gathering():
             box = self._box(toml.environment, "environment")
-        for table in toml.steps or [None]:
+        for table in tuple(toml.steps) or (None,):
             with problems.gathering():
                 steps.append(self._step(table, is_first=not steps))
         problems.raise_if_any()

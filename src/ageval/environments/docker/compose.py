@@ -51,9 +51,8 @@ class Project:
         self._definition: dict[str, Any] = json.loads(json.dumps(spec.compose.definition))
         self._definition.pop("name", None)
         services = self._definition["services"]
-        self._services = self._definition["services"] = {MAIN: {}} | {
-            name: each or {} for name, each in services.items()
-        }
+        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {name: each or {} for name, each in services.items()}
+        self._definition["services"] = self._services
         with failing_as(_FAILED):
             self._find_images()
 
@@ -116,8 +115,9 @@ class Project:
         if spec.network == "none":
             # Without an address on the bridge, not even the host's own services can be reached.
             closed = {"internal": True, "driver_opts": {"com.docker.network.bridge.inhibit_ipv4": "true"}}
-        for section, given, added in (("networks", {"default": {}}, closed), ("volumes", {}, {})):
-            parts = given | (definition.get(section) or {})
+        definition["networks"] = {"default": None} | (definition.get("networks") or {})
+        for section, added in (("networks", closed), ("volumes", {})):
+            parts = definition.get(section) or {}
             unnamed = {name: {k: v for k, v in (part or {}).items() if k != "name"} for name, part in parts.items()}
             definition[section] = {name: part | {"labels": labels} | added for name, part in unnamed.items()}
         return definition

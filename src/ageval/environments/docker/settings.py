@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any
 
-from docker.types import DeviceRequest, LogConfig, Ulimit
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
 from ageval.environments import leftovers
 from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL, api
@@ -60,9 +60,12 @@ def variables_of(spec: EnvironmentSpec, layout: Layout) -> dict[str, str]:
 
 def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> dict[str, Any]:
     seconds, gpus = spec.resources.cpu_seconds, spec.resources.gpus
+    mounts = [Mount(str(path), str(path), "bind", read_only=True) for path in spec.shown]
+    if spec.host_workspace:
+        mounts.append(Mount(str(spec.host_workspace), str(spec.host_workspace), "bind"))
     host = api().create_host_config(
         network_mode=spec.network,
-        binds={spec.host_workspace: {"bind": str(spec.host_workspace), "mode": "rw"}} if spec.host_workspace else None,
+        mounts=mounts or None,
         # The console carries files and reference answers, which must not land in the engine's logs.
         log_config=LogConfig(type="none"),
         init=False,

@@ -1,0 +1,201 @@
+import json
+
+import docker
+import pytest
+
+import ageval as api
+from ageval.attempt.steps.rewards import evaluation_of
+from tests.support.attempts import attempt, containers_of, script_task
+from tests.support.commands import ageval
+from tests.support.datasets import heard, problems_of, refusal
+from tests.support.files import write_files
+
+IMAGE = '[environment]\ndocker_image = "ageval-attempt:base"\nworkdir = "/app"\nnetwork_mode = "no-network"\n'
+REWARD = "> /logs/verifier/reward.txt"
+SERVER = "python3 -m http.server 8000 --directory /site"
+FETCH = "python3 -c \"import urllib.request as u; print(u.urlopen('http://web:8000/word').read().decode())\""
+COMPOSE = f"""
+services:
+  main: {{depends_on: [site], environment: [OWN=kept]}}
+  site:
+    image: ageval-attempt:base
+    container_name: web
+    command: {SERVER}
+    ports: ["8000:8000"]
+    volumes: ["./site:/site", "state:/state"]
+    healthcheck: {{test: [CMD, curl, -s, "localhost:8000"], interval: 200ms, retries: 200}}
+volumes: {{state: }}
+"""
+
+
+def harbor_task(folder, toml=IMAGE, files=None):
+    every = {
+        "task.toml": toml,
+        "instruction.md": "<!-- a canary -->\n\nWrite 42 to answer.txt. {{ not a template }}\n",
+        "solution/solve.sh": "echo 42 > answer.txt",
+        "tests/test.sh": f"grep -c 42 answer.txt {REWARD} || echo 0 {REWARD}",
+        **(files or {}),
+    }
+    return write_files(folder, {name: content for name, content in every.items() if content is not None})
+
+
+def in_docker(root, *commands, **options):
+    return attempt(root, *commands, environment=None, **options)
+
+
+def test_every_invalid_task_and_all_that_cannot_be_enforced_is_reported_by_name(tmp_path):
+    harbor_task(tmp_path / "allow", IMAGE + '[agent]\nnetwork_mode = "allowlist"\n')
+    harbor_task(tmp_path / "bare", files={"task.toml": None})
+    harbor_task(
+        tmp_path / "compose", files={"environment/docker-compose.yaml": "services:\n  db:\n    volumes: [/etc:/etc]\n"}
+    )
+    harbor_task(tmp_path / "imageless", "", {"tests/test.sh": None})
+    harbor_task(tmp_path / "sound")
+    harbor_task(tmp_path / "windows", IMAGE + 'os = "windows"\n')
+    found = [
+        (each.at.path.relative_to(tmp_path).parts[0], each.at.line, each.cause)
+        for each in problems_of(api.load, tmp_path)
+    ]
+    assert found == [
+        ("allow", 6, "a host allow-list cannot be enforced or provided"),
+        ("bare", None, "the task has no task.toml"),
+        ("compose", 3, "a mount of /etc cannot be kept within one attempt"),
+        ("imageless", None, "the task has no image"),
+        ("imageless", None, "the task has no tests/test.sh"),
+        ("windows", 5, "a Windows container cannot be enforced or provided"),
+    ]
+
+
+def test_an_unknown_key_is_warned_of_and_lock_pins_one_task_or_a_folder(tmp_path):
+    task = harbor_task(tmp_path / "tasks/sum", IMAGE + 'memory = "2G"\n[agent]\ntimeout_secs = 5\n')
+    with heard() as lines:
+        api.load(task)
+    assert "task.toml:7: the key 'timeout_secs' has no effect\n  fix: did you mean 'timeout_sec'?" in lines[0]
+    digests = [ageval("lock", root).json["task_digests"] for root in (task, task.parent)]
+    assert digests[0] == digests[1]
+    write_files(task, {"tests/test.sh": "true"})
+    changes = [ageval("lock", root, "--check").json["changes"] for root in (task, task.parent)]
+    assert changes == [["tests/test.sh: changed"], ["sum/tests/test.sh: changed"]]
+
+
+def test_rewards_of_steps_add_up_by_mean_or_by_the_last():
+    steps = [("a", {"reward": 0.0, "style": 1.0}), ("b", {"reward": 1.0})]
+    mean, last = (evaluation_of(steps, last_counts=choice) for choice in (False, True))
+    assert (mean.status, mean.score, mean.metrics) == ("FAIL", 0.5, {"reward": 0.5, "style": 0.5})
+    assert (last.status, last.score) == ("PASS", 1)
+    assert evaluation_of([(None, {"x": 2, "y": 0.5})], last_counts=False).score == 0.5
+
+
+@pytest.mark.docker
+def test_a_shared_verifier_sees_the_agents_server_but_not_its_forged_reward_and_the_record_says_so(tmp_path):
+    toml = IMAGE + 'env = {WHO = "${NO_SUCH_NAME:-fallback}"}\n[agent]\nuser = "ageval"\n'
+    files = {
+        "environment/given.txt": "copied",
+        "tests/test.sh": f'ls -A /tests; id -u; [ "$(pgrep -cf "sleep 99")" = 1 ] && echo 0.5 {REWARD}',
+        "tests/.harborignore": "*.md",
+        "tests/notes.md": "",
+    }
+    task = harbor_task(tmp_path / "t", toml, files)
+    forge = """echo '{"reward": 1}' > /logs/verifier/reward.json; sleep 99 &>/dev/null &"""
+    done = in_docker(task, "id -un; echo $WHO $PWD; cat given.txt; ls /tests /solution 2>/dev/null; :", forge)
+    assert (done.tool_results[0], done.details.logs["test.sh"]) == ("ageval\nfallback /app\ncopied", "test.sh\n0\n")
+    assert (done.verdict, done.result.score, done.result.isolation.scored_in) == ("FAIL", 0.5, "agent_container")
+    assert done.details.transcript.messages[1].text == "Write 42 to answer.txt. {{ not a template }}\n"
+    assert "graded in the agent's container" in ageval("regrade", done.run.folder).stderr
+
+
+@pytest.mark.docker
+def test_a_timed_out_agent_is_really_stopped_but_the_images_own_service_is_not(tmp_path):
+    files = {
+        "environment/Dockerfile": 'FROM ageval-attempt:base\nENTRYPOINT ["sh", "-c", "sleep 777 & touch /up; exec \\"$@\\"", "sh"]\n',
+        "solution/solve.sh": "setsid sleep 555 & sleep 555",
+        "tests/test.sh": f'pgrep -a sleep; [ "$(pgrep -cfx "sleep 555")$(pgrep -cfx "sleep 777")" = 01 ] && echo 1 {REWARD}',
+    }
+    toml = '[agent]\ntimeout_sec = 2\n[environment.healthcheck]\ncommand = "test -e /up"\ninterval_sec = 0.1\nretries = 100\n'
+    done = in_docker(harbor_task(tmp_path / "t", toml, files), agent="oracle", network="none")
+    assert (done.verdict, done.result.limit) == ("PASS", "wall_time_seconds"), done.details.logs
+
+
+@pytest.mark.docker
+def test_a_separate_verifier_gets_only_the_artifacts_and_can_regrade(tmp_path):
+    toml = 'artifacts = [{source = "/app/out", destination = "kept", exclude = ["*.tmp"]}]\n' + IMAGE
+    toml += '[verifier]\nenvironment_mode = "separate"\n[[verifier.collect]]\ncommand = "touch out/hooked"\n'
+    files = {
+        "environment/out/replaced": "",
+        "solution/solve.sh": "rm out/replaced; touch out/a out/b.tmp undeclared",
+        "tests/test.sh": f"find . -type f | sort; echo 1 {REWARD}",
+    }
+    task = harbor_task(tmp_path / "t", toml, files)
+    done = in_docker(task, agent="oracle")
+    assert (done.verdict, done.details.logs["test.sh"]) == ("PASS", "./out/a\n./out/hooked\n")
+    assert done.result.isolation.scoring_container_id not in (None, done.result.isolation.container_id)
+    assert (done.folder / "outputs/artifacts/kept/a").exists()
+    write_files(task, {"tests/test.sh": f"echo nan {REWARD}"})
+    assert ageval("regrade", done.run.folder).json["error"]["title"] == "reward_invalid"
+
+
+@pytest.mark.docker
+def test_steps_share_a_container_and_stop_at_a_missed_floor(tmp_path):
+    toml = IMAGE + '[[steps]]\nname = "a"\n[[steps]]\nname = "b"\nmin_reward = 0.6\n[[steps]]\nname = "c"\n'
+    history = {"steps": [{"step_id": 1, "source": "user", "message": "Earlier."}]}
+    files = {f"steps/{name}/instruction.md": f"Do {name}." for name in "abc"} | {
+        "steps/a/trajectory.json": json.dumps(history),
+        "steps/b/workdir/setup.sh": "cp answer.txt set-up",
+        "steps/b/solution/solve.sh": "[ -e /tests ] || echo 0.5 >> set-up",
+        "steps/b/tests/test.sh": f"tail -1 set-up {REWARD}",
+    }
+    done = in_docker(harbor_task(tmp_path / "t", toml, files), agent="oracle")
+    assert (done.verdict, done.result.score) == ("FAIL", 0.75)
+    assert [each.text for each in done.details.transcript.messages if each.role == "user"] == [
+        "Earlier.",
+        "Do a.",
+        "Do b.",
+    ]
+
+
+@pytest.mark.docker
+def test_a_phase_with_another_network_or_an_unset_variable_is_refused_and_no_reward_is_an_error(tmp_path):
+    switching = harbor_task(tmp_path / "a", IMAGE + '[verifier]\nnetwork_mode = "public"\n', {"tests/test.sh": "true"})
+    assert "--network" in refusal(api.run, switching, agent="nop").fix
+    assert in_docker(switching, agent="nop", network="none").result.error.title == "reward_missing"
+    assert (
+        "NO_SUCH_NAME"
+        in refusal(api.run, harbor_task(tmp_path / "b", IMAGE + 'env = {A = "${NO_SUCH_NAME}"}\n'), agent="nop").cause
+    )
+
+
+def nothing_is_left_of(run_id):
+    client, label = docker.from_env().api, {"label": f"dev.ageval.run={run_id}"}
+    return not (containers_of(run_id) or client.networks(filters=label) or client.volumes(filters=label)["Volumes"])
+
+
+@pytest.mark.docker
+def test_harbor_side_services_run_on_a_private_network_for_each_attempt(tmp_path):
+    toml = 'artifacts = [{source = "/site/word", service = "site"}]\n' + IMAGE
+    files = {
+        "environment/docker-compose.yaml": COMPOSE,
+        "environment/site/word": "42",
+        "solution/solve.sh": f"[ $OWN = kept ] && {FETCH} > answer.txt",
+    }
+    run = api.run(harbor_task(tmp_path / "t", toml, files), agent="oracle", attempts=2)
+    assert run.summary.passed == 2, [each.reason for each in run.results()]
+    assert (run.folder / "attempts/t/2/outputs/artifacts/site/word").read_text() == "42"
+    assert nothing_is_left_of(run.id)
+
+
+@pytest.mark.docker
+def test_a_datasets_side_service_is_built_reached_by_name_and_collected_from(tmp_path):
+    task = 'agent_profiles: [{id: solver}]\nevaluation: {collect: [{service: site, command: "echo dumped > /site/word", path: /site/word}]}\n'
+    files = {
+        "environment/compose.yaml": COMPOSE.replace("image: ageval-attempt:base", "build: side"),
+        "environment/side/Dockerfile": "FROM ageval-attempt:base\n",
+        "environment/site/word": "42",
+    }
+    evaluate = 'return {"status": "PASS" if Path("/site/word").read_text() == "dumped\\n" else "FAIL"}'
+    root = script_task(
+        tmp_path / "d", 'await ctx.agent.session("solver").invoke("Go.")', evaluate, task=task, files=files
+    )
+    done = in_docker(root, f"{FETCH}; id -u; grep -c '^eth0.00000000' /proc/net/route; :")
+    assert (done.verdict, done.tool_results) == ("PASS", ["42\n10001\n0\n"])
+    assert (root / "tasks/one/environment/site/word").read_text() == "42"
+    assert nothing_is_left_of(done.run.id)
