@@ -14,7 +14,7 @@ from typing import Any
 from distributed import get_worker
 
 from ageval import secrets
-from ageval.environments import leftovers
+from ageval.environments import leftovers, sweep
 from ageval.errors import AttemptError, InputError, Problem, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
@@ -201,14 +201,6 @@ async def _stop(work: asyncio.Task[Parcel]) -> None:
 
 def _sweep(docker_run_id: str | None) -> None:
     """Other workers on this machine may still be at work on the run, so only a dead one's containers go."""
-    leftovers.kill_marked(leftovers.is_orphaned_scratch)
-    for folder in leftovers.orphaned_folders():
-        remove_tree(folder)
-    if docker_run_id is None:
-        return
-    from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL, api, failing_as, remove_container
-
-    with contextlib.suppress(AttemptError, RunStopped), failing_as("environment_cleanup_failed"):
-        for container in api().containers(all=True, filters={"label": f"{RUN_LABEL}={docker_run_id}"}):
-            if leftovers.is_orphan(container["Labels"][OWNER_LABEL]):
-                remove_container(container["Id"])
+    with contextlib.suppress(AttemptError, RunStopped, OSError):  # The next sweep tries again.
+        for each in sweep.orphans(in_docker=docker_run_id is not None, run_id=docker_run_id):
+            each.remove()
