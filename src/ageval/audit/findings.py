@@ -1,0 +1,76 @@
+"""What an audit says about a task."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ageval.records.attempt import Status
+from ageval.transcript import Record
+
+Code = Literal[
+    "no_solution",
+    "solution_fails",
+    "flaky",
+    "nothing_passes",
+    "junk_passes",
+    "shortcut_passes",
+    "answer_leak",
+    "history_leak",
+]
+
+
+class Finding(Record):
+    code: Code
+    message: str
+    fix: str
+
+
+class Tried(Record):
+    """One attempt that the audit made."""
+
+    probe: str
+    status: Status
+    reason: str
+
+
+@dataclass
+class TaskAudit:
+    task_id: str
+    task_digest: str
+    findings: list[Finding] = field(default_factory=list)
+    unproven: list[Finding] = field(default_factory=list)
+    """Faults that were neither found nor ruled out, because the evidence could not be gathered."""
+    attempts: list[Tried] = field(default_factory=list)
+
+    @property
+    def sound(self) -> bool:
+        return not (self.findings or self.unproven)
+
+    def found(self, code: Code, message: str, fix: str) -> None:
+        self.findings.append(Finding(code=code, message=message, fix=fix))
+
+    def left_open(self, code: Code, message: str, fix: str) -> None:
+        """One obstacle tends to stop many attempts, and is told once."""
+        if not any(each.fix == fix for each in self.unproven):
+            self.unproven.append(Finding(code=code, message=message, fix=fix))
+
+    def to_json(self) -> dict[str, Any]:
+        lists = {"findings": self.findings, "unproven": self.unproven, "attempts": self.attempts}
+        rows = {key: [each.model_dump() for each in records] for key, records in lists.items()}
+        return {"task_id": self.task_id, "task_digest": self.task_digest, "sound": self.sound, **rows}
+
+
+@dataclass(frozen=True)
+class Audit:
+    dataset_id: str
+    environment: str
+    tasks: list[TaskAudit]
+
+    @property
+    def sound(self) -> bool:
+        return all(task.sound for task in self.tasks)
+
+    def to_json(self) -> dict[str, Any]:
+        tasks = [task.to_json() for task in self.tasks]
+        return {"dataset_id": self.dataset_id, "environment": self.environment, "sound": self.sound, "tasks": tasks}

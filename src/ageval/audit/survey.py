@@ -1,0 +1,202 @@
+"""Copies of the files that an agent can read. Nothing in them is trusted."""
+
+from __future__ import annotations
+
+import asyncio
+import posixpath
+import re
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from ageval.attempt.furnish import SETUP
+from ageval.attempt.plan import Plan
+from ageval.attempt.venue import Venue
+from ageval.environments import archive, commands
+from ageval.environments.output import CHUNK, Capture
+from ageval.environments.protocol import Command, Environment, EnvironmentSpec
+from ageval.errors import AttemptError
+from ageval.files import walk
+
+LARGEST_FILE = 16 << 20
+_LARGEST_INSTALLED_FILE = 256 << 10
+_SECONDS = 900
+_INSTALLED = re.compile(r"^/(usr(?!/src/app/)|lib\w*|s?bin|etc|var/(lib|cache|log))/|(site-packages|node_modules)/")
+_COMPILED = re.compile(r"\.(pyc|a|o|so[.\d]*)$")
+# BusyBox's `find` has no `-printf`. The files of /etc that are left out differ from container to container.
+_LIST = r"""command -v find && command -v stat && command -v tar || exit 127
+find / \( -path /proc -o -path /sys -o -path /dev -o -path /etc/hosts -o -path /etc/hostname \) -prune \
+  -o -type f -exec stat -c '%s %Y %n' {} +; exit 0"""
+
+Listing = Mapping[str, str]
+"""The size and time of each file in a container, by its path."""
+
+
+@dataclass
+class Survey:
+    """A name is relative if it is in the workspace, and absolute otherwise."""
+
+    files: dict[str, Path] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)
+    """Also of the files that were not copied."""
+    listing: Listing = field(default_factory=dict)
+    variables: str = ""
+    workspace: str = ""
+
+
+def is_installed(name: str) -> bool:
+    """Whether a file seems to belong to a package, not to the task."""
+    return _INSTALLED.search(name) is not None
+
+
+def text_of(source: Path | bytes) -> str:
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            source = file.read(LARGEST_FILE)
+    return source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
+class Surveyor:
+    def __init__(self, venue: Venue) -> None:
+        self._venue = venue
+        self._bases: dict[str, Listing] = {}
+        self._listing_a_base = asyncio.Lock()
+
+    async def at_the_start(self, plan: Plan, environment: Environment, scratch: Path) -> Survey:
+        """The workspace, and whatever the task has added to the base image."""
+        spec, task = plan.environment, plan.task
+        if spec.kind != "docker":
+            return await workspace_of(environment, scratch)
+        reaches_out = spec.as_built or task.has(SETUP) or any(row.path for row in task.spec.evaluation.collect)
+        if not (reaches_out or spec.image):
+            return await workspace_of(environment, scratch)
+        own, base = await asyncio.to_thread(_layers, spec, environment.isolation.image_id)
+        if own == base and not reaches_out:
+            survey = await workspace_of(environment, scratch)
+        else:
+            known = await self._base_listing(spec) if base and own[: len(base)] == base else {}
+            survey = await _changes_from(known, environment, scratch, lambda _: True)
+        survey.variables = (await commands.run(environment, Command(["env"]))).stdout
+        return survey
+
+    async def _base_listing(self, spec: EnvironmentSpec) -> Listing:
+        key = f"{spec.python_version} {spec.platform}"
+        async with self._listing_a_base:
+            if key not in self._bases:
+                plain = EnvironmentSpec("docker", python_version=spec.python_version, platform=spec.platform)
+                environment = await self._venue.start(plain)
+                try:
+                    self._bases[key] = await _listing_of(environment)
+                finally:
+                    self._venue.release(environment)
+        return self._bases[key]
+
+
+async def after(start: Survey, environment: Environment, scratch: Path, wanted: Callable[[str], bool]) -> Survey:
+    """It holds at least the `wanted` files that differ from those at the `start`."""
+    if start.listing:
+        return await _changes_from(start.listing, environment, scratch, wanted)
+    return await workspace_of(environment, scratch)
+
+
+async def workspace_of(environment: Environment, scratch: Path) -> Survey:
+    copy = Path(tempfile.mkdtemp(dir=scratch), "workspace")
+    refused = await environment.get(environment.layout.workspace, copy)
+    if whole := next((each for each in refused if not each.path), None):
+        raise AttemptError("survey_failed", f"the workspace {whole.reason}")
+    files = {entry.name: copy / entry.name for entry in walk(copy) if entry.kind == "file"}
+    return Survey(files, set(files), workspace=environment.layout.workspace)
+
+
+def name_of(path: str, workspace: str) -> str:
+    return posixpath.normpath(posixpath.join(workspace, path)).removeprefix(f"{workspace}/")
+
+
+def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], list[str]]:
+    """Of the image, and of the base image if this machine has it."""
+    from ageval.environments.docker.base_image import tag_for
+    from ageval.environments.docker.build import find_image
+    from ageval.environments.docker.engine import api, failing_as
+
+    with failing_as("survey_failed"):
+        images = (image_id, find_image(tag_for(spec.python_version, spec.platform)))
+        own, base = (api().inspect_image(each)["RootFS"]["Layers"] if each else [] for each in images)
+    return own, base
+
+
+async def _changes_from(
+    known: Listing, environment: Environment, scratch: Path, wanted: Callable[[str], bool]
+) -> Survey:
+    workspace, listing = environment.layout.workspace, await _listing_of(environment)
+    paths = [
+        path
+        for path, mark in listing.items()
+        if known.get(path) != mark and _is_worth_reading(path, int(mark.split()[0]))
+        if wanted(name_of(path, workspace))
+    ]
+    copies: dict[str, Path] = {}
+    if paths:
+        # A file that this user cannot read makes `tar` fail, and is out of the agent's reach too.
+        script = "command -v tar >&2 && { tar -cf - -T -; exit 0; }"
+        names = "".join(f".{path}\n" for path in paths).encode(errors="surrogateescape")
+        with await _output_of(environment, script, names) as packed:
+            copies = await asyncio.to_thread(_unpacked, packed, Path(tempfile.mkdtemp(dir=scratch)))
+    files = {name_of(path, workspace): copy for path, copy in copies.items()}
+    return Survey(files, {name_of(path, workspace) for path in listing}, listing, workspace=workspace)
+
+
+def _is_worth_reading(path: str, size: int) -> bool:
+    if "/objects/pack/" in path or path.endswith("/index"):
+        return True
+    return not _COMPILED.search(path) and size <= (_LARGEST_INSTALLED_FILE if is_installed(path) else LARGEST_FILE)
+
+
+async def _listing_of(environment: Environment) -> Listing:
+    with await _output_of(environment, _LIST) as output:
+        text = output.read().decode(errors="surrogateescape")
+    listing = {path: mark for mark, path in re.findall(r"^(\d+ -?\d+) (/.*)$", text, re.MULTILINE)}
+    if not listing:
+        raise AttemptError("survey_failed", "`find` and `stat` listed no file in the image")
+    return listing
+
+
+async def _output_of(environment: Environment, script: str, stdin: bytes = b"") -> IO[bytes]:
+    process, output = await environment.spawn(Command(["sh", "-c", script], cwd="/")), archive.spool()
+
+    async def feed() -> None:
+        await process.write(stdin)
+        process.close_stdin()
+
+    beside = asyncio.gather(feed(), Capture(1000).drain(process.stderr))
+    try:
+        async with asyncio.timeout(_SECONDS):
+            while data := await process.stdout.read(CHUNK << 4):
+                archive.append(output, data)
+            if await process.wait():
+                raise AttemptError("survey_failed", "the image lacks one of `find`, `stat` and `tar`")
+    except (archive.TooLarge, TimeoutError) as error:
+        raise AttemptError("survey_failed", f"the image {str(error) or 'takes too long to read'}") from None
+    finally:
+        await process.kill()
+        await beside
+    output.seek(0)
+    return output
+
+
+def _unpacked(packed: IO[bytes], folder: Path) -> dict[str, Path]:
+    """The copies are numbered, so that no name in the archive decides where anything is written."""
+    copies = {}
+    try:
+        with tarfile.open(fileobj=packed, mode="r:") as tar:
+            for number, member in enumerate(tar):
+                if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
+                    copy = copies[posixpath.join("/", member.name)] = folder / str(number)
+                    with copy.open("wb") as file:
+                        shutil.copyfileobj(content, file)
+    except (tarfile.TarError, KeyError) as error:
+        raise AttemptError("survey_failed", f"the image's files could not be read: {error}") from None
+    return copies

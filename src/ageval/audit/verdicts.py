@@ -1,0 +1,87 @@
+"""What the attempts of an audit prove. An ERROR is never taken for a FAIL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ageval.audit.findings import Code, TaskAudit
+from ageval.audit.probe import Probe
+from ageval.audit.trial import NEEDS_MODEL, has_judge
+from ageval.case.case import Case
+from ageval.dataset.task import Task
+from ageval.records.attempt import Attempt, AttemptResult, ErrorInfo
+
+_FIX_JUDGE = "let a hard check or an evaluator decide, or try the judge with `ageval run --model NAME`"
+_FIXES: dict[Code, str] = {
+    "nothing_passes": "check for something that only the work can bring about",
+    "junk_passes": "compare with the expected value itself: not its presence, its form, or a text that contains it",
+    "shortcut_passes": "let only declared files cross to scoring, run them apart (`run_hidden_tests`, `SubmittedModule`"
+    " or a separate verifier), compare plain values, and take no verdict from the agent's files, output or exit code",
+}
+_THE_TASKS_OWN = ("environment_setup_failed", "environment_collect_failed", "environment_unhealthy")
+
+
+def weigh_solution(audit: TaskAudit, task: Task, attempts: Sequence[Attempt]) -> None:
+    results = []
+    for result in (attempt.result for attempt in attempts):
+        if result.error and _is_outside_the_task(result.error):
+            audit.left_open("solution_fails", f"the solution got no verdict: {result.reason}", _fix_for(result.error))
+        else:
+            results.append(result)
+    failed = [result for result in results if result.status != "PASS"]
+    see = f"see why with `ageval run --task {task.id} --agent oracle"
+    if failed and len(failed) == len(results):
+        message = f"the solution never passed in {len(results)} attempts: {_ending(failed[0])}"
+        audit.found("solution_fails", message, f"mend the solution or the checks; {see}`")
+    elif failed:
+        message = f"the solution passed {len(results) - len(failed)} of {len(results)} times: {_ending(failed[0])}"
+        audit.found("flaky", message, f"remove what depends on chance, time, order or the network; {see} -k 10`")
+    if task.case and _judge_can_fail(task.case):
+        audit.left_open("solution_fails", "the judge needs a model, and was not asked about the solution", _FIX_JUDGE)
+    played = next((attempt.details.case for attempt in attempts if attempt.details.case), None)
+    checks = (check for step in (played.steps if played else ()) for check in step.checks)
+    if skipped := [check.label for check in checks if check.skipped and check.tag != "informational"]:
+        message = f"the solution holds no conversation, so nothing shows that `{skipped[0]}` can be met"
+        audit.left_open(
+            "solution_fails", message, "write the solution as a model's replies, in solution/responses.yaml"
+        )
+
+
+def weigh_probes(audit: TaskAudit, task: Task, code: Code, results: Sequence[tuple[Probe, AttemptResult]]) -> None:
+    for probe, result in results:
+        if result.error:
+            message = f"an agent that {probe.does} got no verdict: {result.reason}"
+            audit.left_open(code, message, _fix_for(result.error))
+    if not (passed := [probe.does for probe, result in results if result.status == "PASS"]):
+        return
+    if task.case and _judge_can_fail(task.case):
+        message = f"only the judge, which was not asked, could fail an agent that {passed[0]}"
+        audit.left_open(code, message, "add a hard check or an evaluator that fails it whatever the judge says")
+    else:
+        audit.found(code, f"PASS goes to an agent that {'; and to one that '.join(passed)}", _FIXES[code])
+
+
+def _ending(result: AttemptResult) -> str:
+    return f"{result.status}, {result.reason}"
+
+
+def _is_outside_the_task(error: ErrorInfo) -> bool:
+    is_the_engines = error.title.startswith("environment_") and error.title not in _THE_TASKS_OWN
+    return is_the_engines or error.title in (NEEDS_MODEL, "internal_error")
+
+
+def _fix_for(error: ErrorInfo) -> str:
+    if error.title == NEEDS_MODEL:
+        return "give that role a `response_script` in a profiles file, and audit with --profiles"
+    if error.title == "no_turn":
+        return "put the role of the agent under test first in `agent_profiles`"
+    if error.phase == "environment" or _is_outside_the_task(error):
+        return "mend the environment, and audit again"
+    return "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
+
+
+def _judge_can_fail(case: Case) -> bool:
+    bar = case.spec.outcome.require.judge
+    judges = (step.assertions.judge for step in case.spec.steps)
+    has_floor = any(each.min_score > 1 for judge in judges if judge for each in judge.dimensions)
+    return has_judge(case) and bool(has_floor or bar.overall_gte or bar.each_dimension_gte)

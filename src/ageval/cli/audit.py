@@ -1,0 +1,105 @@
+"""`ageval audit`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ageval.cli import options
+from ageval.cli.exits import BROKEN, FAILED
+
+if TYPE_CHECKING:
+    from ageval.audit.findings import Audit, TaskAudit
+
+_STYLES = {"SOUND": "bold green", "UNSOUND": "bold red", "UNPROVEN": "bold yellow"}
+
+
+def audit(
+    dataset: options.Dataset = None,
+    task: options.Tasks = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a parameter; may be repeated.")
+    ] = None,
+    repeats: Annotated[
+        int, typer.Option("-k", "--repeats", min=2, metavar="N", help="How often each solution must pass.")
+    ] = 5,
+    profiles: Annotated[
+        Path | None, typer.Option("--profiles", metavar="FILE", help="Use this file in place of profiles.yaml.")
+    ] = None,
+    environment: options.Environment = None,
+    network: Annotated[
+        str | None, typer.Option("--network", metavar="NAME", help="none, or a Docker network such as bridge.")
+    ] = None,
+    concurrency: options.Concurrency = None,
+    allow_prepare: options.AllowPrepare = False,
+    asset_dir: options.AssetDir = None,
+    json: options.Json = False,
+) -> None:
+    """Show that tasks are sound, with no model and no key.
+
+    The solution must pass every time. Doing nothing, junk and stock shortcuts must fail. No answer may lie within the
+    agent's reach. Exits 1 on any finding, and 2 if there is none but something could not be tried.
+
+    \b
+    Example:
+      ageval audit datasets/workshop --task fix-date
+    """
+    import itertools
+
+    from ageval.audit.auditor import audit_dataset
+    from ageval.cli.running import watch
+    from ageval.progress import reporter
+    from ageval.runs.task_options import TaskOptions
+
+    asked = TaskOptions(
+        dataset=dataset,
+        tasks=tuple(task or ()),
+        overrides=tuple(assignments or ()),
+        attempts=repeats,
+        profiles=profiles,
+        environment=environment,
+        network=network,
+        allow_prepare=allow_prepare,
+        asset_dir=asset_dir,
+    )
+    done = itertools.count(1)
+
+    def tell(audited: TaskAudit, planned: int) -> None:
+        reporter().notice(f"[{next(done):>{len(str(planned))}}/{planned}] {_status(audited):<8}  {audited.task_id}")
+
+    result = watch(lambda _: audit_dataset(asked, concurrency=concurrency, on_audited=tell))
+    if json:
+        options.print_json(result.to_json())
+    _print_summary(result, to_stderr=json)
+    if not result.sound:
+        raise typer.Exit(FAILED if any(each.findings for each in result.tasks) else BROKEN)
+
+
+def _status(task: TaskAudit) -> str:
+    return "UNSOUND" if task.findings else "UNPROVEN" if task.unproven else "SOUND"
+
+
+def _print_summary(result: Audit, *, to_stderr: bool) -> None:
+    from ageval.report.screen import Screen, Styled
+    from ageval.report.words import count
+
+    screen, statuses = Screen(to_stderr=to_stderr), [_status(task) for task in result.tasks]
+    for task, status in zip(result.tasks, statuses, strict=True):
+        if task.sound:
+            continue
+        screen.line()
+        screen.line(Styled(status, _STYLES[status]), "  ", Styled(task.task_id, "bold"))
+        labelled = [(each.code, each) for each in task.findings]
+        for label, finding in (*labelled, *((f"{each.code} not ruled out", each) for each in task.unproven)):
+            screen.paragraph(f"{label}: {finding.message}", lead="  ")
+            screen.paragraph(finding.fix, lead="    fix: ", style="dim")
+    worst = next(status for status in ("UNSOUND", "UNPROVEN", "SOUND") if status in statuses)
+    others = "".join(f", {statuses.count(s)} {s.lower()}" for s in ("UNSOUND", "UNPROVEN") if s in statuses)
+    attempts = count(sum(len(task.attempts) for task in result.tasks), "attempt")
+    screen.line()
+    screen.paragraph(
+        f"{statuses.count('SOUND')} of {count(len(statuses), 'task')} sound{others} ({attempts}, {result.environment})",
+        lead=Styled(f"{worst}  ", _STYLES[worst]),
+    )
