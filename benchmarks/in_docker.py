@@ -1,0 +1,98 @@
+"""The workloads that need a Docker engine."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import time
+import uuid
+from collections.abc import Iterator
+
+import docker
+
+from ageval.environments.docker.base_image import TAG
+from ageval.files import remove_tree
+from benchmarks import inputs
+from benchmarks.bench import HERE, Bench, Ratio, Sample, Workload, expect
+
+AT_ONCE = 4
+
+
+def attempts(bench: Bench) -> Iterator[Workload]:
+    count = bench.scaled(20)
+    with _own_image(bench) as image:
+        case = inputs.dataset(bench.folder / "case", inputs.case_task(), image=image)
+        harbor_task = inputs.write(bench.folder / "harbor", inputs.harbor_task(image))
+        copies = {
+            tool: inputs.dataset(bench.folder / tool, inputs.run_py_task(), image=image)
+            for tool in ("ours", "ageval-cli")
+        }
+
+        def harbor() -> Sample:
+            remove_tree(jobs := bench.folder / "jobs")
+            flags = ("-a", "oracle", "-k", count, "-n", AT_ONCE, "-o", jobs, "--yes", "--quiet")
+            done = bench.call("harbor", "run", "-p", harbor_task, *flags)
+            trials = [json.loads(path.read_bytes())["verifier_result"] for path in jobs.glob("*/*/result.json")]
+            expect([trial and trial["rewards"] for trial in trials], [{"reward": 1}] * count, "Harbor's rewards")
+            return done.sample
+
+        at_once = ("--max-concurrent-tasks", AT_ONCE)
+        yield Workload(
+            f"{count} trivial attempts in Docker, {AT_ONCE} at once",
+            {
+                "floor": lambda: bench.call("ours", HERE / "floor.py", image, count, AT_ONCE, program="python").sample,
+                "case.yaml": lambda: bench.attempts("ours", case, count, *at_once),
+                "run.py": lambda: bench.attempts("ours", copies["ours"], count, *at_once),
+                "ageval-cli": lambda: bench.attempts("ageval-cli", copies["ageval-cli"], count, *at_once),
+                "Harbor, grading in one container": harbor,
+            },
+            [
+                Ratio("a `case.yaml` task", "case.yaml", "floor", 1.3),
+                Ratio("a `run.py` task", "run.py", "ageval-cli", 1 / 2),
+                Ratio("a `case.yaml` task", "case.yaml", "Harbor, grading in one container"),
+            ],
+        )
+
+
+def bash(bench: Bench) -> Iterator[Workload]:
+    calls, execs = bench.scaled(1000), bench.scaled(50)
+    with _own_image(bench) as image:
+        short = inputs.dataset(bench.folder / "short", inputs.case_task(), image=image)
+        long = inputs.dataset(bench.folder / "long", inputs.case_task(calls), image=image)
+
+        def ours() -> Sample:
+            """What further calls add to the whole command, and so with the tool loop and the record."""
+            return {"ms": 1000 * (bench.attempts("ours", long, 1)["s"] - bench.attempts("ours", short, 1)["s"]) / calls}
+
+        def docker_exec() -> Sample:
+            container = docker.from_env().containers.run(image, "sleep infinity", detach=True, network_mode="none")
+            try:
+                began = time.perf_counter()
+                for _ in range(execs):
+                    expect(tuple(container.exec_run(["bash", "-c", "echo hello"])), (0, b"hello\n"), "the exec gave")
+                return {"ms": 1000 * (time.perf_counter() - began) / execs}
+            finally:
+                container.remove(force=True)
+
+        yield Workload(
+            "One `bash` call in a container",
+            {"ours": ours, "`docker exec`": docker_exec},
+            [Ratio(f"the mean of {calls:,}, recording included", "ours", "`docker exec`", 1 / 5, "ms")],
+        )
+
+
+@contextlib.contextmanager
+def _own_image(bench: Bench) -> Iterator[str]:
+    """The base image under another name and id, so that no peer has cause to build, retag or remove the real one."""
+    images = docker.from_env().images
+    if not images.list(TAG):
+        hello = inputs.dataset(bench.folder / "first", inputs.run_py_task())
+        bench.attempts("ours", hello, 1, "--environment", "docker")
+    name = f"ageval-bench:{uuid.uuid4().hex[:12]}"
+    images.build(fileobj=io.BytesIO(f"FROM {TAG}\nLABEL bench={name}\n".encode()), tag=name, rm=True)
+    try:
+        yield name
+    finally:
+        with contextlib.suppress(docker.errors.APIError):  # A peer that was interrupted may have left a container.
+            images.remove(name, noprune=True)
