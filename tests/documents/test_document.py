@@ -1,4 +1,5 @@
 import codecs
+import json
 from pathlib import Path
 from typing import Any, Literal
 
@@ -116,7 +117,7 @@ CHAIN = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1,
     [
         ("a: &a [*a]\n", "no finished anchor"),
         ("a: &a {<<: *a}\n", "no finished anchor"),
-        (BOMB, "250,000 values"),
+        (BOMB, "100,000 values"),
         (f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 1000}]\n", "64 MiB"),
         ("[" * 100_000, "100 deep"),
         (CHAIN, "100 deep"),
@@ -197,3 +198,18 @@ def test_any_text_is_read_or_refused_with_a_line(pieces):
     except InputError as error:
         problems = error.problems
     assert all(problem.at.line >= 1 and problem.fix for problem in problems)
+
+
+def test_f6_the_first_of_many_merged_mappings_wins():
+    sources = ", ".join(f"{{k{number}: {number}, shared: {number}}}" for number in range(15_000))
+    merged = document(f"<<: [{sources}]\n<<: {{shared: late}}\nk1: own\n").data
+    assert (len(merged), merged["shared"], merged["k1"], merged["k14999"]) == (15_001, 0, "own", 14_999)
+
+
+def test_json_is_read_as_programs_write_it(tmp_path):
+    data = {"text": "hi 😀", "small": 1e-05, "many": [0] * 200_000}
+    (tmp_path / "x.json").write_text(json.dumps(data, indent="\t"))
+    assert Document.read(tmp_path / "x.json").data == data
+    (tmp_path / "x.json").write_text('{\n"a": 1,\nb: 2}')
+    problem = refusal(Document.read, tmp_path / "x.json")
+    assert ("not valid JSON" in problem.cause, problem.at.line) == (True, 3)

@@ -6,7 +6,6 @@ import ast
 import functools
 import importlib.machinery
 import importlib.util
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 
 from ageval.case.code.loading import Function
 from ageval.case.skills import Skill
-from ageval.documents import Invalid, read_text
+from ageval.documents import Document, Invalid
 from ageval.errors import InputError, Location, suggest
 
 T = TypeVar("T")
@@ -120,11 +119,7 @@ class Home:
 
 
 def _json_value(path: Path, *keys: str) -> Any:
-    try:
-        value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        at = Location(path, error.lineno)
-        raise InputError.of(f"this is not valid JSON: {error.msg}", fix="correct the line", at=at) from None
+    value = Document.read(path).data
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import orjson
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -23,6 +24,9 @@ Keys = tuple[str | int, ...]
 """The way from the top of a document to one value."""
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
+# JSON is not quite YAML 1.1, which refuses tab indents and escaped emoji, and reads 1e-05 as text.
+_OTHER_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".json": orjson.loads}
+
 
 @dataclass(frozen=True)
 class Document:
@@ -34,15 +38,18 @@ class Document:
 
     @classmethod
     def read(cls, path: Path, *, code: str | None = None) -> Document:
-        """Read a YAML file, or a TOML file if its name says so."""
+        """Read a YAML file, or TOML or JSON if its name says so."""
         return cls.from_text(read_text(path, code=code), path, code=code)
 
     @classmethod
     def from_text(cls, text: str, path: Path, *, code: str | None = None) -> Document:
         try:
-            data = tomllib.loads(text) if path.suffix == ".toml" else yaml_values.parse(text)
+            data = _OTHER_PARSERS.get(path.suffix, yaml_values.parse)(text)
         except yaml_values.YamlProblem as error:
             raise InputError.of(error.cause, fix=error.fix, at=Location(path, error.line), code=code) from None
+        except orjson.JSONDecodeError as error:
+            cause, at = f"this is not valid JSON: {error.msg}", Location(path, error.lineno)
+            raise InputError.of(cause, fix="correct the line", at=at, code=code) from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             at = Location(path, toml_lines.of_error(error))
             raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
@@ -81,7 +88,7 @@ class Document:
         """The line of the value at `keys`, or of the nearest thing above it that is there."""
         if self.path.suffix == ".toml":
             return Location(self.path, toml_lines.of_key(self.text, keys))
-        return Location(self.path, self._outline.find(keys)[0])
+        return Location(self.path, None if self.path.suffix == ".json" else self._outline.find(keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
         """The number or boolean at `keys` as it is spelt in the file."""
@@ -115,7 +122,7 @@ class Document:
 
     def _with_text_as_typed(self, data: Any, places: list[Keys]) -> Any:
         places = [keys for keys in places if keys and isinstance(_value_at(data, keys), int | float)]
-        if not places or self.path.suffix == ".toml":
+        if not places or self.path.suffix in _OTHER_PARSERS:
             return None
         for keys in places:
             data = _replaced(data, keys, self.as_typed(*keys))

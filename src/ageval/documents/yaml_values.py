@@ -14,7 +14,7 @@ from typing import Any
 import yaml
 
 MAX_DEPTH = 100
-MAX_VALUES = 250_000
+MAX_VALUES = 100_000
 """Keys among them, and with every alias expanded."""
 MAX_CHARACTERS = 64 << 20
 """Of all text, likewise expanded."""
@@ -108,7 +108,7 @@ class _Builder:
                 self._anchors[key.anchor] = _Anchored(key.value, 1, len(key.value), 0)
             value = self._value(self._next(), depth)
             if key.value == "<<" and key.implicit[0]:
-                merged = _merged(value, key) | merged
+                _merge(value, key, into=merged)
                 continue
             if key.value in mapping:
                 cause = f"duplicate key {key.value!r}, first given on line {marks[key.value].line + 1}"
@@ -148,13 +148,13 @@ class _Builder:
                 raise _too_deep(event.start_mark)
 
 
-def _merged(value: Any, key: Any) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
+def _merge(value: Any, key: Any, into: dict[str, Any]) -> None:
+    """The first source to give a key wins."""
     for source in value if isinstance(value, list) else [value]:
         if not isinstance(source, dict):
             raise YamlProblem("`<<` merges only mappings", "give it the alias of a mapping", key.start_mark)
-        merged = source | merged
-    return merged
+        for name, item in source.items():
+            into.setdefault(name, item)
 
 
 def _scalar(event: Any) -> Any:
