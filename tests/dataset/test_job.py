@@ -3,9 +3,12 @@ import json
 import pytest
 
 from ageval import secrets
+from ageval.case.judge import judge_settings
+from ageval.case.spec.case_file import Judge
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.job import resolve_job
 from ageval.dataset.overrides import parse_overrides
+from ageval.models.keys import NO_KEY, address_of, key_for
 from ageval.models.protocol import ModelSettings, Price
 from tests.support.datasets import heard, make_dataset, refusal, task_files
 
@@ -60,7 +63,7 @@ def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
         ),
         (
             "model: {id: gemini/m, temperature: 0.5, price: {input: 1, output: 2}, cache_prompts: true}",
-            ModelSettings("gemini/m", options={"temperature": 0.5}, price=Price(1, 2), cache_prompts=True),
+            ModelSettings("gemini/m", options={"temperature": 0.5}, price=Price(input=1, output=2), cache_prompts=True),
         ),
         ("model: 4.10, options: {upstream_stall_seconds: 0}", ModelSettings("openai/4.10", max_retries=0)),
         ("executor: acp, model: entry-default, extensions: [{plugin: acp, options: {entry: pi}}]", None),
@@ -113,9 +116,53 @@ def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out
     assert KEY not in json.dumps(resolved.overlay) + repr(resolved) + secrets.redact(KEY)
 
 
-def test_the_providers_usual_key_is_found_in_the_env_file(job):
-    resolved = job(everyone("model: anthropic/m"), files={".env": f"ANTHROPIC_API_KEY={KEY}\n"})
-    assert resolved.bindings["solver"].settings.api_key == KEY
+@pytest.mark.parametrize(
+    ("model", "key", "address"),
+    [
+        ("anthropic/m", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"),
+        ("openai/m", "OPENAI_API_KEY", "OPENAI_BASE_URL"),
+        ("gemini/m", "GOOGLE_API_KEY", "GEMINI_API_BASE"),
+        ("azure/m", "AZURE_API_KEY", "AZURE_API_BASE"),
+    ],
+)
+def test_a_providers_usual_variables_are_found_in_the_env_file_by_judges_too(job, model, key, address):
+    files = {".env": f"{key}={KEY}\n{address}=http://127.0.0.1:1\n"}
+    agent, other = (
+        job(everyone(f"model: {name}"), files=files).bindings["solver"].settings for name in (model, "xai/x")
+    )
+    judges = [Judge(dimensions=[{"name": "d"}], model=each) for each in (model, {"name": model})]
+    for settings in (agent, *(judge_settings(judge, other, None) for judge in judges)):
+        assert (key_for(settings), address_of(settings)) == (KEY, "http://127.0.0.1:1")
+
+
+def test_a_profile_that_names_its_key_is_never_given_the_usual_one(job, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    resolved = job(everyone("model: m, api_key: '${NOT_SET}', base_url: 'http://127.0.0.1:1'"))
+    assert key_for(resolved.bindings["solver"].settings) == NO_KEY
+
+
+def test_a_cases_settings_hold_where_the_profile_is_silent(job):
+    options = {"temperature": 1, "seed": 3, "extra_headers": {"x-key": KEY}}
+    own = ModelSettings("openai/own", "http://localhost:1", KEY, options, 9, 1, cache_prompts=True)
+    binding = job(everyone("model: {id: anthropic/m, temperature: 0}")).bindings["solver"]
+    assert binding.settings_for(own) == ModelSettings(
+        "anthropic/m", None, None, {"temperature": 0, "seed": 3}, 9, 1, cache_prompts=True
+    )
+
+
+def test_what_only_docker_acts_on_is_named_elsewhere(job):
+    files = {"tasks/one/environment/Dockerfile": "FROM scratch"}
+    with heard() as lines:
+        for environment in ("docker", "local"):
+            job(None, task="parameters: {memory_mb: 64}\n", files=files, environment=environment)
+    assert lines == ["the local environment cannot honour `environment/Dockerfile`, `memory_mb`"]
+
+
+def test_an_idle_pass_is_reported_whenever_the_task_is_loaded(job):
+    case = {"case.yaml": "context: {}\nsteps: [{id: a, user: b}]", "run.py": None, "evaluator.py": None}
+    with heard() as lines:
+        job(None, task="", files={f"tasks/one/{name}": text for name, text in case.items()})
+    assert "says nothing would pass" in lines[0]
 
 
 def test_a_broken_env_file_is_refused_without_showing_it(job):

@@ -10,7 +10,7 @@ from tests.support.model_server import ModelServer, Reply
 
 def request_to(server):
     """Each reply of 1,000 tokens costs 25 cents."""
-    settings = ModelSettings("openai/our-own", base_url=server.url, price=Price(250, 250))
+    settings = ModelSettings("openai/our-own", base_url=server.url, price=Price(input=250, output=250))
     return Request(settings, "solver", [Message(role="user", content="Hello")])
 
 
@@ -52,7 +52,7 @@ async def test_a_server_that_reports_no_usage_defeats_no_limit():
 
 
 def test_a_price_is_two_numbers():
-    assert parse_price("1.25, 10") == Price(1.25, 10)
+    assert parse_price("1.25, 10") == Price(input=1.25, output=10)
     for text in ("", "1", "1,2,3", "a,b", "-1,2", "nan,1", "inf,1"):
         with pytest.raises(InputError, match="not a price"):
             parse_price(text)

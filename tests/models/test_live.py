@@ -96,7 +96,7 @@ async def test_an_unknown_cost_is_not_zero():
     with ModelServer(["a", Reply("b", tokens=None), "c"]) as server:
         unlisted = await ask(server, name="openai/our-own")
         uncounted = await ask(server)
-        priced = await ask(server, name="openai/our-own", price=Price(2, 10))
+        priced = await ask(server, name="openai/our-own", price=Price(input=2, output=10))
     assert unlisted.generation.usage.cost_usd is uncounted.generation.usage.cost_usd is None
     assert priced.generation.usage.cost_usd == pytest.approx(100 * 2e-6 + 20 * 10e-6)
 
@@ -292,7 +292,9 @@ def test_missing_keys_and_prices_are_all_refused_by_name():
         check_ready(settings, need_price=True)
     for words in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "CEREBRAS_API_KEY", "did you mean 'openai'", "--price"):
         assert words in str(raised.value)
-    check_ready([replace(settings[0], api_key=KEY), replace(settings[-1], price=Price(0, 0))], need_price=True)
+    check_ready(
+        [replace(settings[0], api_key=KEY), replace(settings[-1], price=Price(input=0, output=0))], need_price=True
+    )
 
 
 @every_api

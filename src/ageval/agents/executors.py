@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from pydantic import NonNegativeFloat
+
 from ageval.agents.protocol import Agent
 from ageval.documents import Spec
 from ageval.environments.protocol import Environment
@@ -28,7 +30,7 @@ MODULES = {
 class Options(Spec):
     """The `options` that every executor takes in a profile."""
 
-    upstream_stall_seconds: float | None = None
+    upstream_stall_seconds: NonNegativeFloat | None = None
     """The most time to spend retrying one model call; 0 turns retries off."""
 
 

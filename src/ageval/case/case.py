@@ -14,7 +14,7 @@ from ageval.case.skills import Skill, skill_schema, with_catalogue
 from ageval.case.spec import CaseFile
 from ageval.case.spec.context import Builtin
 from ageval.case.spec.mocks import ToolMock
-from ageval.case.spec.settings import Execution, settings_of
+from ageval.case.spec.settings import Execution, laid_over, settings_of
 from ageval.case.spec.shell import CommandNode
 from ageval.checks.base import Check
 from ageval.checks.effects import SkillCheck
@@ -103,7 +103,7 @@ class Case:
     def run_plan(self) -> list[PlannedRun]:
         if isinstance(repeat := self.execution.repeat, int):
             return [PlannedRun(None, self.model, repeat)]
-        models = [{**self.model, **item.model.layer()} for item in repeat]
+        models = [laid_over(self.model, item.model.layer()) for item in repeat]
         return [
             PlannedRun(item.label or model.get("name") or settings_of(model).name, model, item.times)
             for item, model in zip(repeat, models, strict=True)

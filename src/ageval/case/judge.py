@@ -11,8 +11,8 @@ from typing import Any
 from ageval.case.spec.case_file import Judge
 from ageval.case.spec.settings import CaseModel, settings_of
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.names import model_id
-from ageval.models.protocol import Model, ModelSettings, Request
+from ageval.models.names import model_id, split_id
+from ageval.models.protocol import SERVER_OPTIONS, Model, ModelSettings, Request
 from ageval.records.case import DimensionScore, JudgeResult
 from ageval.transcript import Conversation, Message
 
@@ -38,12 +38,14 @@ def judge_settings(judge: Judge, default: ModelSettings, provider: str | None) -
     if isinstance(judge.model, CaseModel):
         settings = settings_of({"timeout": TIMEOUT_SECONDS} | judge.model.layer(), default.declared_at)
         asked = {"temperature": judge.temperature} if "temperature" in judge.model_fields_set else {}
-        return replace(settings, options={**settings.options, **asked})
+        return replace(settings, options={**settings.options, **asked}, variables=default.variables)
+    left_out: tuple[str, ...] = ("tool_choice", "parallel_tool_calls")
     if judge.model and (name := model_id(judge.model, provider)) != default.name:
-        # One provider's key must not be sent to another.
-        same_server = default.base_url or name.partition("/")[0] == default.name.partition("/")[0]
-        settings = replace(default, name=name, price=None, api_key=default.api_key if same_server else None)
-    options = {key: value for key, value in options.items() if key not in ("tool_choice", "parallel_tool_calls")}
+        settings = replace(default, name=name, price=None)
+        if not default.base_url and split_id(name)[0] != split_id(default.name)[0]:
+            # One provider's key must not be sent to another.
+            settings, left_out = replace(settings, api_key=None), left_out + SERVER_OPTIONS
+    options = {key: value for key, value in options.items() if key not in left_out}
     timeout = TIMEOUT_SECONDS if default.timeout_seconds == ModelSettings.timeout_seconds else default.timeout_seconds
     return replace(settings, options=options, timeout_seconds=timeout)
 

@@ -17,7 +17,7 @@ from ageval.case.spec.context import Context, ToolDefinition
 from ageval.case.spec.fields import CaseScope
 from ageval.case.spec.messages import GivenMessage, content_of
 from ageval.case.spec.mocks import Mocks
-from ageval.case.spec.settings import Execution
+from ageval.case.spec.settings import Execution, laid_over
 from ageval.case.spec.shell import CommandFile, CommandNode
 from ageval.documents import Document, Invalid, Spec, read_text
 from ageval.documents.templates import render
@@ -71,7 +71,7 @@ class _Loader:
             history=tuple(message.to_message() for message in self._history(spec.context)),
             users=tuple(content_of(step.user) for step in spec.steps),
             commands=commands,
-            model={**home.model, **(spec.model.layer() if spec.model else {})},
+            model=laid_over(home.model, spec.model.layer() if spec.model else {}),
             execution=Execution(**{**home.execution, **(spec.execution.layer() if spec.execution else {})}),
             files=tuple(path for path in self._scope.files if path != spec.response_script),
         )

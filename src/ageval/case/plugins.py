@@ -13,7 +13,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from ageval.case.home import Home
-from ageval.case.spec.settings import CaseModel, Execution
+from ageval.case.spec.settings import CaseModel, Execution, laid_over
 from ageval.documents import Document, Invalid, Spec, read_text
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import is_junk
@@ -110,7 +110,7 @@ class Workspace:
             skill_folders=(root / table.skills_dir,),
             own_folders=(root,),
             skill_entry=table.skill_entry,
-            model={key: value for each in layers if each.model for key, value in each.model.layer().items()},
+            model=laid_over(*(each.model.layer() if each.model else {} for each in layers)),
             execution={
                 key: value for each in layers if each.execution for key, value in each.execution.layer().items()
             },

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import ipaddress
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +15,9 @@ from ageval.dataset.fields import is_web_address
 from ageval.dataset.profiles import VARIABLE, ModelChoice, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry
+from ageval.models.keys import NO_KEY, is_loopback
 from ageval.models.names import model_id
-from ageval.models.protocol import ModelSettings, Price
+from ageval.models.protocol import SERVER_OPTIONS, ModelSettings
 
 _PROVIDERS = {"openai-http": "openai", "anthropic-http": "anthropic"}
 _DEFAULT_MODELS = {"openai-http": "gpt-4.1-mini"}
@@ -47,11 +47,11 @@ class Access:
     """Variables that the profile names and that are missing, which matters only once the model is called."""
 
     def applied_to(self, settings: ModelSettings) -> ModelSettings:
-        usual_key = self.variables.get(f"{settings.name.partition('/')[0].upper()}_API_KEY")
         return dataclasses.replace(
             settings,
             base_url=self.base_url or settings.base_url,
-            api_key=self.api_key or settings.api_key or usual_key or None,
+            api_key=self.api_key or settings.api_key,
+            variables=self.variables,
             retry_seconds=self.stall_seconds or settings.retry_seconds,
             max_retries=0 if self.stall_seconds == 0 else settings.max_retries,
         )
@@ -72,7 +72,18 @@ class Binding:
 
     def settings_for(self, own: ModelSettings) -> ModelSettings:
         """The model to call, where `own` is what the case, or the default, would have."""
-        return self.settings or self.access.applied_to(own)
+        if self.settings is None:
+            return self.access.applied_to(own)
+        # The profile says which model and where. What it leaves unsaid of how to call it, the case may say.
+        options = {name: value for name, value in own.options.items() if name not in SERVER_OPTIONS}
+        has_timeout = self.settings.timeout_seconds != ModelSettings.timeout_seconds
+        return dataclasses.replace(
+            self.settings,
+            options=options | dict(self.settings.options),
+            timeout_seconds=(self.settings if has_timeout else own).timeout_seconds,
+            max_retries=self.settings.max_retries and own.max_retries,
+            cache_prompts=self.settings.cache_prompts or own.cache_prompts,
+        )
 
     def script_for(self, task_folder: Path, dataset_root: Path) -> Path | None:
         if self.response_script is None:
@@ -130,11 +141,11 @@ def access_of(
         missing["base_url"] = Problem(cause, "start its value with http:// or https://", at("base_url"))
     elif base_url:
         secrets.remember(urlsplit(base_url).password or "")
-        if _is_loopback(base_url):
+        if is_loopback(base_url):
             missing.pop("api_key", None)
     # A profile that names its key's variable must never fall back on the provider's usual one.
-    usual = {} if profile.api_key else variables
-    return Access(base_url, api_key, options.upstream_stall_seconds, usual, tuple(missing.values()))
+    api_key = api_key or (NO_KEY if profile.api_key else None)
+    return Access(base_url, api_key, options.upstream_stall_seconds, variables, tuple(missing.values()))
 
 
 def settings_of(profile: Profile, access: Access, *, named_by_flag: bool, at: Location | None) -> ModelSettings | None:
@@ -161,7 +172,7 @@ def settings_of(profile: Profile, access: Access, *, named_by_flag: bool, at: Lo
         options=_call_options(model, profile.executor, provider),
         timeout_seconds=min(timeouts, default=ModelSettings.timeout_seconds),
         cache_prompts=model.cache_prompts,
-        price=Price(model.price.input, model.price.output) if model.price else None,
+        price=model.price,
         declared_at=at,
     )
     return access.applied_to(settings)
@@ -184,11 +195,3 @@ def _call_options(model: ModelChoice, executor: str, provider: str) -> dict[str,
         # LiteLLM knows `extra_body` only where it speaks OpenAI's protocol; for Anthropic it passes keywords on.
         options |= model.extra if provider == "anthropic" else {"extra_body": model.extra}
     return options
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

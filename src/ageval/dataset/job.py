@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 from ageval.agents.executors import MODULES, executor_named
 from ageval.dataset.binding import Binding, Flags
@@ -16,6 +16,7 @@ from ageval.dataset.layout import PROFILES
 from ageval.dataset.overrides import Overrides
 from ageval.dataset.profiles import (
     ENVIRONMENTS,
+    EnvironmentChoice,
     EnvironmentOptions,
     Profiles,
     ScoringOptions,
@@ -23,7 +24,6 @@ from ageval.dataset.profiles import (
 )
 from ageval.dataset.task import Task
 from ageval.documents import Document
-from ageval.environments.protocol import Kind
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.progress import reporter
 
@@ -33,7 +33,7 @@ _DOCKER_OPTIONS = ("image", "docker_image", "user", "platform", "python_version"
 
 @dataclass(frozen=True)
 class Job:
-    environment: Kind | Literal["auto"]
+    environment: EnvironmentChoice
     """`auto` becomes `docker` here if a task or the job cannot do without it."""
     environment_at: Location | None
     options: EnvironmentOptions
@@ -79,17 +79,17 @@ def resolve_job(
     casting = Casting(dataset, spec, document, (overrides or Overrides()).profiles, flags, profile)
     with problems.gathering():
         casting.bind(tasks)
-    kind = cast('Kind | Literal["auto"]', environment or spec.environment)
+    kind = cast(EnvironmentChoice, environment or spec.environment)
     needs = [need for task in tasks for need in task.docker_needs()]
     isolated, options = spec.evaluate_host.isolated, spec.environment_options
     if kind == "auto" and (needs or isolated or options.egress or options.image or options.docker_image):
         kind = "docker"
-    if kind in ("local", "bubblewrap"):
+    if kind not in ("docker", "auto"):
         fix = "use `environment: docker`, or pass `--environment docker`"
         problems.add(*(Problem(f"{need} needs Docker, not {kind}", fix, at, "invalid_schema") for need, at in needs))
         if kind == "local" and options.egress and document:
             problems.add(document.problem(("environment_options", "egress"), "`local` cannot limit egress", fix=fix))
-        _warn_of_idle_options(kind, spec, network)
+        _warn_of_idle_options(kind, spec, network, tasks)
     problems.raise_if_any()
 
     scoring = spec.evaluate_host.environment_options or ScoringOptions.model_validate(
@@ -146,12 +146,13 @@ def _bad_flags(flags: Flags, environment: str | None) -> Iterator[Problem]:
         yield Problem("there is no such response script", "check the path", at, "missing_reference")
 
 
-def _warn_of_idle_options(kind: str, spec: Profiles, network: str | None) -> None:
+def _warn_of_idle_options(kind: str, spec: Profiles, network: str | None, tasks: Sequence[Task]) -> None:
     given = spec.environment_options.model_fields_set
     idle = [name for name in _DOCKER_OPTIONS if name in given]
     if spec.evaluate_host.isolated:
         idle.append("evaluate_host")
     if kind == "local" and (network or ("network" in given and spec.environment_options.network)) == "none":
         idle.append("network")
+    idle += dict.fromkeys(name for task in tasks for name in task.docker_settings())
     if idle:
         reporter().warn(f"the {kind} environment cannot honour {', '.join(f'`{name}`' for name in idle)}")

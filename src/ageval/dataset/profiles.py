@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -23,9 +23,12 @@ from pydantic_core import PydanticKnownError
 from ageval.agents.executors import MODULES
 from ageval.dataset.fields import Text, check_format, inside, is_web_address
 from ageval.documents import Document, Invalid, Spec
+from ageval.environments.protocol import Kind
 from ageval.errors import suggest
+from ageval.models.protocol import Price
 
-ENVIRONMENTS = ("docker", "bubblewrap", "local", "auto")
+EnvironmentChoice = Literal[Kind, "auto"]
+ENVIRONMENTS: tuple[str, ...] = get_args(EnvironmentChoice)
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]{0,63})\}")
 _MODEL_KEYS_IN_OPTIONS = {
     "api": "api",
@@ -121,13 +124,6 @@ class Reasoning(Spec):
     """Such as `low` or `high`."""
 
 
-class ModelPrice(Spec):
-    """In US dollars for a million tokens."""
-
-    input: NonNegativeFloat
-    output: NonNegativeFloat
-
-
 class Sampling(Spec):
     temperature: NonNegativeFloat | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -152,7 +148,7 @@ class ModelChoice(Sampling):
     """The same as `timeout`; the shorter of the two applies."""
     extra: dict[str, JsonValue] = {}
     """Added to the body of each request."""
-    price: ModelPrice | None = None
+    price: Price | None = None
     """For a model whose price LiteLLM does not know."""
     cache_prompts: bool = False
     """Add the marks that some providers need before they cache a prompt."""
@@ -250,7 +246,7 @@ class Profiles(Spec):
     """Where attempts run, and which agent plays each role."""
 
     format: Literal["ageval.profiles/1"] = "ageval.profiles/1"
-    environment: Literal["docker", "bubblewrap", "local", "auto"] = "docker"
+    environment: EnvironmentChoice = "docker"
     """`auto` is Docker if an engine answers, else bubblewrap, else local, which isolates nothing."""
     environment_options: EnvironmentOptions = Field(default_factory=EnvironmentOptions)
     evaluate_host: EvaluateHost = Field(default_factory=EvaluateHost)

@@ -19,7 +19,6 @@ from ageval.dataset.task import COMPOSE, Task
 from ageval.environments.compose_file import read_compose
 from ageval.errors import Location, Problem, Problems
 from ageval.files import Entry
-from ageval.progress import reporter
 
 # Python elsewhere, as in data/, may be broken on purpose.
 _TASK_CODE = re.compile(r"(lib/.*|[^/.][^/]*)\.py")
@@ -95,8 +94,6 @@ def review_dataset(
                 read_compose(task.folder / COMPOSE, task.entries, "environment")
         with problems.gathering():
             _load_response_scripts(task, job)
-        for warning in task.case.warnings if task.case else ():
-            reporter().warn(str(warning))
     problems.raise_if_any()
     return Review(dataset, tasks, job, make_lock(dataset, tasks))
 

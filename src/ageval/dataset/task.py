@@ -75,6 +75,13 @@ class Task:
         if self.spec.evaluation.environments:
             yield "a named scoring environment", self.document.at("evaluation", "environments")
 
+    def docker_settings(self) -> Iterator[str]:
+        """What only Docker acts on, though the task may well run without."""
+        yield from filter(self.has, ("environment/Dockerfile", "environment/evaluate.Dockerfile"))
+        yield from (name for name in ("cpus", "memory_mb", "gpus", "verifier_gpus") if getattr(self.reserved, name))
+        if self.spec.evaluation.docker_image:
+            yield "evaluation.docker_image"
+
 
 def read_task_document(folder: Path) -> Document:
     """The task's file, once it is known to be one and to belong in this folder."""
@@ -116,6 +123,7 @@ def task_problems(task: Task) -> Iterator[Problem]:
 
 def task_warnings(task: Task) -> Iterator[Problem]:
     yield from idle_keys(task.spec, task.document)
+    yield from task.case.warnings if task.case else ()
     for index, row in enumerate(task.spec.evaluation.inputs):
         if row.package_path and (name := inside(row.package_path)) != "." and not task.has(name):
             at = task.document.at("evaluation", "inputs", index, "package_path")

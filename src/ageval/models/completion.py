@@ -6,7 +6,7 @@ import re
 import uuid
 from typing import Any
 
-from ageval.models.keys import key_for
+from ageval.models.keys import address_of, key_for
 from ageval.models.names import split_id
 from ageval.models.protocol import Price, Request
 from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
@@ -37,7 +37,7 @@ def arguments_for(request: Request) -> dict[str, Any]:
     return arguments | {
         "model": model,
         "messages": [to_wire(message) for message in request.messages],
-        "api_base": settings.base_url,
+        "api_base": address_of(settings),
         "api_key": key_for(settings),
         "timeout": settings.timeout_seconds,
         # Retries are ours alone: the client's own would go unrecorded and ignore the run's pace.

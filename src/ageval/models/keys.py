@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from ageval import secrets
@@ -33,20 +34,37 @@ NO_KEY = "none"
 
 def key_for(settings: ModelSettings) -> str | None:
     """The key to pass; None leaves it to LiteLLM to read the provider's variable. Either way it is masked from now."""
-    if settings.api_key:
-        secrets.remember(settings.api_key)
-        return settings.api_key
-    if key := _first_set(KEY_VARIABLES.get(_provider_of(settings), ())):
-        secrets.remember(key)
+    names = _key_variables(settings)
+    if not settings.api_key and (own := _first_set(names, os.environ)):
+        secrets.remember(own)
         return None
-    return NO_KEY if _provider_of(settings) in KEY_VARIABLES and _is_on_loopback(settings) else None
+    if key := settings.api_key or _first_set(names, settings.variables):
+        secrets.remember(key)
+        return key
+    return NO_KEY if _provider_of(settings) in KEY_VARIABLES and is_loopback(address_of(settings)) else None
+
+
+def address_of(settings: ModelSettings) -> str | None:
+    """None for the provider's own."""
+    provider = _provider_of(settings)
+    names = _URL_VARIABLES.get(provider, (f"{provider.upper()}_API_BASE",))
+    return settings.base_url or _first_set(names, os.environ) or _first_set(names, settings.variables)
+
+
+def is_loopback(url: str | None) -> bool:
+    try:
+        host = urlsplit(url or "").hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def key_source(settings: ModelSettings) -> str:
     """Where the user will find the key, for an error."""
-    variables = KEY_VARIABLES.get(_provider_of(settings), ("the provider's key",))
-    usual = next(filter(os.environ.get, variables), variables[0])
-    return usual if settings.api_key in (None, os.environ.get(usual)) else f"the model's `api_key`, or {usual} in .env"
+    if settings.api_key:
+        return "the model's `api_key`, or the variable that it names"
+    names = _key_variables(settings)
+    return next((name for name in names if os.environ.get(name) or settings.variables.get(name)), names[0])
 
 
 def key_problem(settings: ModelSettings) -> Problem | None:
@@ -56,16 +74,17 @@ def key_problem(settings: ModelSettings) -> Problem | None:
         cause = f"the model {settings.name} names the provider {provider!r}, which LiteLLM does not have"
         own_server = f"write openai/{settings.name} for a server that speaks OpenAI's API"
         return Problem(cause, own_server if settings.base_url else suggest(provider, known), settings.declared_at)
-    if key_for(settings) or _is_on_loopback(settings):
+    if key_for(settings) or is_loopback(address_of(settings)):
         return None
     if variables := KEY_VARIABLES.get(provider):
-        missing = [] if _first_set(variables) else [variables[0]]
+        missing = [] if _first_set(variables, os.environ) else [variables[0]]
     else:
         litellm = library.loading().result()
-        missing = litellm.validate_environment(settings.name, api_base=settings.base_url)["missing_keys"]
+        missing = litellm.validate_environment(settings.name, api_base=address_of(settings))["missing_keys"]
     if not missing:
         return None
-    fix = f"set {' and '.join(missing)} in the environment or in .env, or run without a model with --response-script"
+    where = "the environment or in .env" if set(missing) <= set(_key_variables(settings)) else "the environment"
+    fix = f"set {' and '.join(missing)} in {where}, or run without a model with --response-script"
     return Problem(f"there is no key for the model {settings.name}", fix, settings.declared_at, "missing_credential")
 
 
@@ -79,14 +98,10 @@ def _known_providers() -> list[str]:
     return list(dict.fromkeys([*KEY_VARIABLES, *built_in, *litellm.openai_compatible_providers]))
 
 
-def _first_set(variables: tuple[str, ...]) -> str | None:
-    return next(filter(None, map(os.environ.get, variables)), None)
+def _key_variables(settings: ModelSettings) -> tuple[str, ...]:
+    provider = _provider_of(settings)
+    return KEY_VARIABLES.get(provider, (f"{provider.upper()}_API_KEY",))
 
 
-def _is_on_loopback(settings: ModelSettings) -> bool:
-    url = settings.base_url or _first_set(_URL_VARIABLES.get(_provider_of(settings), ()))
-    try:
-        host = urlsplit(url or "").hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
+def _first_set(names: tuple[str, ...], variables: Mapping[str, str]) -> str | None:
+    return next(filter(None, map(variables.get, names)), None)

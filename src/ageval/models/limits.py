@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
@@ -22,7 +21,7 @@ class Budget:
     def check(self) -> None:
         if self.unmetered_model:
             cause = f"the budget cannot be kept: the cost of a reply from {self.unmetered_model} is unknown"
-            raise RunStopped(cause, "use a server that reports token usage, or resume without --budget")
+            raise RunStopped(cause, "a resumed run keeps its budget, so start a new one without --budget")
         if self.spent >= self.usd:
             cause = f"the budget of ${self.usd:g} is spent (${self.spent:.4f} so far)"
             raise RunStopped(cause, "resume the run with a larger --budget")
@@ -78,10 +77,8 @@ class Metered:
 def parse_price(text: str) -> Price:
     """`IN,OUT`, in US dollars for a million tokens."""
     try:
-        numbers = [float(part) for part in text.split(",")]
+        for_input, for_output = map(float, text.split(","))
+        return Price(input=for_input, output=for_output)
     except ValueError:
-        numbers = []
-    if len(numbers) != 2 or not all(math.isfinite(number) and number >= 0 for number in numbers):
         fix = "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10"
-        raise InputError.of(f"{text!r} is not a price", fix=fix)
-    return Price(*numbers)
+        raise InputError.of(f"{text!r} is not a price", fix=fix) from None

@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from pydantic import NonNegativeFloat
+
+from ageval.documents import Spec
 from ageval.errors import Location
 from ageval.transcript import Message, ToolSchema
 
@@ -13,12 +16,15 @@ CONTEXT_WINDOW = "context_window"
 """The limit that an agent has reached when its history no longer fits the model."""
 
 
-@dataclass(frozen=True)
-class Price:
+SERVER_OPTIONS = ("api", "extra_body", "extra_headers")
+"""Options that are meant for one server, and may hold its key. They do not follow a case to another."""
+
+
+class Price(Spec):
     """In US dollars for a million tokens."""
 
-    input: float
-    output: float
+    input: NonNegativeFloat
+    output: NonNegativeFloat
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class ModelSettings:
     """Add the marks that some providers need before they cache a prompt."""
     price: Price | None = None
     """For a model whose price LiteLLM does not know."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+    """A dataset's `.env`: where the provider's key and address are sought if the process has no such variable."""
     declared_at: Location | None = field(default=None, compare=False)
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from ageval import secrets
 from ageval.case.spec.fields import Name, refuse_near_misses
 from ageval.checks.base import Abbreviated
 from ageval.documents import Invalid, Spec
 from ageval.errors import Location
-from ageval.models.names import DEFAULT_MODEL, model_id
-from ageval.models.protocol import ModelSettings, Price
+from ageval.models.names import DEFAULT_MODEL, model_id, split_id
+from ageval.models.protocol import SERVER_OPTIONS, ModelSettings, Price
 
 _OURS = ("name", "provider", "base_url", "api_key", "timeout", "max_retries", "cache_prompts", "price")
 _USUAL_OPTIONS = (
@@ -22,13 +22,6 @@ _USUAL_OPTIONS = (
     *("api_base", "num_retries"),
 )
 _SET_BY_THE_ENGINE = ("model", "messages", "tools", "stream")
-
-
-class PriceSpec(Spec):
-    """In US dollars for a million tokens."""
-
-    input: NonNegativeFloat
-    output: NonNegativeFloat
 
 
 class CaseModel(Abbreviated):
@@ -45,7 +38,7 @@ class CaseModel(Abbreviated):
     timeout: PositiveFloat | None = None
     max_retries: NonNegativeInt | None = None
     cache_prompts: bool | None = None
-    price: PriceSpec | None = None
+    price: Price | None = None
 
     @model_validator(mode="after")
     def _can_be_called(self) -> Self:
@@ -61,9 +54,20 @@ class CaseModel(Abbreviated):
         return self
 
     def layer(self) -> dict[str, Any]:
-        """The keys that were written, to be laid over other settings with `|`."""
+        """The keys that were written, to be laid over other settings."""
         written = self.model_dump(exclude_unset=True)
         return {"base_url" if key == "api_base" else key: value for key, value in written.items()}
+
+
+def laid_over(base: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Key by key. But another model does not inherit a price, and another provider inherits nothing of a server's."""
+    merged = {**base, **layer}
+    before, after = (model_id(each.get("name") or DEFAULT_MODEL, each.get("provider")) for each in (base, merged))
+    if not base.get("name") or before == after:
+        return merged
+    moves = split_id(before)[0] != split_id(after)[0] and not base.get("base_url")
+    left_behind = ("price", "api_key", *SERVER_OPTIONS) if moves else ("price",)
+    return {key: value for key, value in merged.items() if key in layer or key not in left_behind}
 
 
 def settings_of(model: Mapping[str, Any], at: Location | None = None) -> ModelSettings:

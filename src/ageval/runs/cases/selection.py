@@ -14,6 +14,7 @@ from ageval.case.case import Case, PlannedRun
 from ageval.case.load import load_case
 from ageval.case.plugins import Plugin, Workspace, collect, plugin_root_above
 from ageval.case.rules import IDLE
+from ageval.case.spec.settings import laid_over
 from ageval.documents import Document
 from ageval.errors import InputError, Location, Problems, suggest
 from ageval.models.limits import parse_price
@@ -131,7 +132,7 @@ def select(options: CaseOptions) -> Selection:
             case = load_case(Document.read(path), key, plugin.home)
             if options.strict:
                 problems.add(*(warning for warning in case.warnings if warning.cause == IDLE))
-            case = replace(case, model={**case.model, **overrides}) if overrides else case
+            case = replace(case, model=laid_over(case.model, overrides)) if overrides else case
             own_script = None if options.response_script or options.model or options.base_url else case.response_script
             script = plugin.home.once(load_script, own_script) if own_script else None
             cases[case_id] = PluginCase(case_id, case, plugin, _runs(case, options, overrides), result_dir, script)
@@ -173,7 +174,7 @@ def _model_overrides(options: CaseOptions) -> dict[str, Any]:
     if options.base_url:
         overrides["base_url"] = options.base_url
     if options.price:
-        overrides["price"] = vars(parse_price(options.price))
+        overrides["price"] = parse_price(options.price).model_dump()
     return overrides
 
 
