@@ -125,7 +125,7 @@ def test_bad_settings_are_refused_before_any_turn(scripted, overrides, error, co
 
 
 def test_the_worked_example_skips_with_a_reason_when_no_model_is_configured():
-    done = call("pytest", "tests_integ", "-rs", "-p", "no:cacheprovider", cwd=PROJECT)
+    done = call("pytest", "tests_integ/test_effects.py", "-rs", "-p", "no:cacheprovider", cwd=PROJECT)
     assert "3 skipped" in done.stdout
     assert "set AGEVAL_INTEG_MODEL" in done.stdout
 
@@ -159,7 +159,9 @@ def test_the_worked_example_passes_a_model_that_acts_and_fails_one_that_only_tal
             "AGEVAL_INTEG_BASE_URL": server.url,
             "AGEVAL_INTEG_ENVIRONMENT": "local",
         }
-        done = call("pytest", "tests_integ", "--ageval-repeat=2", "-p", "no:cacheprovider", cwd=PROJECT, env=env)
+        done = call(
+            "pytest", "tests_integ/test_effects.py", "--ageval-repeat=2", "-p", "no:cacheprovider", cwd=PROJECT, env=env
+        )
     assert done.stdout.count("1 of 2 passed, flaky") == 3, done.stdout
     assert "assistant: I have done all of that." in done.stdout
     assert done.stderr == ""

@@ -32,6 +32,7 @@ def loading() -> Future[Any]:
 
 
 async def loaded() -> Any:
+    os.environ.update(_OFFLINE)  # Some are read at each call, and a test may have restored the variables since.
     future = loading()
     return future.result() if future.done() else await asyncio.wrap_future(future)
 
