@@ -53,3 +53,10 @@ def test_importing_the_package_and_building_the_help_loads_nothing_heavy():
     assert "typer" in loaded
     assert not loaded & {"pydantic", "litellm", "docker", "rich", "jinja2", "httpx", "yaml", "asyncio"}
     assert all(hasattr(ageval, name) for name in ageval.__all__)
+
+
+def test_a_run_that_cannot_begin_raises_input_error(tmp_path, monkeypatch):
+    root = answer_task(tmp_path / "d")
+    monkeypatch.setenv("AGEVAL_RUNS_DIR", str(root / "ageval.yaml" / "runs"))
+    with pytest.raises(ageval.InputError, match="cannot write the record"):
+        ageval.run(root, environment="local", agent="nop")

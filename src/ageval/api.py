@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from ageval.dataset.opening import open_dataset
-from ageval.errors import InputError
+from ageval.errors import InputError, RunStopped
 from ageval.records.attempt import AttemptDetails, AttemptResult
-from ageval.records.find import find_run
+from ageval.records.find import all_runs, find_run
 from ageval.records.run import RunHeader
 from ageval.records.store import RunStore
 from ageval.runs.again import suite_of
@@ -136,12 +136,32 @@ def run(dataset: DatasetInfo | str | Path | None = None, **options: Unpack[RunOp
 
 async def run_async(dataset: DatasetInfo | str | Path | None = None, **options: Unpack[RunOptions]) -> Run:
     """As `run`. Cancelling it keeps the finished attempts, and leaves a run that can be resumed."""
-    return Run(await start_run(dataset, options, UNOBSERVED))
+    try:
+        return Run(await start_run(dataset, options, UNOBSERVED))
+    except RunStopped as stop:  # Once a run has begun, its header says why it stopped; this one could not begin.
+        raise InputError.of(stop.cause, fix=stop.fix) from stop
 
 
-def compare(a: Run | str | Path, b: Run | str | Path, *, allow_changed: bool = False) -> Comparison:
-    """Whether run `b` is better than run `a`, task by task."""
-    return compare_runs(_store_of(a), _store_of(b), allow_changed=allow_changed)
+def compare(
+    a: Run | str | Path | None = None, b: Run | str | Path = "latest", *, allow_changed: bool = False
+) -> Comparison:
+    """Whether run `b` is better than run `a`, task by task. By default `a` is the last run of those tasks before it."""
+    return compare_runs(*runs_to_compare(a, b), allow_changed=allow_changed)
+
+
+def runs_to_compare(a: Run | str | Path | None, b: Run | str | Path) -> tuple[RunStore, RunStore]:
+    judged = _store_of(b)
+    if a is not None:
+        return _store_of(a), judged
+    later = judged.header
+    for store in all_runs():
+        each = store.header
+        is_alike = each.source.name == later.source.name and _task_ids(each) == _task_ids(later)
+        # A run that was cut short would make any change look like a gain, and a replay tried nothing new.
+        if is_alike and each.started_at < later.started_at and each.status == "finished" and not each.origin:
+            return store, judged
+    cause = f"no finished run of the same tasks came before run {later.id}"
+    raise InputError.of(cause, fix="name the run to compare it with; `ageval runs` lists them")
 
 
 async def start_run(dataset: DatasetInfo | str | Path | None, options: RunOptions, observer: Observer) -> RunStore:
@@ -196,6 +216,10 @@ def task_options_in(dataset: DatasetInfo | str | Path | None, options: RunOption
     elif parameters:
         asked["overrides"] = parameters
     return asked
+
+
+def _task_ids(header: RunHeader) -> set[str]:
+    return {task.id for task in header.tasks}
 
 
 def _store_of(run: Run | str | Path, near: Path | None = None) -> RunStore:

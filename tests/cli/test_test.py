@@ -6,7 +6,7 @@ import yaml
 
 from ageval.records.find import all_runs, find_run
 from tests.support.commands import yama
-from tests.support.files import write_files
+from tests.support.files import copy_example, write_files
 from tests.support.model_server import Fault, ModelServer, Reply
 from tests.support.plugins import CASE, FILES, TOOLS, bash, calls, play, plugin, scores, script, step, yama_in
 
@@ -205,3 +205,10 @@ def test_the_nearest_dotenv_gives_the_key(tmp_path):
     write_files(tmp_path, {".env": "OPENAI_API_KEY=from-the-dotenv\n"})
     with ModelServer(["Hi"], key="from-the-dotenv") as server:
         assert yama_in(plugin(tmp_path / "inner", GREETS), *live(server)).code == 0
+
+
+@pytest.mark.parametrize("flag", ["--report", "--junit"])
+def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, flag):
+    done = yama(flag, "SYSTEM.md/out", cwd=copy_example("authoring-skill", tmp_path))
+    assert (done.code, "no file can be written here" in done.stderr) == (2, True)
+    assert not list(tmp_path.glob("*/.ageval"))

@@ -1,9 +1,9 @@
-"""`runs` and `show`."""
+"""`runs`, `show` and `compare`."""
 
 import pytest
 
 from ageval.records.attempt import Attempt, AttemptDetails
-from ageval.records.run import Slot
+from ageval.records.run import Origin, Slot
 from tests.support.files import write_files
 from tests.support.records import attempt, details_full_of, edit, reply, store_run, tool_result, transcript_of
 
@@ -86,3 +86,16 @@ def test_show_explains_what_it_cannot_find(tmp_path, cli, arguments, message):
     done = cli("show", "latest", *arguments)
     assert done.code == 2
     assert message in done.stderr
+
+
+def test_compare_takes_the_last_whole_run_of_the_same_tasks_as_its_baseline(tmp_path, cli):
+    store_run(tmp_path, {"a": "PP"})
+    assert "no finished run of the same tasks came before" in cli("compare").stderr
+    baseline = store_run(tmp_path, {"a": "FF"}).header.id
+    store_run(tmp_path, {"a": "FF"}, origin=Origin(kind="replay", run_id=baseline))
+    store_run(tmp_path, {"a": "P."}, status="interrupted")
+    store_run(tmp_path, {"a": "PP", "b": "PP"})
+    latest = store_run(tmp_path, {"a": "PF"}).header.id
+    for arguments in ([], [baseline]):
+        compared = cli("compare", *arguments, "--json").json
+        assert (compared["a"]["run_id"], compared["b"]["run_id"]) == (baseline, latest)

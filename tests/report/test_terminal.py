@@ -134,3 +134,9 @@ def test_the_summary_and_the_log_import_nothing_slow():
 )
 def test_rounding_never_misleads(show, value, text):
     assert show(value) == text
+
+
+def test_a_long_reason_keeps_what_was_found(tmp_path, summary):
+    store = store_run(tmp_path, {"a": "."})
+    store.save(attempt("a", 1, "FAIL", reason=f"expected {'a long text ' * 35}; got nothing there"))
+    assert re.search(r"expected a long .* \.\.\. .*; got nothing there", " ".join(summary(store).split()))

@@ -11,6 +11,10 @@ from ageval.transcript import Usage
 from tests.support.stored_runs import header_of, results_of, stored
 
 
+def printed(store, *, single):
+    return run_json(store, summarize(store.header, store.results(superseded=True)), single=single)
+
+
 def summary_of(sketch, **header):
     return summarize(header_of(sketch, **header), iter(results_of(sketch)))
 
@@ -72,7 +76,7 @@ def test_skill_checks_add_up_to_precision_and_recall():
 def test_the_json_of_a_run(tmp_path):
     store = stored(tmp_path, {"a": "FP", "b": "EE", "c": ".."}, status="stopped", stop_reason="no budget")
     store.save(Attempt(results_of({"b": "F"})[0], AttemptDetails()))
-    document = run_json(store, single=False)
+    document = printed(store, single=False)
     assert document["counts"] == {"pass": 1, "fail": 2, "error": 1, "skipped": 2}
     assert (document["status"], document["exit_code"], len(document["attempts"])) == ("ERROR", 2, 4)
     assert [(task["status"], task["c"], task["n"]) for task in document["tasks"]] == [
@@ -88,10 +92,10 @@ def test_the_json_of_a_run(tmp_path):
 
 
 def test_the_json_of_one_attempt_keeps_its_keys_when_the_run_stops_first(tmp_path):
-    done = run_json(stored(tmp_path, {"a": "P"}), single=True)
+    done = printed(stored(tmp_path, {"a": "P"}), single=True)
     assert (done["status"], done["score"], done["error"]) == ("PASS", 1, None)
     assert (tmp_path / done["evidence_path"] / "result.json").is_file()
-    stopped = run_json(stored(tmp_path, {"a": "."}, status="stopped", stop_reason="bad key"), single=True)
+    stopped = printed(stored(tmp_path, {"a": "."}, status="stopped", stop_reason="bad key"), single=True)
     assert (stopped["status"], stopped["error"]["message"]) == ("ERROR", "bad key")
     assert stopped.keys() == done.keys()
 

@@ -6,14 +6,14 @@ A command's module imports what is slow inside its function, so that `--help` an
 from __future__ import annotations
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
-from typing import Annotated
 
 import typer
 
 from ageval.cli.exits import run_to_exit
-from ageval.version import __version__
+from ageval.cli.options import Version
 
 COMMANDS = (
     *("init", "doctor", "tasks", "prepare", "lock", "pack"),
@@ -22,15 +22,6 @@ COMMANDS = (
     *("regrade", "replay", "compare"),
 )
 """Each is the function of that name in the module of that name."""
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"ageval {__version__}")
-        raise typer.Exit
-
-
-Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 
 def _root(_version: Version = False) -> None:
@@ -56,7 +47,10 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     app = _typer()
     app.callback(no_args_is_help=True)(_root)
     for name in names:
-        app.command(name)(_command(name))
+        command = _command(name)
+        # The list of commands would cut a long first sentence short.
+        summary = " ".join(inspect.cleandoc(command.__doc__ or "").partition(".\n")[0].partition(". ")[0].split())
+        app.command(name, short_help=f"{summary}.")(command)
     return app
 
 
@@ -72,7 +66,4 @@ def main() -> None:
 
 
 def yama() -> None:
-    if sys.argv[1:] == ["--version"]:
-        print(f"yama (ageval {__version__})")
-    else:
-        run_to_exit(build_yama(), "yama")
+    run_to_exit(build_yama(), "yama")

@@ -16,8 +16,11 @@ class FailOn(StrEnum):
 
 
 def compare(
-    a: Annotated[str, typer.Argument(metavar="A", help="The baseline run: an id, a prefix, a folder, or `latest`.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")],
+    a: Annotated[
+        str | None,
+        typer.Argument(metavar="A", help="The baseline run. Default: the last run of the same tasks before B."),
+    ] = None,
+    b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")] = "latest",
     fail_on: Annotated[
         FailOn | None,
         typer.Option("--fail-on", help="Exit 1 if B is worse; with `inconclusive`, unless B is better."),
@@ -31,20 +34,21 @@ def compare(
     """Say whether run B is better than run A, task by task, and what differs in their set-up.
 
     \b
-    Example:
-      ageval compare 3f2a latest --fail-on worse
+    Examples:
+      ageval compare --report
+      ageval compare path/to/baseline latest --fail-on worse
     """
-    from ageval.records.find import find_run
-    from ageval.stats.comparison import compare_runs
+    from ageval import api
+    from ageval.cli.output import announce_report
 
-    run_a, run_b = find_run(a), find_run(b)
-    comparison = compare_runs(run_a, run_b, allow_changed=allow_changed)
+    run_a, run_b = api.runs_to_compare(a, b)
+    comparison = api.compare(run_a.folder, run_b.folder, allow_changed=allow_changed)
     if report is not None:
         from ageval.report.html import write_comparison
 
         path = run_b.folder / f"compare-{run_a.header.id}.html" if report == options.DEFAULT_REPORT else Path(report)
         write_comparison(comparison, run_a, run_b, path)
-        typer.echo(f"report: {path}", err=True)
+        announce_report(path)
     if as_json:
         options.print_json(comparison.to_json())
     else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Literal
 
 from ageval.cli.exits import FAILED
-from ageval.cli.run_modes import Output
-from ageval.cli.running import conclude, run_document, watch
+from ageval.cli.output import Output
+from ageval.cli.running import watch
 from ageval.records.find import find_run
 from ageval.report.screen import Screen
 from ageval.report.words import count
@@ -22,11 +22,10 @@ def derive(kind: Literal["regrade", "replay"], reference: str, concurrency: int 
     store = watch(lambda observer: make(source, concurrency=concurrency, observer=observer))
     found = list(divergences(source, store))
     _print(found, kind, source.header.id, Screen(to_stderr=output.as_json))
-    code = conclude(store, to_stderr=output.as_json, report=output.report, junit=output.junit)
-    if kind == "replay" and found:
-        code = max(code, FAILED)
-    added = {"source_run_id": source.header.id, "differences": [each.model_dump() for each in found], "exit_code": code}
-    output.emit(run_document(store) | added)
+    summary = output.conclude(store)
+    code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
+    differences = [each.model_dump() for each in found]
+    output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
     return code
 
 

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ageval.version import __version__
+
 Dataset = Annotated[
     str | None,
     typer.Argument(
-        metavar="[DATASET]", help="A folder, an archive, a URL or git+URL@REVISION. Default: the nearest dataset."
+        metavar="DATASET", help="A folder, an archive, a URL or git+URL@REVISION. Default: the nearest dataset."
     ),
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, its folder, or `latest`.")]
 Tasks = Annotated[list[str] | None, typer.Option("--task", metavar="ID", help="A task or a glob; may be repeated.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a parameter; may be repeated.")
+]
+Profiles = Annotated[
+    Path | None, typer.Option("--profiles", metavar="FILE", help="Use this file in place of profiles.yaml.")
+]
+Network = Annotated[
+    str | None, typer.Option("--network", metavar="NAME", help="none, or a Docker network such as bridge.")
+]
+RetryErrors = Annotated[bool, typer.Option("--retry-errors", help="With --resume, also redo each ERROR.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AllowPrepare = Annotated[
     bool, typer.Option("--allow-prepare", help="Let the dataset's prepare script, or code from a URL, run here.")
@@ -55,6 +68,16 @@ Junit = Annotated[Path | None, typer.Option("--junit", metavar="PATH", help="Wri
 DEFAULT_REPORT = "<default>"
 Report = Annotated[str | None, typer.Option("--report", metavar="[PATH]", help="Write a self-contained HTML report.")]
 """Its value is `DEFAULT_REPORT` when the flag stands alone."""
+_RUN = re.compile(r"latest|[0-9a-f]{3,8}")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ageval {__version__}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
 
 
 def with_bare_report_filled(arguments: list[str]) -> list[str]:
@@ -65,7 +88,7 @@ def with_bare_report_filled(arguments: list[str]) -> list[str]:
     filled = list(arguments)
     for index, (argument, following) in enumerate(zip(arguments, [*arguments[1:], "-"], strict=False)):
         names_input = following.endswith((".yaml", ".yml", ".tar.gz")) or Path(following).is_dir()
-        if argument == "--report" and (following.startswith("-") or following == "latest" or names_input):
+        if argument == "--report" and (following.startswith("-") or _RUN.fullmatch(following) or names_input):
             filled[index] = f"--report={DEFAULT_REPORT}"
     return filled
 

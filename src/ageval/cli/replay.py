@@ -19,6 +19,6 @@ def replay(
       ageval replay latest
     """
     from ageval.cli.derived import derive
-    from ageval.cli.run_modes import Output
+    from ageval.cli.output import Output
 
     raise typer.Exit(derive("replay", run, concurrency, Output(options.wants_json(as_json), report, junit)))

@@ -14,9 +14,7 @@ if TYPE_CHECKING:
 def run(
     dataset: options.Dataset = None,
     tasks: options.Tasks = None,
-    parameters: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a parameter; may be repeated.")
-    ] = None,
+    parameters: options.Overrides = None,
     attempts: Annotated[
         int | None, typer.Option("-k", "--n-attempts", min=1, metavar="N", help="Attempts at each task. Default: 1.")
     ] = None,
@@ -27,19 +25,15 @@ def run(
     agent: Annotated[
         str | None, typer.Option("--agent", metavar="NAME", help="An executor, such as yama, oracle or nop.")
     ] = None,
-    profiles: Annotated[
-        Path | None, typer.Option("--profiles", metavar="FILE", help="Use this file in place of profiles.yaml.")
-    ] = None,
+    profiles: options.Profiles = None,
     environment: options.Environment = None,
-    network: Annotated[
-        str | None, typer.Option("--network", metavar="NAME", help="none, or a Docker network such as bridge.")
-    ] = None,
+    network: options.Network = None,
     locked: Annotated[bool, typer.Option("--locked", help="Refuse a dataset that differs from its lock.")] = False,
     probe: Annotated[bool, typer.Option("--probe", help="Check that the run could start, and stop there.")] = False,
     resume: Annotated[
-        str | None, typer.Option("--resume", "--resume-suite", metavar="RUN", help="Finish this run.")
+        str | None, typer.Option("--resume", "--resume-suite", metavar="RUN", help="Finish a run that was cut short.")
     ] = None,
-    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="With --resume, also redo each ERROR.")] = False,
+    retry_errors: options.RetryErrors = False,
     budget: options.Budget = None,
     price: options.Price = None,
     min_pass_rate: options.MinPassRate = None,
@@ -47,9 +41,8 @@ def run(
     scheduler: Annotated[
         str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread attempts over this Dask cluster.")
     ] = None,
-    _layout: Annotated[
-        Literal["ageval", "harbor"] | None, typer.Option("--layout", help="Accepted, but the files tell by themselves.")
-    ] = None,
+    # ageval-cli needs to be told. Here the files tell by themselves.
+    _layout: Annotated[Literal["ageval", "harbor"] | None, typer.Option("--layout", hidden=True)] = None,
     allow_prepare: options.AllowPrepare = False,
     asset_dir: options.AssetDir = None,
     report: options.Report = None,
@@ -62,7 +55,8 @@ def run(
     """Run a dataset's tasks, and score each attempt.
 
     \b
-    Example:
+    Examples:
+      ageval run datasets/hello --set k=Ada
       ageval run datasets/hello -k 5 --model openai/gpt-5 --report
     """
     asked: RunOptions = {
@@ -88,8 +82,9 @@ def run(
         "asset_dir": asset_dir,
     }
     from ageval.cli import run_modes
+    from ageval.cli.output import Output
 
-    output = run_modes.Output(options.wants_json(as_json), report, junit, result_file)
+    output = Output(options.wants_json(as_json), report, junit, result_file)
     if probe:
         raise typer.Exit(run_modes.probe(dataset, asked, output))
     raise typer.Exit(run_modes.lift(dataset, asked, lift, output) if lift else run_modes.once(dataset, asked, output))

@@ -1,4 +1,4 @@
-"""What the commands that make attempts share: the display, Ctrl-C, the summary and the exit code."""
+"""What the commands that make attempts share: the display of progress, and Ctrl-C."""
 
 from __future__ import annotations
 
@@ -6,13 +6,10 @@ import asyncio
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import typer
 
-from ageval.cli import options
-from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.report.terminal import print_summary
@@ -63,41 +60,7 @@ def watch(work: Callable[[Observer], Awaitable[T]]) -> T:
         raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
 
 
-def conclude(store: RunStore, *, to_stderr: bool, report: str | Path | None = None, junit: Path | None = None) -> int:
-    """Print the summary, write the files that were asked for, and give the exit code."""
-    summary = print_summary(store, to_stderr=to_stderr)
-    if report is not None:
-        from ageval.report.html import write_report
-
-        path = report_path(store, report)
-        write_report(store, path)
-        typer.echo(f"report: {path}", err=True)
-    if junit is not None:
-        from ageval.report.junit import write_junit
-
-        write_junit(store, junit)
-    return summary.exit_code
-
-
-def require_writable(*asked: str | Path | None) -> None:
-    """A mistyped path should show before the run is paid for."""
-    for path in (Path(each) for each in asked if each is not None and each != options.DEFAULT_REPORT):
-        nearest = next(each for each in (path, *path.absolute().parents) if each.exists())
-        if path.is_dir() or not os.access(nearest, os.W_OK) or (nearest != path and not nearest.is_dir()):
-            raise InputError.of(
-                "no file can be written here", fix="name a file in a writable folder", at=Location(path)
-            )
-
-
-def report_path(store: RunStore, asked: str | Path) -> Path:
-    return store.folder / "report.html" if asked == options.DEFAULT_REPORT else Path(asked)
-
-
-def run_document(store: RunStore) -> dict[str, Any]:
-    """A run that asked for one attempt at one task, by its name or its folder, has the shape of that attempt."""
-    from ageval.stats.peer_json import run_json
-
-    header = store.header
-    named_one = list(header.options.get("tasks", ())) == [header.tasks[0].id]
-    is_one = header.source.kind == "harbor" and Path(header.source.path).name == header.tasks[0].id
-    return run_json(store, single=header.planned == 1 and (named_one or is_one))
+def budget_left(store: RunStore) -> float | None:
+    """What a finished run has not spent of its budget."""
+    budget = store.header.budget_usd
+    return budget and max(budget - sum(result.usage.cost_usd or 0 for result in store.results()), 0)

@@ -10,7 +10,7 @@ from ageval.errors import InputError
 
 def show(
     run: options.Run = "latest",
-    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="A task or case, or a part of its id.")] = None,
+    task: Annotated[str | None, typer.Argument(metavar="TASK", help="A task or case, or a part of its id.")] = None,
     attempt: Annotated[
         int | None,
         typer.Option("--attempt", min=1, metavar="N", help="Which attempt. Default: the first that did not pass."),
@@ -21,8 +21,9 @@ def show(
     """Print a run's summary, or one attempt's conversation and checks. The record's hashes are checked first.
 
     \b
-    Example:
-      ageval show latest fix-date --attempt 2
+    Examples:
+      ageval show latest
+      ageval show latest hello --attempt 1
     """
     from ageval.records.find import find_run
     from ageval.report.checking import verify

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.errors import InputError
 
 Paths = Annotated[
-    list[Path] | None, typer.Argument(metavar="[PATH]...", help="Case files or folders. Default: the plugin's cases.")
+    list[Path] | None, typer.Argument(metavar="PATH", help="Case files or folders. Default: the plugin's cases.")
 ]
 PluginRoot = Annotated[Path | None, typer.Option("--plugin-root", metavar="DIR", help="The plugin's folder.")]
 Plugins = Annotated[
@@ -36,7 +37,6 @@ Preview = Annotated[bool, typer.Option("--preview", help="Show what the model wo
 ResultDir = Annotated[Path | None, typer.Option("--result-dir", metavar="DIR", help="Where the artifacts go.")]
 NoArtifacts = Annotated[bool, typer.Option("--no-artifacts", help="Keep no artifacts and no record.")]
 Resume = Annotated[str | None, typer.Option("--resume", metavar="RUN", help="Finish a run that was cut short.")]
-RetryErrors = Annotated[bool, typer.Option("--retry-errors", help="With --resume, also redo what ended in ERROR.")]
 
 
 def test(
@@ -59,22 +59,32 @@ def test(
     budget: options.Budget = None,
     price: options.Price = None,
     resume: Resume = None,
-    retry_errors: RetryErrors = False,
+    retry_errors: options.RetryErrors = False,
     result_dir: ResultDir = None,
     no_artifacts: NoArtifacts = False,
     report: options.Report = None,
     junit: options.Junit = None,
     as_json: options.Json = False,
+    _version: options.Version = False,
 ) -> None:
     """Run a plugin's cases: conversations with mocked tools, and checks on what the model does.
 
     \b
-    Example:
-      yama -k refund --repeat 5 --model openai/gpt-5 --report
+    Examples:
+      yama --plugin-root datasets/authoring-skill
+      yama --repeat 5 --model openai/gpt-5 --report
     """
-    from ageval.cli import testing
+    from ageval.cli import case_modes
+    from ageval.cli.case_running import CaseRunner
+    from ageval.cli.output import Output
     from ageval.runs.cases.selection import CaseOptions
 
+    modes = {"--list": list_only, "--preview": preview, "--resume": resume}
+    if len(given := [flag for flag, value in modes.items() if value]) > 1:
+        raise InputError.of(f"{' and '.join(given)} exclude each other", fix="give one of them")
+    if retry_errors and not resume:
+        raise InputError.of("--retry-errors needs a run whose errors to retry", fix="add --resume RUN")
+    output = Output(as_json, report, junit)
     chosen = CaseOptions(
         folder=Path.cwd(),
         paths=tuple(paths or ()),
@@ -91,16 +101,18 @@ def test(
         result_dir=result_dir,
         with_skill=lift,
     )
-    command = testing.Command(
+    if list_only:
+        raise typer.Exit(case_modes.list_cases(chosen, output))
+    if preview:
+        raise typer.Exit(case_modes.preview(chosen, output, keep=not no_artifacts))
+    runner = CaseRunner(
         cases_at_once=concurrency,
         runs_at_once=run_concurrency or max(concurrency, 3),
         min_pass_rate=min_pass_rate,
         budget=budget,
-        resume=resume,
         retry_errors=retry_errors,
         keep=not no_artifacts,
-        report=report,
-        junit=junit,
-        as_json=as_json,
     )
-    raise typer.Exit(testing.carry_out(command, chosen, list_only=list_only, preview=preview))
+    if lift and not resume:
+        raise typer.Exit(case_modes.lift(chosen, runner, output, lift))
+    raise typer.Exit(case_modes.once(chosen, runner, output, resume=resume))

@@ -12,7 +12,7 @@ from ageval.cli import options
 
 
 def view(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The run to open. Default: the list.")] = None,
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The run to open. Default: the list.")] = None,
     port: Annotated[
         int | None,
         typer.Option("--port", min=0, max=65535, metavar="N", help="Default: 7373, or any free port if it is taken."),

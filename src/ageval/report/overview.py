@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ageval.records.attempt import AttemptResult, Isolation, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.words import count, duration, money, percent, short_digest
+from ageval.report.words import abridged, count, duration, money, percent, short_digest
 from ageval.stats.intervals import Estimate
 from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
 
@@ -171,7 +171,7 @@ class Overview:
             self._image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
         if result.status == "PASS":
             return
-        setbacks, reason = self.setbacks.setdefault(result.task_id, []), reason_of(result)[:LONGEST_REASON]
+        setbacks, reason = self.setbacks.setdefault(result.task_id, []), brief_reason_of(result)
         same = next((each for each in setbacks if (each.status, each.reason) == (result.status, reason)), None)
         if same:
             same.times += 1
@@ -224,6 +224,10 @@ def reason_of(result: AttemptResult) -> str:
     if result.error:
         return f"{result.error.title}: {result.error.message}"
     return f"reached the limit {result.limit}" if result.limit else "no reason was given"
+
+
+def brief_reason_of(result: AttemptResult) -> str:
+    return abridged(reason_of(result), LONGEST_REASON)
 
 
 def figures_of(result: AttemptResult) -> list[str]:

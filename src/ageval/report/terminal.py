@@ -9,8 +9,8 @@ from ageval.records.store import RunStore
 from ageval.report import comparing
 from ageval.report.commands import reference_to, rerun_command, resume_command, show_command
 from ageval.report.overview import Overview, interval_of, score_of
-from ageval.report.screen import Screen, Span, Styled, shorten, status
-from ageval.report.words import percent
+from ageval.report.screen import Screen, Span, Styled, status
+from ageval.report.words import abridged, one_line, percent
 from ageval.stats.summary import RunSummary
 
 if TYPE_CHECKING:
@@ -70,8 +70,7 @@ def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
         for setback in overview.setbacks.get(task.id, ()):
             more = f" and {setback.times - 1} more" if setback.times > 1 else ""
             which = f"#{setback.number}{more}: " if task.planned > 1 else ""
-            # A second line is allowed, as a check's reason ends with what was found.
-            screen.paragraph(shorten(which + setback.reason, screen.width * 3 // 2), lead="  ")
+            screen.paragraph(abridged(one_line(which + setback.reason), screen.width * 7 // 4), lead="  ")
     troubled = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
     if troubled > len(tasks):
         screen.line(Styled(f"... and {troubled - len(tasks):,} more that did not pass", "dim"))

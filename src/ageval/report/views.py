@@ -16,7 +16,7 @@ from ageval.report import charts
 from ageval.report.commands import rerun_command
 from ageval.report.excerpts import Excerpts, Limits
 from ageval.report.findings import findings_of
-from ageval.report.overview import LONGEST_REASON, Overview, Place, Setback, figures_of, model_of, reason_of
+from ageval.report.overview import Overview, Place, Setback, brief_reason_of, figures_of, model_of, reason_of
 from ageval.report.words import duration, money, short_digest
 from ageval.stats.summary import TaskSummary
 
@@ -73,7 +73,7 @@ class RunView:
         return [slot for _, slot in sorted(ranked, key=lambda each: each[0])]
 
     def _keep(self, result: AttemptResult) -> None:
-        reason = "" if result.status == "PASS" else reason_of(result)[:LONGEST_REASON]
+        reason = "" if result.status == "PASS" else brief_reason_of(result)
         self._cells[result.task_id][result.number] = Cell(result.status, reason, result.seconds, result.usage.cost_usd)
 
 

@@ -19,6 +19,14 @@ def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
+def abridged(text: str, most: int) -> str:
+    """Keeps both ends, as a reason starts with what was checked and ends with what was found."""
+    if len(text) <= most:
+        return text
+    tail = most // 3
+    return f"{text[: most - tail - 5]} ... {text[-tail:]}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 

@@ -10,17 +10,15 @@ from typing import Any
 from ageval.records.attempt import AttemptResult
 from ageval.records.store import RunStore
 from ageval.stats.estimators import pass_at_k, pass_power_k
-from ageval.stats.summary import RunSummary, TaskSummary, summarize
+from ageval.stats.summary import RunSummary, TaskSummary
 
 _Json = dict[str, Any]
 
 
-def run_json(store: RunStore, *, single: bool) -> _Json:
+def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
     """`single` asks for the shape of one attempt, in place of the shape of a whole run."""
     header = store.header
-    tries = list(store.results(superseded=True))
-    summary = summarize(header, tries)
-    latest = list({result.slot: result for result in tries}.values())
+    latest = list(store.results())
     shared = {
         "suite_run_id": header.id,
         "exit_code": summary.exit_code,
