@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
+from pydantic import AfterValidator
 from pydantic_core import core_schema
 
 from ageval.documents import Invalid, Keys
@@ -44,6 +45,16 @@ class Pattern:
             core_schema.any_schema(),
             serialization=core_schema.plain_serializer_function_ser_schema(lambda pattern: pattern.source),
         )
+
+
+def _over_arguments(pattern: Pattern) -> Pattern:
+    if not isinstance(pattern.source, Mapping):
+        fix = "name the argument, as in {command: {contains: rm}}"
+        raise Invalid(f"a call's arguments are a mapping, so {pattern.source!r} fits no call", fix=fix)
+    return pattern
+
+
+ArgumentsPattern = Annotated[Pattern, AfterValidator(_over_arguments)]
 
 
 def equal(left: Any, right: Any) -> bool:

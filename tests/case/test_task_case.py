@@ -4,7 +4,9 @@ import os
 
 import pytest
 
-from ageval.case.play import Stage, play, recheck
+from ageval.case.play import play, recheck
+from ageval.case.rules import beyond_outside_agents
+from ageval.case.stage import Stage
 from ageval.case.task_case import instruction_case, load_task_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
@@ -131,8 +133,18 @@ def test_u10_an_idle_pass_is_reported_unless_an_evaluator_has_a_say(tmp_path):
 def test_what_an_outside_agent_cannot_honour_is_named(tmp_path):
     head = "context: {agent_tools: [Delete], skills: [refunds], tools: [{builtin: skill}]}\ndeny: [Delete]\n"
     case = load(tmp_path, step("tool_not_called: Delete", head=head), {"prompts/skills/refunds/SKILL.md": SKILL})
-    assert [each.at.line for each in case.beyond_outside_agents(shows_calls=True)] == [1]
-    assert [each.at.line for each in case.beyond_outside_agents(shows_calls=False)] == [1, 2, 8]
+    assert [each.at.line for each in beyond_outside_agents(case, shows_calls=True)] == [1]
+    assert [each.at.line for each in beyond_outside_agents(case, shows_calls=False)] == [1, 2, 8]
+
+
+@pytest.mark.parametrize("check", ["tool_calls: {max: 1}", "tool_call_order: {names: [], exact: true}"])
+def test_an_agent_that_hides_its_calls_cannot_pass_by_seeming_to_make_none(tmp_path, check):
+    case = load(tmp_path, step(check, head=BASH))
+    assert [len(beyond_outside_agents(case, shows_calls=shows)) for shows in (True, False)] == [0, 1]
+
+
+def test_a_task_without_skills_has_no_catalogue(tmp_path):
+    assert load(tmp_path, step(head=BASH), {"prompts/system.md": "Be brief.\n"}).opening()[0].text == "Be brief."
 
 
 async def test_checks_on_the_conversation_can_be_skipped(tmp_path):

@@ -255,6 +255,14 @@ async def test_a_reply_schema_is_sent(api):
     assert '"required": ["score"]' in json.dumps(server.requests[0].body)
 
 
+@every_api
+async def test_a_server_that_is_not_there_is_named(api):
+    with ModelServer() as server:
+        pass
+    with pytest.raises(AttemptError, match=f"cannot connect to {server.origin}"):
+        await ask(server, api, max_retries=0)
+
+
 async def test_a_server_that_refuses_the_schema_is_asked_without_it():
     with ModelServer([Fault(400, "response_format is not supported"), '{"score": 4}']) as server:
         assert (await ask(server, schema=SCHEMA)).generation.dropped == ("response_format",)

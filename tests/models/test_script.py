@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from ageval.errors import AgentFailure, InputError
 from ageval.models.protocol import ModelSettings, Request
 from ageval.models.recording import RecordedModel
-from ageval.models.script import ScriptedModel, load_script, script_of
+from ageval.models.script import ScriptedModel, load_script
+from ageval.models.script_writer import script_of
 from ageval.transcript import Generation, Message, ToolCall, ToolSchema, Transcript, Usage
 from tests.support.files import write_files
 
@@ -115,7 +116,7 @@ def test_an_exported_script_gives_the_same_replies(tmp_path, content, key, value
     transcript.begin("solver").messages.append(reply(content, calls=(call,)))
     (tmp_path / "s.yaml").write_text(script_of(transcript, template=template), encoding="utf-8")
     (response,) = load_script(tmp_path / "s.yaml", {} if template else None).responses
-    assert (response.content, response.tool_calls[0].arguments) == (content, call.arguments)
+    assert (response.content, response.tool_calls[0].to_call("default")) == (content, call)
 
 
 def recorded():

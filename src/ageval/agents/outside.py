@@ -21,7 +21,6 @@ CommandLine = Annotated[str, StringConstraints(pattern=r"\S")] | Annotated[list[
 NOT_STARTED = (126, 127)
 """The exit codes for a program that is missing or cannot be run."""
 _GATEWAY_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC)_(API_KEY|BASE_URL|API_BASE)|AGEVAL_\w+")
-_NO_SKILLS = "\n<available_skills>\n\n</available_skills>"
 _LAST_WORDS = 400
 
 
@@ -63,7 +62,7 @@ async def instruction_from(messages: Sequence[Message], environment: Environment
     has_history = any(message.role in ("assistant", "tool") for message in messages)
     sections = []
     for message in messages:
-        text = message.text.removesuffix(_NO_SKILLS) if message.role == "system" else message.text
+        text = message.text
         if paths := [f"\n- {folder}/{_name_of(part)}" for part in _attachments_of(message)]:
             text += "\nFiles:" + "".join(paths)
         text += "".join(f"\n(called {call.name} with {call.arguments})" for call in message.tool_calls)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ageval.agents import oracle
 from ageval.agents.executors import Executor, Options, executor_named
+from ageval.case.rules import beyond_outside_agents
 from ageval.dataset.binding import Binding
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.task import HarborTask
@@ -58,7 +59,7 @@ def player_for(task: Task, role: str | None, binding: Binding, price: Price | No
     executor = executor_named(binding.executor)
     executor.check(binding.options)
     is_outsider = executor.calls_model and executor.runs_commands and binding.executor != TOOL_LOOP
-    if case and is_outsider and (problems := case.beyond_outside_agents(shows_calls=executor.shows_calls)):
+    if case and is_outsider and (problems := beyond_outside_agents(case, shows_calls=executor.shows_calls)):
         raise InputError(*problems)
     if case and executor.calls_model and not executor.runs_commands and case.tools:
         cause = f"the {binding.executor} executor makes one model call, and cannot use the case's tools"

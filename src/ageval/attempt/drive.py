@@ -14,7 +14,8 @@ from ageval.attempt.script import SDK, WORKER, Refusal, ScriptRaised, call_scrip
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.work import Work
 from ageval.case.case import Case
-from ageval.case.play import Stage, play, recheck
+from ageval.case.play import play, recheck
+from ageval.case.stage import Stage
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry

@@ -14,11 +14,12 @@ from pathlib import Path
 from ageval.agents.executors import Seat
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
-from ageval.case.play import skill_triggers
+from ageval.case.outcome import skill_triggers, tag_fields
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError
 from ageval.models.limits import Metered
 from ageval.models.protocol import Model
+from ageval.models.recording import RecordedModel
 from ageval.models.script import ScriptedModel
 from ageval.records.attempt import (
     Attempt,
@@ -66,6 +67,8 @@ class Work:
     refused: list[RefusedOutput] = field(default_factory=list)
     outputs_digest: str | None = None
     """Set once the outputs are collected."""
+    earlier: Transcript | None = None
+    """The stored attempt's, when it is being scored again."""
     _models: dict[str, Model] = field(default_factory=dict)
 
     @property
@@ -95,7 +98,11 @@ class Work:
         """The same for all of a role's sessions, so that a script and the attempt's limits run through them."""
         if role not in self._models:
             player, limits = self.plan.cast[role], self.plan.task.spec.limits
-            model = self.model_for(ScriptedModel(player.script) if player.script else self.venue.live_model)
+            model: Model = ScriptedModel(player.script) if player.script else self.venue.live_model
+            if player.script and player is self.plan.agent and self.earlier:
+                # The judge's place among the agent's replies cannot be found again, but what it said is on record.
+                model = RecordedModel(self.earlier)
+            model = self.model_for(model)
             if player is self.plan.agent and (limits.max_tokens or limits.max_cost_usd):
                 model = Metered(model, max_tokens=limits.max_tokens, max_cost_usd=limits.max_cost_usd)
             self._models[role] = model
@@ -115,6 +122,7 @@ class Work:
     def finished(self) -> Attempt:
         status, score, reason = self._verdict()
         task = self.plan.task
+        is_rejected = self.evaluation is not None and self.evaluation.status == "FAIL"
         result = AttemptResult(
             id=self.id,
             task_id=task.id,
@@ -134,6 +142,7 @@ class Work:
             seconds=round(sum(self.phases.values()), 4),
             phases=self.phases,
             outputs_digest=self.outputs_digest,
+            **tag_fields(task.case, self.case, all_else_passed=not (self.failure or self.limit or is_rejected)),
         )
         details = AttemptDetails(
             transcript=self.transcript,

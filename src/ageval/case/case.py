@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from ageval.case.home import Home
 from ageval.case.judge import judge_settings
-from ageval.case.skills import Skill, skill_schema, with_catalogue
+from ageval.case.skills import Skill, with_catalogue
 from ageval.case.spec import CaseFile
 from ageval.case.spec.context import Builtin
+from ageval.case.spec.messages import Builder, Position
 from ageval.case.spec.mocks import ToolMock
 from ageval.case.spec.settings import Execution, laid_over, settings_of
 from ageval.case.spec.shell import CommandNode
 from ageval.checks.base import Check
-from ageval.checks.effects import SkillCheck
-from ageval.checks.evidence import Evidence, Found
-from ageval.checks.world import FileCheck
 from ageval.documents import Document
-from ageval.errors import InputError, Location, Problem
+from ageval.errors import Location, Problem
 from ageval.models.protocol import ModelSettings
 from ageval.transcript import Content, Message, ToolCall, ToolSchema
 
@@ -94,11 +92,21 @@ class Case:
         """With no skill left to read, the `skill` tool is not offered."""
         return (tool for tool in self.tools if self.skills or tool.builtin != "skill")
 
-    def opening(self) -> list[Message]:
-        """The system message and the history."""
-        if self.history and self.history[0].role == "system":
-            return list(self.history)
-        return [Message(role="system", content=with_catalogue(self.prompt, self.skills), given=True), *self.history]
+    @property
+    def builders(self) -> list[Builder]:
+        """In the order in which they are run."""
+        return sorted(self.spec.context.builders, key=lambda builder: get_args(Position).index(builder.position))
+
+    def opening(self, built: Sequence[tuple[Builder, list[Message]]] = ()) -> list[Message]:
+        """The system message and the history, and what each of `builders` has built in its place."""
+        given = list(self.history)
+        if not given or given[0].role != "system":
+            # The plugin format has the catalogue's wrapper even around nothing.
+            prompt = with_catalogue(self.prompt, self.skills) if self.skills or not self.home.in_task else self.prompt
+            given.insert(0, Message(role="system", content=prompt.rstrip(), given=True))
+        before = [each for builder, messages in built if builder.position != "after_history" for each in messages]
+        after = [each for builder, messages in built if builder.position == "after_history" for each in messages]
+        return [given[0], *before, *given[1:], *after]
 
     def run_plan(self) -> list[PlannedRun]:
         if isinstance(repeat := self.execution.repeat, int):
@@ -131,87 +139,3 @@ class Case:
         users = [Message(role="user", content=content) for content in self.users]
         messages = [*self.opening(), *(message.to_message() for message in given), *users]
         return [*(message.text for message in messages), *(tool.schema.description for tool in self.offered_tools())]
-
-    @functools.cached_property
-    def idle_passes(self) -> bool:
-        """Whether a model that calls nothing and says nothing would pass."""
-        require = self.spec.outcome.require
-        if require.judge.overall_gte or require.judge.each_dimension_gte:
-            return False
-        given = self.spec.mocks.fs.files if self.spec.mocks.fs else {}
-        paths = [check.path for check in self.checks if isinstance(check, FileCheck)]
-        files = {path: Found(kind="file", text=given[path].content) if path in given else Found() for path in paths}
-        idle = Evidence(state=self.spec.mocks.state, files=files)
-        verdicts: dict[str, list[bool]] = {}
-        for step in self.spec.steps:
-            if step.assertions.judge and any(each.min_score > 1 for each in step.assertions.judge.dimensions):
-                return False
-            for entry in step.assertions.hard:
-                passed = not self.counts(entry.check) or entry.check.passes_idle(idle)
-                if not passed and entry.tag == "must_pass":
-                    return False
-                verdicts.setdefault(entry.tag, []).append(passed)
-        return all(sum(passed) / len(passed) >= require.thresholds[tag] for tag, passed in verdicts.items())
-
-    def with_skill(self, name: str) -> Case:
-        """The arm of a comparison that keeps the skill."""
-        return replace(self, lifted_skill=name) if name in self.skill_names else self
-
-    def without_skill(self, name: str) -> Case:
-        """The baseline: the skill is in no prompt, no tool and no workspace. Whoever starts `bash` hides its folder."""
-        removed = next((skill for skill in self.skills if skill.name == name), None)
-        if removed is None:
-            return self
-        kept = tuple(skill for skill in self.skills if skill is not removed)
-        spec, copied = self.spec, set()
-        if fs := spec.mocks.fs:
-            copied = {each.file for each in (*fs.files.values(), *fs.bin.values()) if each.file}
-            others = {
-                key: {
-                    n: each for n, each in files.items() if not (each.file and each.file.is_relative_to(removed.folder))
-                }
-                for key, files in (("files", fs.files), ("bin", fs.bin))
-            }
-            spec = spec.model_copy(update={"mocks": spec.mocks.model_copy(update={"fs": fs.model_copy(update=others)})})
-        named = [path for path in self.files if path.is_relative_to(removed.folder) and path not in copied]
-        if named or any(skill.folder.is_relative_to(removed.folder) for skill in kept):
-            cause = f"the case needs files in the folder of the skill {name!r}, so it cannot be run without the skill"
-            raise InputError.of(cause, fix="move those files out of that folder", at=Location(self.document.path))
-        own_schema = skill_schema(self.skills)
-        tools = tuple(
-            tool._replace(schema=skill_schema(kept)) if tool.schema == own_schema else tool for tool in self.tools
-        )
-        return replace(self, spec=spec, skills=kept, tools=tools, lifted_skill=name)
-
-    def counts(self, check: Check) -> bool:
-        """False for a check about loading the lifted skill, which only one of the two arms could pass."""
-        if self.lifted_skill is None:
-            return True
-        if isinstance(check, SkillCheck):
-            return check.name != self.lifted_skill
-        if self.skill_tools.isdisjoint(check.tools):
-            return True
-        settings = check.model_dump_json(exclude={"name"})
-        others = (name for name in self.skill_names if name != self.lifted_skill)
-        return f'"{self.lifted_skill}"' not in settings and any(f'"{name}"' in settings for name in others)
-
-    def beyond_outside_agents(self, *, shows_calls: bool) -> list[Problem]:
-        """What the case asks for that such an agent cannot give. Some do not even show their tool calls."""
-        places: list[tuple[str | int, ...]] = [("context", "skills")] if self.skills else []
-        places += [("mocks", "tools", tool.schema.name) for tool in self.tools if tool.mock and not tool.builtin]
-        places += [
-            ("steps", number, "message_inject", index)
-            for number, step in enumerate(self.spec.steps)
-            for index, injection in enumerate(step.message_inject)
-            if injection.position in ("after_tool_call", "after_all_tool_calls")
-        ]
-        if not shows_calls:
-            places += [("deny",)] if self.spec.deny else []
-            places += [
-                ("steps", number, "assert", "hard", index)
-                for number, step in enumerate(self.spec.steps)
-                for index, entry in enumerate(step.assertions.hard)
-                if entry.check.tools
-            ]
-        cause = "an outside agent brings its own tools and loop, so this would have no effect"
-        return [self.document.problem(keys, cause, fix="remove it, or use the `yama` executor") for keys in places]

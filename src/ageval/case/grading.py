@@ -8,6 +8,7 @@ import functools
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+from ageval.case import lift
 from ageval.case.case import Case
 from ageval.case.code.runner import AuthorCode
 from ageval.case.judge import ask_judge, judge_settings
@@ -83,7 +84,7 @@ class Grader:
     def _why_skipped(self, entry: HardCheck) -> str | None:
         if self._stage.skip_conversation_checks and entry.check.reads_conversation:
             return "this agent works without a conversation"
-        if not self._case.counts(entry.check):
+        if not lift.counts(self._case, entry.check):
             return f"it is about loading the skill {self._case.lifted_skill}, so it counts in neither arm"
         return None
 

@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from ageval.agents.tools import BASH
 from ageval.case.case import Case, DeclaredTool
+from ageval.case.doubts import warnings_about
 from ageval.case.home import Home
-from ageval.case.rules import mistakes_in, mistakes_in_mocks, warnings_about
+from ageval.case.rules import mistakes_in, mistakes_in_mocks
 from ageval.case.skills import Skill, skill_schema
 from ageval.case.spec import CaseFile
 from ageval.case.spec.context import Context, ToolDefinition

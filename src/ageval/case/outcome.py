@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
+from typing import Any
 
+from ageval.case.case import Case
 from ageval.case.judge import share_of
 from ageval.case.spec.case_file import Require
 from ageval.records.attempt import SkillTrigger
@@ -24,13 +26,13 @@ def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagT
 
 def failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
     """Why the run does not pass; nothing if it does."""
-    yield from firm_failures(steps, require, judged=judged)
+    yield from _firm_failures(steps, require, judged=judged)
     for tag, tally in tag_tallies(steps, require).items():
         if not tally.ok and tag != "must_pass":
             yield f"{tally.passed} of {tally.total} {tag} checks passed, and {tally.threshold:.0%} must"
 
 
-def firm_failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
+def _firm_failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
     """Those that other runs of the case cannot make up for."""
     for step in steps:
         for check in step.checks:
@@ -48,6 +50,15 @@ def firm_failures(steps: Sequence[StepRecord], require: Require, *, judged: bool
             yield "the outcome requires a judge, and none ran"
         elif fmean(overalls) + _ROUNDING < (require.judge.overall_gte or 0):
             yield f"the judge's overall score is {fmean(overalls):.3g}, below {require.judge.overall_gte:g}"
+
+
+def tag_fields(case: Case | None, result: CaseResult | None, *, all_else_passed: bool = True) -> dict[str, Any]:
+    """The fields of an `AttemptResult` by which a case's attempts can meet its tags' thresholds together."""
+    if case is None or result is None:
+        return {}
+    require = case.spec.outcome.require
+    is_firm = result.status != "FAIL" or result.cut_short or any(_firm_failures(result.steps, require))
+    return {"tags": tag_tallies(result.steps, require), "failed_by_tags_alone": all_else_passed and not is_firm}
 
 
 def skill_triggers(result: CaseResult) -> tuple[SkillTrigger, ...]:

@@ -6,6 +6,7 @@ import asyncio
 import time
 import traceback
 from collections import Counter
+from collections.abc import Awaitable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ageval.case import looking
 from ageval.case.case import Case
 from ageval.case.code.runner import AuthorCode
 from ageval.case.grading import ROUND_LIMIT, Grader, file_checks
-from ageval.case.outcome import failures, skill_triggers
+from ageval.case.outcome import failures
 from ageval.case.spec.case_file import Step
 from ageval.case.spec.messages import Builder, RawMessage
 from ageval.case.stage import Stage
@@ -29,21 +30,11 @@ from ageval.models.outages import noting_outages
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
-__all__ = ["Stage", "play", "recheck", "skill_triggers"]
-
 
 async def play(case: Case, stage: Stage) -> CaseResult:
     """Raises only `RunStopped`."""
     run = _Performance(case, stage, stage.transcript.begin(stage.role))
-    try:
-        await run.play()
-    except RunStopped:
-        raise
-    except Exception as error:
-        return run.result(error)
-    finally:
-        await run.close()
-    return run.result(None)
+    return await run.concluded(run.play())
 
 
 async def recheck(case: Case, stored: CaseResult, stage: Stage, *, workspace: Path | None) -> CaseResult:
@@ -52,15 +43,7 @@ async def recheck(case: Case, stored: CaseResult, stage: Stage, *, workspace: Pa
     conversations[:] = [each for each in conversations if not (each.kind == "judge" and each.name.startswith("judge:"))]
     played = next((each for each in conversations if each.name == stored.conversation), None)
     run = _Performance(case, stage, played or Conversation(name=stored.conversation))
-    try:
-        await run.grade_again(stored, workspace)
-    except RunStopped:
-        raise
-    except Exception as error:
-        return run.result(error)
-    finally:
-        await run.close()
-    return run.result(None)
+    return await run.concluded(run.grade_again(stored, workspace))
 
 
 class _Performance:
@@ -117,11 +100,19 @@ class _Performance:
                 await self._grader.grade(step, played[step.id], record, files)
             self._graded += 1
 
-    async def close(self) -> None:
-        await self._code.close()
-        await self._toolbox.close()
+    async def concluded(self, work: Awaitable[None]) -> CaseResult:
+        try:
+            await work
+        except RunStopped:
+            raise
+        except Exception as error:
+            return self._result(error)
+        finally:
+            await self._code.close()
+            await self._toolbox.close()
+        return self._result(None)
 
-    def result(self, ended_by: Exception | None) -> CaseResult:
+    def _result(self, ended_by: Exception | None) -> CaseResult:
         steps, require = self._grader.records, self._case.spec.outcome.require
         fields: dict[str, Any] = {"limit": self._limit, "cut_short": ended_by is not None}
         if ended_by is None:
@@ -142,14 +133,9 @@ class _Performance:
         return CaseResult(steps=tuple(steps), conversation=self._conversation.name, state=self._code.state, **fields)
 
     async def _open(self) -> None:
-        system, *history = given = self._case.opening()
-        built: dict[str, list[Message]] = {"after_system": [], "before_history": [], "after_history": []}
-        for position, messages in built.items():
-            for builder in self._case.spec.context.builders:
-                if builder.position == position:
-                    messages += await self._build(builder, given)
-        first = [*built["after_system"], *built["before_history"]]
-        self._conversation.messages += [system, *first, *history, *built["after_history"]]
+        given = self._case.opening()
+        built = [(builder, await self._build(builder, given)) for builder in self._case.builders]
+        self._conversation.messages += self._case.opening(built)
 
     async def _build(self, builder: Builder, given: list[Message]) -> list[Message]:
         if builder.message:

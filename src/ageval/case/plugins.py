@@ -100,7 +100,7 @@ class Workspace:
     def _plugin(self, name: str, table: _Plugin) -> Plugin:
         root, layout = (self.root / table.path).resolve(), self.file.workspace
         if not (root / table.system_prompt).is_file():
-            fix = "create it, go to the plugin's folder, or name that folder with --plugin-root"
+            fix = "go to a plugin's folder, name it with --plugin-root, or start one with `ageval init DIR --plugin`"
             raise InputError.of(f"the plugin root has no {table.system_prompt}", fix=fix, at=Location(root))
         layers = (self.file.defaults, table)
         home = Home(

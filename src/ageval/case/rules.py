@@ -9,9 +9,8 @@ from ageval.case.spec.context import Context
 from ageval.case.spec.mocks import Mocks
 from ageval.checks.world import FileCheck
 from ageval.documents import Document, Keys
-from ageval.errors import Location, Problem, suggest
+from ageval.errors import Problem, suggest
 
-IDLE = "a model that calls nothing and says nothing would pass this case"
 _BUILTIN_ARGUMENT = {"skill": "name", "bash": "command"}
 _Mistake = tuple[Keys, str, str]
 
@@ -86,17 +85,23 @@ def _in_a_plugin(case: Case) -> Iterator[_Mistake]:
                 yield ("steps", number, "assert", "hard", index), "no tool of this case can touch a file", fix
 
 
-def warnings_about(case: Case) -> Iterator[Problem]:
-    bar = case.spec.outcome.require.judge
-    judges = {index: step.assertions.judge for index, step in enumerate(case.spec.steps) if step.assertions.judge}
-    if bar.model_fields_set and not judges:
-        cause = "the outcome requires a judge, but no step has one, so the case cannot pass"
-        yield case.document.problem(("outcome", "require", "judge"), cause, fix="add `judge` to a step's `assert`")
-    for index, judge in judges.items():
-        if not (bar.overall_gte or bar.each_dimension_gte or any(each.min_score > 1 for each in judge.dimensions)):
-            fix = "give a dimension a `min_score` above 1, or set `outcome.require.judge.overall_gte`"
-            yield case.document.problem(("steps", index, "assert", "judge"), "this judge passes any score", fix=fix)
-    has_evaluator = case.home.in_task and (case.home.root / "evaluator.py").is_file()
-    if not has_evaluator and case.idle_passes:
-        fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
-        yield Problem(IDLE, fix, Location(case.document.path))
+def beyond_outside_agents(case: Case, *, shows_calls: bool) -> list[Problem]:
+    """What the case asks for that such an agent cannot give. Some do not even show their tool calls."""
+    places: list[Keys] = [("context", "skills")] if case.skills else []
+    places += [("mocks", "tools", tool.schema.name) for tool in case.tools if tool.mock and not tool.builtin]
+    places += [
+        ("steps", number, "message_inject", index)
+        for number, step in enumerate(case.spec.steps)
+        for index, injection in enumerate(step.message_inject)
+        if injection.position in ("after_tool_call", "after_all_tool_calls")
+    ]
+    if not shows_calls:
+        places += [("deny",)] if case.spec.deny else []
+        places += [
+            ("steps", number, "assert", "hard", index)
+            for number, step in enumerate(case.spec.steps)
+            for index, entry in enumerate(step.assertions.hard)
+            if entry.check.reads_calls
+        ]
+    cause = "an outside agent brings its own tools and loop, so this would have no effect"
+    return [case.document.problem(keys, cause, fix="remove it, or use the `yama` executor") for keys in places]

@@ -127,6 +127,11 @@ class Check(Abbreviated):
         """The tools whose calls it looks at."""
         return ()
 
+    @property
+    def reads_calls(self) -> bool:
+        """Whether it would be misled by an agent whose tool calls are not in the transcript."""
+        return bool(self.tools)
+
 
 def check_bounds(low: float | None, high: float | None, names: tuple[str, str] = ("min", "max")) -> None:
     if not low and high is None:

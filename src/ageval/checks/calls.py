@@ -116,6 +116,10 @@ class ToolCallOrder(Check):
     def tools(self) -> Collection[str]:
         return self.names or [name for group in self.groups or () for name in group]
 
+    @property
+    def reads_calls(self) -> bool:
+        return True
+
     def grade(self, evidence: Evidence) -> Verdict:
         called = [call.name for call in evidence.calls]
         if self.names is None:

@@ -8,11 +8,11 @@ from ageval.checks.base import Check, Needle, SkillName, shown
 from ageval.checks.calls import MOST_CALLS_SHOWN, ToolCheck
 from ageval.checks.evidence import Evidence, Verdict
 from ageval.effects import CallEffect
-from ageval.patterns import Pattern
+from ageval.patterns import ArgumentsPattern
 
 
 class EffectCheck(ToolCheck):
-    arguments: Pattern | None = None
+    arguments: ArgumentsPattern | None = None
     """Narrows the check to the calls whose arguments fit."""
 
     def holds(self, calls: Sequence[CallEffect]) -> bool:

@@ -73,6 +73,10 @@ class ToolCalls(Measure):
 
     type = "tool_calls"
 
+    @property
+    def reads_calls(self) -> bool:
+        return True
+
     def measure(self, evidence: Evidence) -> float:
         return len(evidence.calls)
 

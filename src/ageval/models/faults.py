@@ -12,6 +12,7 @@ from typing import Any, Literal
 from ageval.secrets import redact
 
 LONGEST_MESSAGE = 500
+_MOST_WRAPPERS = 10
 _SPENT = re.compile(
     r"insufficient_quota|check your plan and billing details(?!.*retry)|credit balance is too low", re.DOTALL
 )
@@ -29,9 +30,11 @@ class Fault:
     retry_after: float | None = None
 
 
-def fault_of(error: Exception, litellm: Any) -> Fault:
+def fault_of(error: Exception, litellm: Any, address: str | None) -> Fault:
     if isinstance(error, TimeoutError | litellm.Timeout):
         return Fault("passing", "no reply came within the timeout")
+    if _never_connected(error):  # LiteLLM calls this a 500, which no server sent.
+        return Fault("passing", redact(f"cannot connect to {address or 'the provider'}"))
     status = getattr(error, "status_code", None)
     text = redact(getattr(error, "message", None) or str(error)).partition("Traceback (most recent")[0]
     kind = "context_full" if isinstance(error, litellm.ContextWindowExceededError) else _kind(status, text)
@@ -40,6 +43,16 @@ def fault_of(error: Exception, litellm: Any) -> Fault:
     text = " ".join(text.split())[:LONGEST_MESSAGE]
     headers = getattr(error, "litellm_response_headers", None) or {}
     return Fault(kind, f"HTTP {status}: {text}" if status else text, _retry_after(headers))
+
+
+def _never_connected(error: BaseException) -> bool:
+    import httpx
+
+    for _ in range(_MOST_WRAPPERS):
+        if isinstance(error, httpx.ConnectError):
+            return True
+        error = error.__cause__ or error.__context__ or error
+    return False
 
 
 def _kind(status: int | None, text: str) -> FaultKind:

@@ -76,7 +76,7 @@ class _Server:
                 async with asyncio.timeout(request.settings.timeout_seconds):
                     response = await litellm.acompletion(**sent)
             except Exception as error:  # A reply that LiteLLM cannot read raises anything.
-                fault = fault_of(error, litellm)
+                fault = fault_of(error, litellm, sent["api_base"])
                 # A setting that LiteLLM knows the model to lack is dropped. A server's own refusal stands, except of
                 # the reply's format, for which the caller has a fallback.
                 optional = request.settings.options if isinstance(error, litellm.UnsupportedParamsError) else ()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ageval.case.case import Case
-from ageval.case.outcome import firm_failures, skill_triggers, tag_tallies
-from ageval.case.play import Stage, play, recheck
+from ageval.case.outcome import skill_triggers, tag_fields
+from ageval.case.play import play, recheck
 from ageval.case.spec.settings import masked, settings_of
+from ageval.case.stage import Stage
 from ageval.checks.measures import CostUsd
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
@@ -114,8 +115,13 @@ class CaseSuite:
                 self._environments[each.id] = sandboxes.spec_for(each, live=not self._is_scripted(each))
         problems.raise_if_any()
 
+    def _script_of(self, each: PluginCase) -> Path | None:
+        if shared := self._options.response_script:
+            return self._options.folder / shared
+        return each.script.path if each.script else None
+
     def _is_scripted(self, each: PluginCase) -> bool:
-        return self._options.response_script is not None or each.script is not None
+        return self._script_of(each) is not None
 
     def _live_models_of(self, each: PluginCase) -> list[ModelSettings]:
         if self._is_scripted(each):
@@ -133,11 +139,16 @@ class CaseSuite:
     def _planned(self, each: PluginCase) -> PlannedTask:
         case, environment = each.case, self._environments[each.id]
         limits = {key: getattr(case.execution, key) for key in ("timeout_seconds_per_step", "max_tool_rounds_per_step")}
+        script = self._script_of(each)
+        live = [] if script else [settings_of(run.model) for run in each.runs]
+        judges = [] if script else case.judge_settings(case.settings)
+        options = {"response_script": script and sha256_of(script), "base_url": _joined(one.base_url for one in live)}
         setup = Setup(
-            model=", ".join(dict.fromkeys(settings_of(run.model).name for run in each.runs)),
-            scripted=self._is_scripted(each),
-            sampling=masked(case.settings.options),
-            judge=", ".join(dict.fromkeys(judge.name for judge in case.judge_settings(case.settings))) or None,
+            model=_joined(settings.name for settings in live),
+            scripted=script is not None,
+            sampling={} if script else masked(case.settings.options),
+            judge=_joined(settings.name for settings in judges),
+            options={name: value for name, value in options.items() if value},
             environment=environment.kind if environment else None,
             network=("host" if environment.kind == "local" else environment.network) if environment else None,
             limits={key: value for key, value in limits.items() if value is not None},
@@ -196,14 +207,13 @@ class CaseSuite:
     def _attempt(
         self, each: PluginCase, slot: Slot, result: CaseResult, transcript: Transcript, timing: Mapping[str, Any]
     ) -> Attempt:
-        require, error = each.case.spec.outcome.require, None
+        error = None
         if result.status == "ERROR":
             title = result.error_title or ""
             # An error in that phase is mended by grading again, which takes a transcript with every step.
             in_grading = result.cut_short and len(result.steps) == len(each.case.spec.steps)
             phase = "environment" if title.startswith("environment") else "evaluate" if in_grading else "run"
             error = ErrorInfo.model_validate({"phase": phase, "title": title, "message": result.reason})
-        is_firm = result.status != "FAIL" or result.cut_short or any(firm_failures(result.steps, require))
         summary = AttemptResult(
             task_id=each.id,
             number=slot.number,
@@ -216,14 +226,17 @@ class CaseSuite:
             label=each.run(slot.number).label,
             usage=transcript.usage(),
             skills=skill_triggers(result),
-            tags=tag_tallies(result.steps, require),
-            failed_by_tags_alone=not is_firm,
+            **tag_fields(each.case, result),
             **timing,
         )
         attempt = Attempt(summary, AttemptDetails(transcript=transcript, case=result))
         for listener in self.listeners:
             listener(each, attempt)
         return attempt
+
+
+def _joined(names: Iterable[str | None]) -> str | None:
+    return ", ".join(dict.fromkeys(filter(None, names))) or None
 
 
 def _digest(case: Case) -> str:

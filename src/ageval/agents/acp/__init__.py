@@ -18,7 +18,7 @@ def _make(seat: Seat, options: AcpOptions) -> Agent:
 
 def _check(_: AcpOptions) -> None:
     if importlib.util.find_spec("acp") is None:
-        fix = "install it: pip install 'ageval-toolchain[acp]'"
+        fix = "install the extra, in a clone of ageval: pip install '.[acp]'"
         raise InputError.of("`executor: acp` needs the ACP library", fix=fix, code="unsupported_capability")
 
 

@@ -14,7 +14,7 @@ from ageval.case.spec.settings import CaseModel, Execution
 from ageval.checks.base import Abbreviated, ToolName
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
 from ageval.documents import Invalid, Spec
-from ageval.patterns import Pattern
+from ageval.patterns import ArgumentsPattern
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -86,7 +86,7 @@ class DenyRule(Abbreviated):
     shorthand = "name"
 
     name: ToolName
-    arguments: Pattern | None = None
+    arguments: ArgumentsPattern | None = None
     reason: Name = "this call is not allowed"
 
 

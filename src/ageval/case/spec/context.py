@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
@@ -59,6 +59,14 @@ class ToolEntry(Spec):
     file: File | None = None
     inline: ToolDefinition | None = None
     builtin: Builtin | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_no_bare_name(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            key = "builtin" if data in get_args(Builtin) else "file"
+            raise Invalid(f"{data!r} alone is not a tool", fix=f"write `{{{key}: {data}}}`")
+        return data
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

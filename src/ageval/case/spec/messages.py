@@ -15,7 +15,7 @@ from ageval.documents.templates import render
 from ageval.errors import InputError, Location
 from ageval.files import sha256_of
 from ageval.models.wire import call_from_wire
-from ageval.patterns import Pattern
+from ageval.patterns import ArgumentsPattern
 from ageval.transcript import Content, Message, Role, ToolCall
 
 _DELIVERY = {"metadata": "file_path_inline", "content": "file_content"}
@@ -144,7 +144,7 @@ class CallMatch(Spec):
     name: ToolName
     call: PositiveInt | None = None
     """Counts this tool's calls in this step, from 1."""
-    arguments: Pattern | None = None
+    arguments: ArgumentsPattern | None = None
 
 
 class Injection(Spec):
@@ -163,8 +163,11 @@ class Injection(Spec):
         return self
 
 
+Position = Literal["after_system", "before_history", "after_history"]
+
+
 class Builder(Spec):
-    position: Literal["after_system", "before_history", "after_history"]
+    position: Position
     use: Literal["message", "python"]
     message: RawMessage | None = None
     callable: PythonReference | None = None

@@ -11,7 +11,7 @@ from ageval.case.spec.fields import one_of
 from ageval.case.spec.shell import CliMocks, FsMocks
 from ageval.checks.base import PythonReference
 from ageval.documents import Invalid, Spec
-from ageval.patterns import Pattern
+from ageval.patterns import ArgumentsPattern
 
 
 class MockError(Spec):
@@ -53,7 +53,7 @@ class Handler(Spec):
 
 
 class MockMatch(Spec):
-    arguments: Pattern | None = None
+    arguments: ArgumentsPattern | None = None
 
 
 class ToolMock(Spec):

@@ -15,8 +15,9 @@ from ageval.errors import RunStopped
 from ageval.files import remove_tree
 from ageval.records.attempt import Attempt
 from ageval.records.run import now
+from ageval.runs.cases.resolved import resolved, skills_json
 from ageval.runs.cases.selection import PluginCase, run_folder
-from ageval.runs.cases.shapes import RunShape, resolved, skills_json
+from ageval.runs.cases.shapes import RunShape
 from ageval.secrets import redact, redact_json
 
 _Dumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)

@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ageval.case import lift
 from ageval.case.case import Case, PlannedRun
+from ageval.case.doubts import IDLE
 from ageval.case.load import load_case
 from ageval.case.plugins import Plugin, Workspace, collect, plugin_root_above
-from ageval.case.rules import IDLE
 from ageval.case.spec.settings import laid_over
 from ageval.documents import Document
 from ageval.errors import InputError, Location, Problems, suggest
@@ -193,5 +194,5 @@ def _arm(cases: list[PluginCase], options: CaseOptions) -> list[PluginCase]:
         known = sorted({name for each in cases for name in each.case.skill_names})
         fix = suggest(skill, known) if known else "list it in a case's `context.skills`"
         raise InputError.of(f"none of these cases offers the skill {skill!r}", fix=fix)
-    change = Case.with_skill if options.with_skill else Case.without_skill
+    change = lift.with_skill if options.with_skill else lift.without_skill
     return [replace(each, case=change(each.case, skill)) for each in offering]

@@ -1,19 +1,18 @@
-"""The JSON of the case format, made from an attempt's record."""
+"""A run in the JSON of the case format, made from an attempt's record."""
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ageval.case.case import Case
 from ageval.case.outcome import tag_tallies
 from ageval.case.spec.settings import masked, settings_of
 from ageval.case.steps import PlayedStep, check_json, played_steps
-from ageval.models.names import DEFAULT_MODEL
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.attempt import Attempt
 from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
+from ageval.runs.cases.resolved import preview as preview
+from ageval.runs.cases.resolved import shown_model
 from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.transcript import Conversation, Generation, Message, Usage
 
@@ -43,7 +42,7 @@ class RunShape:
             "status": summary.status.lower(),
             "reason": summary.reason,
             "label": summary.label,
-            "model": _shown_model(self._model),
+            "model": shown_model(self._model),
             "steps": list(self._steps()),
             "error": f"{title}: {result.reason}" if result.cut_short or summary.status == "ERROR" else None,
             "error_kind": "llm" if is_llm else "framework" if summary.status == "ERROR" else None,
@@ -162,72 +161,5 @@ def _milliseconds(generations: Iterable[Generation]) -> float:
     return round(sum(generation.seconds for generation in generations) * 1000, 3)
 
 
-def _shown_model(model: Mapping[str, Any]) -> Json:
-    return {"name": DEFAULT_MODEL} | masked({key: value for key, value in model.items() if value is not None})
-
-
 def usage_json(usage: Usage) -> Json:
     return {**vars(usage), "total_tokens": usage.total_tokens}
-
-
-def resolved(case: Case) -> Json:
-    """The case as written, with the settings that it inherits."""
-    written = case.document.data
-    steps = [_with_judge_masked(step) for step in written["steps"]]
-    execution = case.execution.model_dump(exclude_none=True)
-    if isinstance(execution["repeat"], list):
-        execution["repeat"] = [{**run._asdict(), "model": _shown_model(run.model)} for run in case.run_plan()]
-    return {
-        "case_key": case.key,
-        "path": str(case.document.path),
-        "plugin_root": str(case.home.root),
-        "evals_root": str(case.home.base),
-        "model": _shown_model(case.model),
-        "execution": execution,
-        "context": written["context"],
-        "mocks": written.get("mocks") or {},
-        **({"deny": written["deny"]} if case.spec.deny else {}),
-        "steps": steps,
-        "outcome": written.get("outcome") or {},
-    }
-
-
-def _with_judge_masked(step: Json) -> Json:
-    judge = step.get("assert", {}).get("judge")
-    return step | {"assert": step["assert"] | {"judge": masked(judge)}} if judge else step
-
-
-def skills_json(case: Case) -> list[Json]:
-    return [
-        {
-            "requested_name": skill.name,
-            "name": skill.name,
-            "description": skill.description,
-            "body": skill.body,
-            "path": str(skill.folder / skill.entry),
-            "content_hash": hashlib.sha256((skill.folder / skill.entry).read_bytes()).hexdigest(),
-        }
-        for skill in case.skills
-    ]
-
-
-def preview(each: PluginCase) -> Json:
-    """Python builders are not run, so their messages are not among the initial ones."""
-    case = each.case
-    system, *history = case.opening()
-    builders = case.spec.context.builders
-    built = {
-        position: [one.message.to_message() for one in builders if one.message and one.position == position]
-        for position in ("after_system", "before_history", "after_history")
-    }
-    opening = [system, *built["after_system"], *built["before_history"], *history, *built["after_history"]]
-    runs = {number: each.run(number) for number in range(1, each.attempts + 1)}
-    return resolved(case) | {
-        "description": case.spec.description,
-        "run_plan": [{"run_index": n, "label": run.label, "model": _shown_model(run.model)} for n, run in runs.items()],
-        "system_prompt": system.text,
-        "skills": skills_json(case),
-        "tools": [tool_to_wire(tool.schema) for tool in case.offered_tools()],
-        "initial_messages": [message.to_dict() for message in opening],
-        "fixtures": list({part["sha256"]: part for part in case.attachments()}.values()),
-    }

@@ -1,0 +1,48 @@
+import pytest
+
+from tests.support.plugins import BASH, plugin, refusal, step, yama_in
+
+FIND = """\
+context: {tools: [{inline: {name: find, description: Find., parameters: {type: object, properties: {order: {}}}}}]}
+mocks: {tools: {find: {respond: {result: 1}}}}
+"""
+
+
+def said_of(root, head, check="assistant_contains: Done"):
+    done = yama_in(plugin(root, step(check, "assistant_contains: Done", head=head)), "--list")
+    assert done.code == 0, done.stderr
+    return " ".join(done.stderr.split())
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        ("{cmd: rm}", "did you mean 'command'?"),
+        ("{command: {contians: rm}}", "did you mean 'contains'?"),
+        ("{matches: rm}", "as in {command: {matches: ...}}"),
+        ("{contains: rm}", "as in {command: {contains: ...}}"),
+    ],
+)
+def test_a_guard_that_could_never_fire_is_reported(tmp_path, pattern, words):
+    said = said_of(tmp_path, f"{BASH}deny: [{{name: bash, arguments: {pattern}}}]\n")
+    assert "case.yaml:2:" in said
+    assert words in said
+
+
+def test_a_misspelt_argument_is_reported_but_one_that_an_open_schema_allows_is_not(tmp_path):
+    check = "tool_arguments: {{name: find, jsonpath: $.{}, exists: false}}".format
+    assert "did you mean 'order'?" in said_of(tmp_path, FIND, check("ordr"))
+    assert said_of(tmp_path, FIND, check("limit")) == ""
+
+
+@pytest.mark.parametrize("pattern", ["{command: {contains: rm}}", "{contains: timeout_seconds}", "{}"])
+def test_a_sound_pattern_draws_no_remark(tmp_path, pattern):
+    assert said_of(tmp_path, BASH, f"tool_attempted: {{name: bash, arguments: {pattern}}}") == ""
+
+
+def test_a_pattern_that_is_no_mapping_is_refused(tmp_path):
+    assert "fits no call" in refusal(tmp_path, step(head=f"{BASH}deny: [{{name: bash, arguments: rm -rf}}]\n"))
+
+
+def test_a_tool_given_by_its_bare_name_is_shown_its_form(tmp_path):
+    assert "write `{builtin: bash}`" in refusal(tmp_path, step(head="context: {tools: [bash]}\n"))

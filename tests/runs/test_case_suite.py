@@ -1,0 +1,35 @@
+import ageval
+from tests.support.attempts import answer_task
+from tests.support.plugins import TOOLS, play, step
+
+EVERY_FIFTH = """
+def check(step_result, transcript, state, config):
+    return state["run"] != 5
+
+def note(context, config):
+    context["tool_state"]["run"] = context["run_index"]
+    return []
+"""
+TOLERANT = step(
+    "{python: {checker: 'lib/own.py:check'}, tag: tolerant}",
+    head="context: {builders: [{position: after_system, use: python, callable: 'lib/own.py:note'}]}\n",
+)
+
+
+def test_runs_on_different_scripts_are_different_set_ups(tmp_path):
+    case = step("assistant_contains: Done", head=TOOLS)
+    runs = [play(tmp_path, case, reply, flags=()).json[0]["suite_run_id"] for reply in ("Done", "Done.")]
+    comparison = ageval.compare(*(tmp_path / ".ageval/runs" / run for run in runs))
+    assert [each.name for each in comparison.setup_differences] == ["options.response_script"]
+
+
+def test_a_tasks_attempts_meet_a_threshold_together_but_never_outvote_its_evaluator(tmp_path):
+    def summary(evaluator):
+        files = {"case.yaml": TOLERANT, "lib/own.py": EVERY_FIFTH, "evaluator.py": evaluator}
+        root = answer_task(tmp_path, files | {"solution/responses.yaml": "[{content: Done}]"}, task="")
+        return ageval.run(root, agent="oracle", environment="local", attempts=5).summary
+
+    pooled = summary("def evaluate(inputs): return {'status': 'PASS'}")
+    assert (pooled.passed, pooled.tasks[0].status, pooled.exit_code) == (4, "PASS", 0)
+    strict = summary("def evaluate(inputs): return {'status': inputs['case']['status']}")
+    assert (strict.passed, strict.tasks[0].status, strict.exit_code) == (4, "FAIL", 1)
