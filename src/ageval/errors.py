@@ -11,7 +11,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,5 +125,9 @@ def suggest(typed: str, choices: Iterable[str]) -> str:
         return f"did you mean {nearest[0]!r}?"
     if not names:
         return "remove it"
-    more = f" and {len(names) - MOST_CHOICES_LISTED} more" if len(names) > MOST_CHOICES_LISTED else ""
-    return f"use one of: {', '.join(names[:MOST_CHOICES_LISTED])}{more}"
+    return f"use one of: {some(names, MOST_CHOICES_LISTED)}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """`a, b and 3 more`."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -117,12 +117,17 @@ def _matches(expression: Any, at: Keys) -> _Test:
     if not isinstance(expression, str) or not expression:
         fix = "write one in quotes; for a key that is really named 'matches', write `matches: {equals: ...}`"
         raise Invalid(f"`matches` needs a regular expression, but has {expression!r}", fix=fix, at=at)
-    try:
-        regex = re.compile(expression)
-    except (re.error, OverflowError, RecursionError) as error:
-        fix = "correct it, or use `contains` for plain text"
-        raise Invalid(f"{expression!r} is not a regular expression: {error}", fix=fix, at=at) from None
+    regex = re.compile(valid_regex(expression, at))
     return lambda value: isinstance(value, str) and regex.search(value) is not None
+
+
+def valid_regex(expression: str, at: Keys = ()) -> str:
+    try:
+        re.compile(expression)
+    except (re.error, OverflowError, RecursionError) as error:
+        fix = "correct it, and put a backslash before any of ()[]{}.*+?^$| that is meant as text"
+        raise Invalid(f"{expression!r} is not a regular expression: {error}", fix=fix, at=at) from None
+    return expression
 
 
 def _is_number(value: Any) -> bool:

@@ -143,6 +143,15 @@ def test_an_agent_that_hides_its_calls_cannot_pass_by_seeming_to_make_none(tmp_p
     assert [len(beyond_outside_agents(case, shows_calls=shows)) for shows in (True, False)] == [0, 1]
 
 
+async def test_a_tasks_checker_is_given_no_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    files = {
+        "lib/own.py": "import os\ndef check(**_): return 'PATH' in os.environ and 'OPENAI_API_KEY' not in os.environ"
+    }
+    case = load(tmp_path, step("python: {checker: 'lib/own.py:check'}", head="context: {}\n"), files)
+    assert (await played(tmp_path, case, "Done"))[0].status == "PASS"
+
+
 def test_a_task_without_skills_has_no_catalogue(tmp_path):
     assert load(tmp_path, step(head=BASH), {"prompts/system.md": "Be brief.\n"}).opening()[0].text == "Be brief."
 

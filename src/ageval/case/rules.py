@@ -8,7 +8,7 @@ from ageval.case.case import Case, DeclaredTool
 from ageval.case.spec.context import Context
 from ageval.case.spec.mocks import Mocks
 from ageval.checks.world import FileCheck
-from ageval.documents import Document, Keys
+from ageval.documents import Document, Keys, first_repeat
 from ageval.errors import Problem, suggest
 
 _BUILTIN_ARGUMENT = {"skill": "name", "bash": "command"}
@@ -73,9 +73,8 @@ def _in_a_plugin(case: Case) -> Iterator[_Mistake]:
     if case.spec.context.agent_tools:
         yield ("context", "agent_tools"), "only a task's case is played by an outside agent", "remove it"
     labels = [run.label for run in case.run_plan()]
-    for index, label in enumerate(labels):
-        if label in labels[:index]:
-            yield ("execution", "repeat", index), f"two repeats are labelled {label!r}", "give each its own `label`"
+    if (twin := first_repeat(labels)) is not None:
+        yield ("execution", "repeat", twin), f"two repeats are labelled {labels[twin]!r}", "give each its own `label`"
     if case.uses_bash or any(tool.mock and tool.mock.handler for tool in case.tools):
         return
     for number, step in enumerate(case.spec.steps):

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator, GetJsonSchemaHandler, ValidationInfo, model_validator
+from pydantic import AfterValidator, ValidationInfo
 
 from ageval.checks.evidence import Evidence, Verdict
-from ageval.documents import Invalid, Spec
+from ageval.documents import Abbreviated, Invalid
 from ageval.errors import suggest
+from ageval.patterns import valid_regex
 
 LONGEST_SHOWN = 300
 
@@ -59,43 +59,11 @@ def _not_empty(text: str) -> str:
     return text
 
 
-def _regex(expression: str) -> str:
-    try:
-        re.compile(expression)
-    except (re.error, OverflowError, RecursionError) as error:
-        fix = "correct it, and put a backslash before any of ()[]{}.*+?^$| that is meant as text"
-        raise Invalid(f"{expression!r} is not a regular expression: {error}", fix=fix) from None
-    return expression
-
-
 ToolName = Annotated[str, AfterValidator(_declared_tool)]
 SkillName = Annotated[str, AfterValidator(_declared_skill)]
 PythonReference = Annotated[str, AfterValidator(_existing_function)]
 Needle = Annotated[str, AfterValidator(_not_empty)]
-Regex = Annotated[str, AfterValidator(_regex)]
-
-
-class Abbreviated(Spec):
-    """A mapping that may be written as the bare value of one of its keys."""
-
-    shorthand: ClassVar[str | None] = None
-    only_short: ClassVar[bool] = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, data: Any) -> Any:
-        is_short = cls.shorthand and (cls.only_short or not isinstance(data, dict))
-        return {cls.shorthand: data} if is_short and not isinstance(data, cls) else data
-
-    @classmethod
-    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        schema = handler(core_schema)
-        definition = handler.resolve_ref_schema(schema)
-        if cls.shorthand and "properties" in definition:
-            forms = [definition["properties"][cls.shorthand], *([] if cls.only_short else [dict(definition)])]
-            definition.clear()
-            definition["anyOf"] = forms
-        return schema
+Regex = Annotated[str, AfterValidator(valid_regex)]
 
 
 class Check(Abbreviated):

@@ -74,12 +74,6 @@ def storable(value: ValueT, at: tuple[str | int, ...] = ()) -> ValueT:
     return value
 
 
-def first_repeat(names: list[str]) -> int | None:
-    """The index of the first name that has come before."""
-    first: dict[str, int] = {}
-    return next((index for index, name in enumerate(names) if first.setdefault(name, index) != index), None)
-
-
 class Upstream(Spec):
     """The work that this one is taken from."""
 

@@ -12,13 +12,12 @@ from ageval.dataset.fields import (
     Provenance,
     Text,
     check_format,
-    first_repeat,
     inside,
     is_web_address,
     without_credentials,
 )
 from ageval.dataset.layout import MANIFEST, portable_name
-from ageval.documents import Document, Invalid, Spec
+from ageval.documents import Document, Invalid, Spec, first_repeat
 from ageval.errors import InputError, Location
 
 

@@ -19,9 +19,9 @@ from pydantic import (
     model_validator,
 )
 
-from ageval.dataset.fields import InsidePath, Provenance, Text, first_repeat, inside, storable
+from ageval.dataset.fields import InsidePath, Provenance, Text, inside, storable
 from ageval.dataset.profiles import Profile
-from ageval.documents import Document, Invalid, Spec
+from ageval.documents import Document, Invalid, Spec, first_repeat
 from ageval.errors import Problem, suggest
 
 CAPABILITIES_EVERYWHERE = ("exec", "upload", "download", "attach_stdio")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
 
 
 class Invalid(ValueError):
@@ -56,6 +57,35 @@ class Spec(BaseModel):
             for key, value in data.items()
             if value is not None or takes_null.get(key, True)
         }
+
+
+class Abbreviated(Spec):
+    """A mapping that may be written as the bare value of one of its keys."""
+
+    shorthand: ClassVar[str | None] = None
+    only_short: ClassVar[bool] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        is_short = cls.shorthand and (cls.only_short or not isinstance(data, dict))
+        return {cls.shorthand: data} if is_short and not isinstance(data, cls) else data
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        definition = handler.resolve_ref_schema(schema)
+        if cls.shorthand and "properties" in definition:
+            forms = [definition["properties"][cls.shorthand], *([] if cls.only_short else [dict(definition)])]
+            definition.clear()
+            definition["anyOf"] = forms
+        return schema
+
+
+def first_repeat(names: Iterable[object]) -> int | None:
+    """The index of the first name that has come before."""
+    first: dict[object, int] = {}
+    return next((index for index, name in enumerate(names) if first.setdefault(name, index) != index), None)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,14 @@ def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
     if isinstance(value, dict) and not nests_deeper_than(MAX_DEPTH, value):
         return ToolCall(id=call_id, name=name, arguments=value)
     return ToolCall(id=call_id, name=name, malformed=arguments)
+
+
+def call_from_chat(call: Mapping[str, Any], default_id: str) -> ToolCall:
+    """A call as people write it: with or without the `function` wrapper, and its arguments as a mapping or as text."""
+    function = call.get("function", call)
+    arguments = function.get("arguments") or {}
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return call_from_wire(str(call.get("id", default_id)), str(function["name"]), text)
 
 
 def nests_deeper_than(depth: int, value: object) -> bool:

@@ -96,9 +96,14 @@ class _Process:
 
     @classmethod
     async def start(cls) -> _Process:
+        from ageval.environments.local import INHERITED
+
         argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.code.interpreter import serve; serve()")
         pipe = asyncio.subprocess.PIPE
-        return cls(await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, start_new_session=True))
+        # Like the rest of a task's code, it is given no key.
+        variables = {name: os.environ[name] for name in (*INHERITED, "HOME", "PYTHONPATH") if name in os.environ}
+        starting = asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
+        return cls(await starting)
 
     async def perform(self, job: Job) -> Done:
         jobs, answers = self._process.stdin, self._process.stdout

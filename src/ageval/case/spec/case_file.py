@@ -6,14 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, field_validator, model_validator
 
-from ageval.case.spec.context import Context, refuse_empty
-from ageval.case.spec.fields import File, Name, refuse_near_misses
+from ageval.case.spec.context import Context
+from ageval.case.spec.fields import File, Name, refuse_empty, refuse_near_misses
 from ageval.case.spec.messages import Injection, Template
 from ageval.case.spec.mocks import Mocks
 from ageval.case.spec.settings import CaseModel, Execution
-from ageval.checks.base import Abbreviated, ToolName
+from ageval.checks.base import ToolName
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
-from ageval.documents import Invalid, Spec
+from ageval.documents import Abbreviated, Invalid, Spec, first_repeat
 from ageval.patterns import ArgumentsPattern
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -160,8 +160,5 @@ class CaseFile(Spec):
 
 
 def _refuse_repeated(names: list[str], where: str, key: str) -> None:
-    seen = set()
-    for index, name in enumerate(names):
-        if name in seen:
-            raise Invalid(f"two {where} have the {key} {name!r}", fix="rename one", at=(where, index, key))
-        seen.add(name)
+    if (index := first_repeat(names)) is not None:
+        raise Invalid(f"two {where} have the {key} {names[index]!r}", fix="rename one", at=(where, index, key))

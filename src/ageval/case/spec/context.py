@@ -6,19 +6,11 @@ from typing import Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from ageval.case.spec.fields import File, Name, one_of
+from ageval.case.spec.fields import File, Name, one_of, refuse_empty
 from ageval.case.spec.messages import Builder, GivenMessage
-from ageval.checks.base import Abbreviated
-from ageval.documents import Invalid, Spec
+from ageval.documents import Abbreviated, Invalid, Spec
 
 Builtin = Literal["skill", "bash"]
-
-
-def refuse_empty(data: Any, *keys: str) -> None:
-    """For keys whose content is most likely missing because it was indented wrongly."""
-    for key in keys:
-        if isinstance(data, dict) and key in data and data[key] is None:
-            raise Invalid(f"`{key}` is empty", fix="fill it in, or remove it", at=(key,))
 
 
 class SystemPrompt(Spec):

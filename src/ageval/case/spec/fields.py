@@ -62,6 +62,13 @@ def one_of(spec: BaseModel, what: str, *keys: str) -> None:
         raise Invalid(f"{what} takes exactly one of {', '.join(keys)}, but has {has}", fix="give one")
 
 
+def refuse_empty(data: Any, *keys: str) -> None:
+    """For keys whose content is most likely missing because it was indented wrongly."""
+    for key in keys:
+        if isinstance(data, dict) and key in data and data[key] is None:
+            raise Invalid(f"`{key}` is empty", fix="fill it in, or remove it", at=(key,))
+
+
 def refuse_near_misses(free_keys: Iterable[str], known: tuple[str, ...]) -> None:
     """Where any key is allowed, one that is nearly a known key is taken to be that key, misspelt."""
     for key in free_keys:

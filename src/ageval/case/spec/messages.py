@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import mimetypes
 from typing import Annotated, Any, Literal, Self
 
@@ -14,9 +13,9 @@ from ageval.documents import Invalid, Spec
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location
 from ageval.files import sha256_of
-from ageval.models.wire import call_from_wire
+from ageval.models.wire import call_from_chat
 from ageval.patterns import ArgumentsPattern
-from ageval.transcript import Content, Message, Role, ToolCall
+from ageval.transcript import Content, Message, Role
 
 _DELIVERY = {"metadata": "file_path_inline", "content": "file_content"}
 
@@ -109,7 +108,7 @@ class RawMessage(Spec):
         return self
 
     def to_message(self, step: str | None = None) -> Message:
-        calls = tuple(_call_of(call, f"given-{number}") for number, call in enumerate(self.tool_calls, 1))
+        calls = tuple(call_from_chat(call, f"given-{number}") for number, call in enumerate(self.tool_calls, 1))
         return Message(
             role=self.role,
             content=self._content(),
@@ -122,13 +121,6 @@ class RawMessage(Spec):
 
     def _content(self) -> Content:
         return self.content or ""
-
-
-def _call_of(call: dict[str, Any], default_id: str) -> ToolCall:
-    function = call.get("function", call)
-    arguments = function.get("arguments") or {}
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    return call_from_wire(str(call.get("id", default_id)), str(function["name"]), text)
 
 
 class GivenMessage(RawMessage):

@@ -9,8 +9,7 @@ from pydantic import ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveI
 
 from ageval import secrets
 from ageval.case.spec.fields import Name, refuse_near_misses
-from ageval.checks.base import Abbreviated
-from ageval.documents import Invalid, Spec
+from ageval.documents import Abbreviated, Invalid, Spec
 from ageval.errors import Location
 from ageval.models.names import DEFAULT_MODEL, model_id, split_id
 from ageval.models.protocol import SERVER_OPTIONS, ModelSettings, Price

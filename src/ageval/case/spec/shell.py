@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, model_validator
 
 from ageval.case.spec.fields import OwnFile, one_of, refuse_near_misses
-from ageval.checks.base import Abbreviated
 from ageval.checks.world import WorkspacePath
-from ageval.documents import Invalid, Spec
+from ageval.documents import Abbreviated, Invalid, Spec
 from ageval.errors import suggest
 from ageval.patterns import OPERATORS, Pattern
 

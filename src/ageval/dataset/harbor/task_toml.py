@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ageval.documents import Document, Invalid, Keys, Spec
+from ageval.documents import Document, Invalid, Keys, Spec, first_repeat
 from ageval.errors import Problem, suggest
 
 VERIFIER_SECONDS = 600.0
@@ -203,10 +203,9 @@ class TaskToml(Table):
 
     @model_validator(mode="after")
     def _has_distinct_steps(self) -> Self:
-        names = [step.name.casefold() for step in self.steps]
-        for index, name in enumerate(names):
-            if name in names[:index]:
-                raise Invalid(f"two steps are named {name!r}", fix="rename one", at=("steps", index, "name"))
+        if (index := first_repeat(step.name.casefold() for step in self.steps)) is not None:
+            cause = f"two steps are named {self.steps[index].name!r}"
+            raise Invalid(cause, fix="rename one", at=("steps", index, "name"))
         return self
 
 
