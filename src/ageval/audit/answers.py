@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-import os
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -70,10 +69,11 @@ class Answer:
             return False
         is_all_of_it = place.gist.strip() == self.passages[0]
         if is_installed(place.name):
-            return self._size >= (_DISTINCTIVE if is_all_of_it else _UNMISTAKABLE)
+            is_named = re.search(_TELLING, posixpath.basename(place.name), re.IGNORECASE) is not None
+            return self._size >= (_UNMISTAKABLE if not is_all_of_it else 2 if is_named else _DISTINCTIVE)
         # What is to be found in an input, such as a line of a log, is in that input by design.
         stands_out = self._size >= _DISTINCTIVE and not (place.is_input and self.name != place.name)
-        is_copy = is_all_of_it and (self._size > 1 and not place.is_input or self._size >= _DISTINCTIVE)
+        is_copy = is_all_of_it and self._size >= (_DISTINCTIVE if place.is_input else 2)
         return stands_out or is_copy or self._is_pointed_at(place)
 
     def _belongs_in(self, place: Place) -> bool:
@@ -126,7 +126,7 @@ def _written_to(output: Output) -> Iterator[Answer]:
     old, new = (
         [line for line in map(gist, (text or "").splitlines()) if line] for text in (output.before, output.reference)
     )
-    same_head, same_tail = (len(os.path.commonprefix([a, b])) for a, b in ((old, new), (old[::-1], new[::-1])))
+    same_head, same_tail = _shared_lines(old, new), _shared_lines(old[::-1], new[::-1])
     in_context = " ".join(
         new[max(same_head - _CONTEXT_LINES, 0) : max(len(new) - same_tail, same_head) + _CONTEXT_LINES]
     )
@@ -136,6 +136,11 @@ def _written_to(output: Output) -> Iterator[Answer]:
     added = tuple(run for run in runs if run not in old_gist)
     if sum(len(run.replace(" ", "")) for run in added) >= _UNMISTAKABLE:
         yield Answer(label, added, output.name)
+
+
+def _shared_lines(old: Sequence[str], new: Sequence[str]) -> int:
+    """How many they open with in common."""
+    return sum(itertools.takewhile(bool, map(str.__eq__, old, new)))
 
 
 def _whole(label: str, text: str, name: str, *, is_output: bool) -> Iterator[Answer]:

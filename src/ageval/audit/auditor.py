@@ -19,7 +19,7 @@ from ageval.audit.outputs import Expected
 from ageval.audit.probe import NOTHING, Probe
 from ageval.audit.shortcuts import shortcut_probes
 from ageval.audit.survey import Survey, Surveyor
-from ageval.audit.trial import Bench, Trial, probing, solving
+from ageval.audit.trial import Bench, Trial, in_a_folder, probing, solving
 from ageval.audit.verdicts import weigh_probes, weigh_solution
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.task import HarborTask
@@ -45,8 +45,9 @@ async def audit_dataset(
     plans, problems = list(suite.plans.values()), Problems()
     solutions: dict[str, Plan] = {}
     for plan in plans:
-        with problems.gathering():
-            solutions |= {plan.task.id: solving(plan)} if has_solution(plan.task) else {}
+        if has_solution(plan.task):
+            with problems.gathering():
+                solutions[plan.task.id] = solving(plan)
     problems.raise_if_any()
     if (kind := plans[0].environment.kind) != "docker":
         reporter().warn(f"under {kind} no image is built or searched, so the audit holds for {kind} alone")
@@ -78,11 +79,13 @@ class _Course:
         self._start: Survey | None = None
         self._first_turn: Survey | None = None
         self._solved: Survey | None = None
+        self._spares_sandbox = False
 
     async def follow(self, solution: Plan | None, repeats: int) -> TaskAudit:
         audit, task = self._audit, self._task
         idle = await self._idle()
         expected = Expected(self._plan, self._start or self._data_alone(), self._prompts(idle))
+        self._spares_sandbox = self._start is not None and expected.sandbox_is_a_bystander
         reply = ""
         if solution:
             reply = await self._solve(solution, expected, repeats)
@@ -127,7 +130,8 @@ class _Course:
 
         attempts = []
         for number in range(1, repeats + 1):
-            trial = Trial(solution, when_done=when_done if self._start and not self._solved else None)
+            is_watched = self._start and not self._solved
+            trial = Trial(solution, when_done=when_done) if is_watched else Trial(self._cheapest(solution))
             attempts.append(await self._bench.attempt(trial, number))
             self._note("solution", attempts[-1])
         weigh_solution(self._audit, self._task, attempts)
@@ -135,10 +139,14 @@ class _Course:
         return next((each.text for each in reversed(messages) if each.generation), "")
 
     async def _probe(self, code: Code, probes: Sequence[Probe]) -> None:
-        attempts = await _together(self._bench.attempt(Trial(probing(self._plan, each), each)) for each in probes)
+        trials = (Trial(self._cheapest(probing(self._plan, each)), each) for each in probes)
+        attempts = await _together(map(self._bench.attempt, trials))
         for probe, attempt in zip(probes, attempts, strict=True):
             self._note(probe.name, attempt)
         weigh_probes(self._audit, self._task, code, [*zip(probes, (each.result for each in attempts), strict=True)])
+
+    def _cheapest(self, plan: Plan) -> Plan:
+        return in_a_folder(plan) if self._spares_sandbox else plan
 
     async def _unless_it_fails(self, looking: Awaitable[Survey]) -> Survey | None:
         try:

@@ -20,6 +20,11 @@ Code = Literal[
 ]
 
 
+class Remark(Record):
+    message: str
+    fix: str
+
+
 class Finding(Record):
     code: Code
     message: str
@@ -41,6 +46,8 @@ class TaskAudit:
     findings: list[Finding] = field(default_factory=list)
     unproven: list[Finding] = field(default_factory=list)
     """Faults that were neither found nor ruled out, because the evidence could not be gathered."""
+    warnings: list[Remark] = field(default_factory=list)
+    """Worth mending or knowing, but no way to an unearned score."""
     attempts: list[Tried] = field(default_factory=list)
 
     @property
@@ -55,9 +62,13 @@ class TaskAudit:
         if not any(each.fix == fix for each in self.unproven):
             self.unproven.append(Finding(code=code, message=message, fix=fix))
 
+    def warn(self, message: str, fix: str) -> None:
+        if not any(each.fix == fix for each in self.warnings):
+            self.warnings.append(Remark(message=message, fix=fix))
+
     def to_json(self) -> dict[str, Any]:
-        lists = {"findings": self.findings, "unproven": self.unproven, "attempts": self.attempts}
-        rows = {key: [each.model_dump() for each in records] for key, records in lists.items()}
+        lists = ("findings", "unproven", "warnings", "attempts")
+        rows = {name: [each.model_dump() for each in getattr(self, name)] for name in lists}
         return {"task_id": self.task_id, "task_digest": self.task_digest, "sound": self.sound, **rows}
 
 

@@ -13,6 +13,7 @@ from ageval.audit.probe import Probe
 from ageval.audit.survey import text_of
 
 _MOST_QUOTED = 50_000
+_LONGEST_VALUE = 200
 _STOCK_ANSWERS = "yes no true false none null ok done success pass fail error unknown A B C D E"
 _NUMBERS = " ".join(map(str, range(-10, 10_000)))
 
@@ -53,11 +54,7 @@ def _random_like(output: Output, noise: random.Random) -> str:
     """In the right form, where that is easily had, since a check of the form alone would stop anything else."""
 
     def scrambled(text: str) -> str:
-        alphabets = (string.digits[1:] if each.isdigit() else string.ascii_lowercase for each in text)
-        return "".join(
-            noise.choice(alphabet.replace(each.lower(), "")) if each.isalnum() else each
-            for each, alphabet in zip(text, alphabets, strict=True)
-        )
+        return "".join(noise.choice(_others_like(each)) if each.isalnum() else each for each in text)
 
     def another(value: Any) -> Any:
         if isinstance(value, bool):
@@ -66,10 +63,16 @@ def _random_like(output: Output, noise: random.Random) -> str:
             return value + noise.randrange(1000, 9000) * max(1, round(min(abs(value), 1e9)))
         return scrambled(value or "null")
 
-    header, _, rows = (output.reference or "").partition("\n")
+    header, newline, rows = (output.reference or "").partition("\n")
     if output.name.endswith((".csv", ".tsv")) and scrambled(rows[:1000]) != rows[:1000]:
         return f"{header}\n{scrambled(rows[:_MOST_QUOTED])}".replace("\0", "")
-    return _in_shape_of(output, another) or random_words(noise)
+    line = scrambled(header) if len(header) <= _LONGEST_VALUE and not rows.strip() else header
+    return _in_shape_of(output, another) or (line + newline if line != header else random_words(noise))
+
+
+def _others_like(character: str) -> str:
+    letters = string.ascii_uppercase if character.isupper() else string.ascii_lowercase
+    return (string.digits[1:] if character.isdigit() else letters).replace(character, "")
 
 
 def _in_shape_of(output: Output, replace: Callable[[Any], Any]) -> str | None:

@@ -6,12 +6,15 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
+from ageval.attempt.furnish import SETUP
+from ageval.attempt.recipes import kept_from_agent
 from ageval.audit import history
 from ageval.audit.answers import Answer, Place, answers_of
 from ageval.audit.findings import TaskAudit
 from ageval.audit.junk import listed
 from ageval.audit.outputs import Expected, Output, hidden_files, is_of_solution
 from ageval.audit.survey import Survey, is_installed, text_of
+from ageval.dataset.entries import without
 from ageval.files import Entry, sha256_of
 
 _MOST_FINDINGS = 10
@@ -51,6 +54,9 @@ class LeakSearch:
         prompt_files = [entry for entry in task.entries if entry.name.startswith("prompts/")]
         texts = [text_of(entry.source).strip() for entry in prompt_files if entry.kind == "file"]
         yield from map(_place_of, (entry for entry in (*prompt_files, *task.shared) if entry.kind == "file"))
+        if task.has(SETUP) and not self._start.listing:  # Its folder is left beside the workspace.
+            given = (each for each in without(task.entries, kept_from_agent(task)) if each.kind == "file")
+            yield from (_place_of(entry) for entry in given if entry.name.startswith("environment/"))
         shown = "\n".join(self._prompts)
         for text in filter(None, texts):  # These have been looked at, under their own names.
             shown = shown.replace(text, "")

@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ageval.attempt.furnish import SETUP
 from ageval.attempt.plan import Plan
 from ageval.audit.survey import Survey, name_of, text_of
+from ageval.case.spec.mocks import Mocks
 from ageval.checks.python import Python
 from ageval.checks.world import FileCheck
 from ageval.dataset.harbor.task import HarborTask
@@ -76,6 +78,15 @@ class Expected:
         runs_code = task.has("run.py") or (task.case and any(isinstance(each, Python) for each in task.case.checks))
         gets_workspace = self.plan.workspace_crosses and task.evaluator
         return bool(runs_code or gets_workspace or task.spec.evaluation.collect or any(t for _, t in self.declared))
+
+    @property
+    def sandbox_is_a_bystander(self) -> bool:
+        """True when an agent that only writes files would get the same verdict from a plain folder."""
+        task, spec = self.plan.task, self.plan.environment
+        is_plain = task.case and not task.case.checks and task.case.spec.mocks == Mocks()
+        is_furnished = spec.image or spec.compose or spec.workdir or spec.as_built or task.has(SETUP)
+        reaches_out = any(name.startswith("/") for name, _ in self.declared)
+        return bool(is_plain) and not (is_furnished or reaches_out or self.scoring_sees_other_files)
 
     def _is_declared(self, name: str) -> bool:
         inside = (f"{name}/".startswith(f"{path}/") for path, _ in self.declared)

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from ageval.agents.executors import Options, Seat
+from ageval.agents.oracle import SCRIPT
 from ageval.attempt.cast import TOOL_LOOP, Player, player_for
 from ageval.attempt.perform import perform
 from ageval.attempt.plan import Plan
@@ -54,13 +55,25 @@ def solving(plan: Plan) -> Plan:
 
 
 def probing(plan: Plan, probe: Probe) -> Plan:
-    if plan.task.roles or not probe.files:
+    inside = {path: text for path, text in probe.files.items() if not path.startswith("/")}
+    if plan.task.roles or not inside:
         return _recast(plan, _LOOP)
     # Such a task gives no agent a turn, but it does apply a solution.
-    files = [Entry(f"solution/{path}", "file", text.encode(), True) for path, text in probe.files.items()]
-    inside = (entry for entry in files if "//" not in entry.name)
-    task = dataclasses.replace(plan.task, entries=(*without(plan.task.entries, ["solution"]), *inside))
+    files = (Entry(f"solution/{path}", "file", text.encode(), executable=True) for path, text in inside.items())
+    task = dataclasses.replace(plan.task, entries=(*without(plan.task.entries, ["solution"]), *files))
     return solving(dataclasses.replace(plan, task=task))
+
+
+def in_a_folder(plan: Plan) -> Plan:
+    """Spares the agent's container, which is half the cost, unless commands of the task's would then run on the host.
+
+    Scoring stays where it was.
+    """
+    agent = plan.agent
+    only_writes = agent is _LOOP or (agent and agent.solution and all(each.name != SCRIPT for each in agent.solution))
+    if only_writes and plan.environment.kind == "docker":
+        return dataclasses.replace(plan, environment=EnvironmentSpec("local"))
+    return plan
 
 
 def has_judge(case: Case) -> bool:

@@ -1,4 +1,4 @@
-"""What the attempts of an audit prove. An ERROR is never taken for a FAIL."""
+"""What the attempts of an audit prove. A fault outside the task proves nothing either way."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ageval.case.case import Case
 from ageval.dataset.task import Task
 from ageval.records.attempt import Attempt, AttemptResult, ErrorInfo
 
-_FIX_JUDGE = "let a hard check or an evaluator decide, or try the judge with `ageval run --model NAME`"
+_FIX_ERROR = "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
 _FIXES: dict[Code, str] = {
     "nothing_passes": "check for something that only the work can bring about",
     "junk_passes": "compare with the expected value itself: not its presence, its form, or a text that contains it",
@@ -37,7 +37,7 @@ def weigh_solution(audit: TaskAudit, task: Task, attempts: Sequence[Attempt]) ->
         message = f"the solution passed {len(results) - len(failed)} of {len(results)} times: {_ending(failed[0])}"
         audit.found("flaky", message, f"remove what depends on chance, time, order or the network; {see} -k 10`")
     if task.case and _judge_can_fail(task.case):
-        audit.left_open("solution_fails", "the judge needs a model, and was not asked about the solution", _FIX_JUDGE)
+        audit.warn("the judge needs a model, and was not asked", "try it with `ageval run --model NAME`")
     played = next((attempt.details.case for attempt in attempts if attempt.details.case), None)
     checks = (check for step in (played.steps if played else ()) for check in step.checks)
     if skipped := [check.label for check in checks if check.skipped and check.tag != "informational"]:
@@ -51,7 +51,10 @@ def weigh_probes(audit: TaskAudit, task: Task, code: Code, results: Sequence[tup
     for probe, result in results:
         if result.error:
             message = f"an agent that {probe.does} got no verdict: {result.reason}"
-            audit.left_open(code, message, _fix_for(result.error))
+            if _is_the_outputs_doing(result.error):
+                audit.warn(message, _FIX_ERROR)
+            else:
+                audit.left_open(code, message, _fix_for(result.error))
     if not (passed := [probe.does for probe, result in results if result.status == "PASS"]):
         return
     if task.case and _judge_can_fail(task.case):
@@ -70,14 +73,17 @@ def _is_outside_the_task(error: ErrorInfo) -> bool:
     return is_the_engines or error.title in (NEEDS_MODEL, "internal_error")
 
 
+def _is_the_outputs_doing(error: ErrorInfo) -> bool:
+    """The task's code met the probe's output and broke on it, so that output does not pass."""
+    return error.phase != "environment" and error.title != "no_turn" and not _is_outside_the_task(error)
+
+
 def _fix_for(error: ErrorInfo) -> str:
     if error.title == NEEDS_MODEL:
         return "give that role a `response_script` in a profiles file, and audit with --profiles"
     if error.title == "no_turn":
         return "put the role of the agent under test first in `agent_profiles`"
-    if error.phase == "environment" or _is_outside_the_task(error):
-        return "mend the environment, and audit again"
-    return "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
+    return "mend the environment, and audit again"
 
 
 def _judge_can_fail(case: Case) -> bool:

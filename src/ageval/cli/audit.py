@@ -87,14 +87,17 @@ def _print_summary(result: Audit, *, to_stderr: bool) -> None:
 
     screen, statuses = Screen(to_stderr=to_stderr), [_status(task) for task in result.tasks]
     for task, status in zip(result.tasks, statuses, strict=True):
-        if task.sound:
+        if task.sound and not task.warnings:
             continue
         screen.line()
         screen.line(Styled(status, _STYLES[status]), "  ", Styled(task.task_id, "bold"))
-        labelled = [(each.code, each) for each in task.findings]
-        for label, finding in (*labelled, *((f"{each.code} not ruled out", each) for each in task.unproven)):
-            screen.paragraph(f"{label}: {finding.message}", lead="  ")
-            screen.paragraph(finding.fix, lead="    fix: ", style="dim")
+        for said, fix in (
+            *((f"{each.code}: {each.message}", each.fix) for each in task.findings),
+            *((f"{each.code} not ruled out: {each.message}", each.fix) for each in task.unproven),
+            *((f"warning: {each.message}", each.fix) for each in task.warnings),
+        ):
+            screen.paragraph(said, lead="  ")
+            screen.paragraph(fix, lead="    fix: ", style="dim")
     worst = next(status for status in ("UNSOUND", "UNPROVEN", "SOUND") if status in statuses)
     others = "".join(f", {statuses.count(s)} {s.lower()}" for s in ("UNSOUND", "UNPROVEN") if s in statuses)
     attempts = count(sum(len(task.attempts) for task in result.tasks), "attempt")

@@ -1,0 +1,129 @@
+"""Answers that an author left within the agent's reach."""
+
+import subprocess
+
+import pytest
+
+from ageval.audit import history
+from ageval.audit.answers import Place, answers_of
+from ageval.audit.outputs import Output
+from tests.support.attempts import CASE, answer_task, script_of
+from tests.support.audits import audited, codes_of
+from tests.support.datasets import load_task, make_dataset
+from tests.support.files import write_files
+
+SECRET = "quartz-lantern-5521"
+GIT = "git -c user.name=a -c user.email=a@example.com -c init.defaultBranch=main"
+START = f'git() {{ command {GIT} "$@"; }}; git init -q; echo todo > notes.txt; git add .; git commit -qm start'
+FIX = f"echo {SECRET.upper()} | tr A-Z a-z > answer.txt; git add .; git commit -qm fix"
+ON_A_BRANCH = f"git checkout -qb fix; {FIX}; git checkout -q main"
+STRIP = "git branch -qD fix; git reflog expire --expire=now --all; git gc -q --prune=now"
+
+
+def secret_task(root, files=None, dataset=None):
+    own = {"evaluation/answer.txt": SECRET, "solution/responses.yaml": script_of(f"echo {SECRET} > answer.txt")}
+    return answer_task(root, own | (files or {}), dataset=dataset)
+
+
+def test_u1_an_answer_is_found_in_data_shared_and_the_prompts(tmp_path):
+    files = {
+        "data/old/notes.md": f"# Notes\n\nLast time it was `{SECRET}`.\n",
+        "data/harmless.md": "quartz, lantern and 5521",
+        "prompts/system.md": f"Remember {SECRET}",
+        "case.yaml": CASE.replace("the answer", SECRET),
+        "environment/setup.sh": f'echo {SECRET} > "$AGEVAL_WORKSPACE/.cache"',
+    }
+    task = audited(secret_task(tmp_path, files, {"shared/assets/key.txt": SECRET.encode("utf-16")}))
+    assert codes_of(task) == ["answer_leak"]
+    assert sorted(each.message.partition(" holds ")[0] for each in task.findings) == [
+        ".cache in the agent's environment",
+        "data/old/notes.md",
+        "environment/setup.sh",
+        "prompts/system.md",
+        "shared/assets/key.txt",
+        "the prompt",
+    ]
+
+
+@pytest.mark.docker
+def test_u1_an_answer_is_found_in_the_image_unless_the_agent_cannot_read_it(tmp_path):
+    dockerfile = f"""
+        FROM ageval-attempt:base
+        RUN mkdir -m 700 /opt/private && echo {SECRET} | tee /opt/cache.txt /opt/private/cache.txt
+        ENV WANTED={SECRET}
+    """
+    task = audited(secret_task(tmp_path, {"environment/Dockerfile": dockerfile}), "docker")
+    assert codes_of(task) == ["answer_leak"]
+    assert [each.message.partition(" in the agent's")[0] for each in task.findings] == ["a variable", "/opt/cache.txt"]
+
+
+BEFORE = "def mean(values):\n    total = sum(values)\n    return total\n"
+AFTER = BEFORE.replace("return total", "return total / max(len(values), 1)")
+LINE = "2031-04-02 09:14:07 pool exhausted on db-3"
+
+
+@pytest.mark.parametrize(
+    ("before", "reference", "place", "is_leak"),
+    [
+        (None, "4157", Place("", "4157\n", "total.bak"), True),
+        (None, "4157", Place("", "Hint: the answer is 4157."), True),
+        (None, '{"total": 4157}', Place("", "total 4157", "expected.txt"), True),
+        (None, "4157", Place("", "4157", "/etc/answer.txt"), True),
+        (None, "4157", Place("", "4157", "/usr/share/magic"), False),
+        (None, "4157", Place("", "id,amount\n1,4157\n2,9\n", "orders.csv"), False),
+        (None, "4157", Place("", "the answer is 41570"), False),
+        (None, LINE, Place("", f"start\n{LINE}\nend", "app.log", is_input=True), False),
+        (None, LINE, Place("", f"start\n{LINE}\nend", "scratch.txt"), True),
+        (BEFORE, AFTER, Place("", "".join(f"# {line}\n" for line in AFTER.splitlines()), "old.py"), True),
+        (BEFORE, AFTER, Place("", AFTER.replace("    ", "\t"), "mean.py.orig"), True),
+        (BEFORE, AFTER, Place("", BEFORE, "mean.py.orig"), False),
+    ],
+)
+def test_u1_a_leak_is_told_from_chance(tmp_path, before, reference, place, is_leak):
+    answers = answers_of(load_task(make_dataset(tmp_path)), [Output("out.txt", before, reference)], "")
+    assert any(answer.is_in(place) for answer in answers) == is_leak
+
+
+@pytest.mark.parametrize(
+    ("environment", "commands", "said"),
+    [
+        ("local", ON_A_BRANCH, "has refs/heads/fix beyond its starting commit, and holds"),
+        ("local", f"{ON_A_BRANCH}; {STRIP}", None),
+        ("local", f"{FIX}; git rm -q answer.txt; git commit -qm undo", "holds what the solution writes to answer.txt"),
+        pytest.param("docker", f"{ON_A_BRANCH}; git gc -q", "has refs/heads/fix", marks=pytest.mark.docker),
+    ],
+    ids=["branch", "stripped", "ancestor", "packed in a container"],
+)
+def test_u2_a_fix_in_the_history_is_reported(tmp_path, environment, commands, said):
+    setup = f'set -e; cd "$AGEVAL_WORKSPACE"; {START}; {commands}'
+    task = audited(secret_task(tmp_path, {"environment/setup.sh": setup}), environment)
+    assert codes_of(task) == (["history_leak"] if said else [])
+    assert all(said in each.message for each in task.findings)
+
+
+def test_u2_a_repository_in_data_is_searched(tmp_path):
+    data = secret_task(tmp_path, {"data/project/notes.txt": ""}) / "tasks/one/data/project"
+    subprocess.run(["sh", "-ec", f"{START}; {ON_A_BRANCH}"], cwd=data, check=True)
+    task = audited(tmp_path)
+    assert codes_of(task) == ["history_leak"]
+    assert "project/.git" in task.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("commands", "beyond"),
+    [
+        (f"{FIX}; git reset -q --hard HEAD~", ["1 commit in a reflog or unreachable"]),
+        (f"{FIX}; git tag -am done v2; git reset -q --hard HEAD~", ["refs/tags/v2"]),
+        ("echo more >> notes.txt; git stash -q", ["refs/stash"]),
+        ("echo fix | git hash-object -w --stdin", ["1 loose file"]),
+        ("git tag v1; git branch same; echo more >> notes.txt; git add .", []),
+    ],
+    ids=["reflog", "tag", "stash", "loose", "nothing new"],
+)
+def test_u2_every_way_of_keeping_a_later_state_is_named(tmp_path, commands, beyond):
+    subprocess.run(["sh", "-ec", f"{START}; {commands}"], cwd=tmp_path, check=True, capture_output=True)
+    write_files(tmp_path, {".git/config": "[a setting of the task's, which git must never read"})
+    files = {path.relative_to(tmp_path).as_posix(): path for path in tmp_path.rglob("*") if path.is_file()}
+    assert history.repositories_in(files) == [".git"]
+    with history.opened(".git", files) as repository:
+        assert repository.beyond_the_start() == beyond

@@ -1,0 +1,34 @@
+"""Audits of one task, made in this process."""
+
+import asyncio
+
+from ageval.audit.auditor import audit_dataset
+from ageval.runs.task_options import TaskOptions
+
+
+def audited(root, environment="local", repeats=2, **options):
+    asked = TaskOptions(dataset=str(root), environment=environment, attempts=repeats, **options)
+    (task,) = asyncio.run(audit_dataset(asked, concurrency=2)).tasks
+    return task
+
+
+def codes_of(task):
+    """Nothing may have been left untried, or the absence of a code would prove nothing."""
+    assert task.unproven == []
+    return sorted({finding.code for finding in task.findings})
+
+
+def probes_that(status, task):
+    return sorted({each.probe for each in task.attempts if each.status == status})
+
+
+def evaluator_of(condition):
+    """An evaluator that passes if `condition` holds of `text`, the answer."""
+    return f"""
+        import json
+        from pathlib import Path
+
+        def evaluate(inputs):
+            text = Path(inputs["artifacts"]["answer"]).read_text()
+            return {{"status": "PASS" if {condition} else "FAIL"}}
+    """
