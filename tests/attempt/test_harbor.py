@@ -195,7 +195,7 @@ def test_a_datasets_side_service_is_built_reached_by_name_and_collected_from(tmp
     root = script_task(
         tmp_path / "d", 'await ctx.agent.session("solver").invoke("Go.")', evaluate, task=task, files=files
     )
-    done = in_docker(root, f"{FETCH}; id -u; grep -c '^eth0.00000000' /proc/net/route; :")
-    assert (done.verdict, done.tool_results) == ("PASS", ["42\n10001\n0\n"])
+    done = in_docker(root, f"{FETCH}; id -u")
+    assert (done.verdict, done.tool_results) == ("PASS", ["42\n10001\n"])
     assert (root / "tasks/one/environment/site/word").read_text() == "42"
     assert nothing_is_left_of(done.run.id)

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.attempts import ARTIFACT, CASE, EVERYWHERE, SOLVE, answer_task, attempt, script_task
+from tests.support.datasets import refusal
 from tests.support.files import write_files
 
 LISTING = """
@@ -149,3 +150,10 @@ def test_an_oversized_workspace_still_gives_up_its_declared_artifact(tmp_path, m
     assert attempt(answer_task(tmp_path / "declared"), command).verdict == "PASS"
     whole = attempt(answer_task(tmp_path / "whole", task=ARTIFACT + "evaluation: {workspace: true}"), command)
     assert whole.result.reason == "the workspace holds more than 1 MiB or 100,000 files"
+
+
+def test_the_judge_of_an_agent_that_calls_no_model_needs_its_key_before_anything_starts(tmp_path):
+    case = "context: {}\nsteps: [{id: work, user: Go., assert: {judge: {dimensions: [{name: kind, min_score: 3}]}}}]"
+    profiles = 'agent_profiles: {"*": {executor: command, options: {command: "true"}}}'
+    root = answer_task(tmp_path / "d", {"case.yaml": case}, dataset={"profiles.yaml": profiles})
+    assert "_API_KEY" in str(refusal(lambda: attempt(root)))

@@ -129,3 +129,19 @@ def test_u17_results_carry_their_set_up_and_a_comparison_names_each_difference(t
     assert differences(response_script=script) == {"agent", "options.solver.response_script"}
     answer_task(root, task="parameters: {n: 1}\nlimits: {wall_time_seconds: 9}\n")
     assert differences(agent="oracle") == {"task_digest", "limits.wall_time_seconds"}
+
+
+JUDGED = """
+    context: {}
+    steps:
+      - {id: first, user: Begin.}
+      - {id: second, user: Greet., assert: {judge: {dimensions: [{name: kind, min_score: 3}]}}}
+"""
+
+
+def test_a_judge_that_shares_the_agents_script_says_the_same_when_regraded(tmp_path):
+    replies = [{"content": text} for text in ("Begun.", "Hello.", '{"dimensions": [{"name": "kind", "score": 5}]}')]
+    files = {"case.yaml": JUDGED, "evaluator.py": None, "solution/responses.yaml": json.dumps(replies)}
+    done = attempt(root := answer_task(tmp_path / "d", files, task=""), agent="oracle")
+    regraded = ageval("regrade", "latest", cwd=root)
+    assert (done.verdict, regraded.code, regraded.json["differences"]) == ("PASS", 0, [])

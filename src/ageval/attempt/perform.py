@@ -37,6 +37,7 @@ async def score_again(work: Work, stored: Attempt) -> Attempt:
     work.isolation, work.invocations, work.failure = result.isolation, result.agent_invocations, details.failure
     work.changes, work.changes_left_out, work.refused = details.changes, details.changes_left_out, [*details.refused]
     work.case, work.outputs_digest = details.case, result.outputs_digest
+    work.earlier = details.transcript
     (work.outputs / "artifacts").mkdir(parents=True)
     if stored.outputs:
         copy_entries(walk(stored.outputs), work.outputs)

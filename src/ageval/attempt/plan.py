@@ -68,13 +68,12 @@ class Plan:
 
     def live_models(self) -> Iterator[ModelSettings]:
         yield from (player.settings for player in self.cast.values() if player.is_live)
-        if self.judge and self.judge.is_live:
-            yield from self._judge_settings()
+        yield from self._live_judges()
 
     def setup(self) -> Setup:
         agent, spec = self.agent, self.environment
         others = {role: _model_of(player) for role, player in self.cast.items() if player is not agent}
-        judges = {each.name for each in self._judge_settings()} if self.judge and self.judge.is_live else set()
+        judges = {each.name for each in self._live_judges()}
         return Setup(
             agent=agent.name if agent else "run.py",
             model=agent.settings.name if agent and agent.is_live else None,
@@ -90,8 +89,10 @@ class Plan:
             options=self._options(),
         )
 
-    def _judge_settings(self) -> list[ModelSettings]:
-        return self.task.case.judge_settings(self.judge.settings) if self.task.case and self.judge else []
+    def _live_judges(self) -> list[ModelSettings]:
+        """An agent that calls no model of ours is still judged by one."""
+        judge, case = self.judge, self.task.case
+        return case.judge_settings(judge.settings) if case and judge and judge.script is None else []
 
     def _options(self) -> dict[str, Any]:
         spec = self.environment

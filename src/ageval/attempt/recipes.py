@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from ageval.dataset.entries import below, without
 from ageval.dataset.job import Job
@@ -15,6 +16,8 @@ from ageval.files import Entry
 
 DOCKERFILE = "environment/Dockerfile"
 SCORING_DOCKERFILE = "environment/evaluate.Dockerfile"
+_COPIES_SHARED = re.compile(r'^[ \t]*(?i:COPY|ADD)\b.*[ \t"](\.?/)?shared(/\S*)?("?,|[ \t]+\S)', re.MULTILINE)
+"""As a source, and so not the line's last word."""
 
 
 def kept_from_agent(task: Task) -> tuple[str, ...]:
@@ -71,5 +74,5 @@ def _spec(task: Task, options: ScoringOptions, kind: Kind) -> EnvironmentSpec:
 def _build(task: Task, dockerfile: str, context: tuple[Entry, ...]) -> Build:
     path = task.folder / dockerfile
     # Only a Dockerfile that names shared/ can get it: `COPY .` does not bring it in by accident.
-    shared = task.shared if "shared" in read_text(path) else ()
+    shared = task.shared if _COPIES_SHARED.search(re.sub(r"\\\s*\n", " ", read_text(path))) else ()
     return Build(path, (*context, *shared), f"{task.id}/{dockerfile}")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ageval.environments.host_process import HostProcess
 from ageval.environments.local import LocalEnvironment
-from ageval.environments.protocol import EnvironmentSpec
+from ageval.environments.protocol import IN_FOLDER, EnvironmentSpec
 from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder
 from ageval.records.attempt import Isolation
@@ -32,7 +32,7 @@ class BubblewrapEnvironment(LocalEnvironment):
         self._sandbox = [*_sandbox(), *self._mounts()]
 
     async def _launch(self, argv: Sequence[str], cwd: str, variables: dict[str, str]) -> HostProcess:
-        inside = ["/bin/sh", "-c", 'cd "$0" || exit 126; exec "$@"', cwd, *argv]
+        inside = ["/bin/sh", "-c", IN_FOLDER, cwd, *argv]
         return await HostProcess.start([*self._sandbox, "--", *inside], "/", variables | {"TMPDIR": "/tmp"})
 
     def _mounts(self) -> Iterator[str]:

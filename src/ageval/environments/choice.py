@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 from ageval.environments.protocol import Kind
-from ageval.environments.start import MODULES, problem_with
+from ageval.environments.start import problem_with
 from ageval.errors import InputError, Location
 from ageval.progress import reporter
 
@@ -20,7 +20,8 @@ def choose_kind(
         if problem := problem_with(asked):
             raise InputError.of(problem.cause, fix=f"{problem.fix}, or choose another environment", at=at, code=_CODE)
         return asked
-    kind = next(kind for kind in sorted(MODULES, key=lambda kind: kind != prefer) if not problem_with(kind))
+    kinds: list[Kind] = sorted(get_args(Kind), key=lambda kind: kind != prefer)
+    kind = next(kind for kind in kinds if not problem_with(kind))
     if kind == "local" and live_shell:
         cause = "a live model needs a sandbox for its shell, and neither Docker nor bubblewrap works here"
         fix = "install one (`ageval doctor` says how), or accept the risk with `--environment local` or `backend: none`"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,18 @@ from ageval.environments.protocol import Compose
 from ageval.errors import InputError
 from ageval.files import Entry
 
-_REFUSED_KEYS = ("privileged", "devices", "extends", "external_links", "volumes_from", "cgroup_parent")
-_NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode")
+_REFUSED_KEYS = (
+    "privileged",
+    "devices",
+    "device_cgroup_rules",
+    "extends",
+    "external_links",
+    "volumes_from",
+    "cgroup_parent",
+)
+_NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode", "cgroup")
+_HOST_CAPABILITY = re.compile(r"ALL|BPF|PERFMON|SYSLOG|MAC_.*|DAC_READ_SEARCH|SYS_(ADMIN|BOOT|MODULE|RAWIO|TIME)")
+"""Those that act on the host, unlike NET_ADMIN or SYS_PTRACE."""
 
 
 class _Shape(Spec, extra="allow"):
@@ -22,6 +33,8 @@ class _Shape(Spec, extra="allow"):
     services: dict[str, dict[str, Any] | None]
     networks: dict[str, dict[str, Any] | None] = {}
     volumes: dict[str, dict[str, Any] | None] = {}
+    secrets: dict[str, dict[str, Any] | None] = {}
+    configs: dict[str, dict[str, Any] | None] = {}
 
 
 def read_compose(path: Path, files: tuple[Entry, ...], folder: str) -> Compose:
@@ -39,34 +52,57 @@ def read_compose(path: Path, files: tuple[Entry, ...], folder: str) -> Compose:
 def _beyond_the_attempt(shape: _Shape, folder: str) -> Iterator[tuple[Keys, str]]:
     if "include" in (shape.model_extra or ()):
         yield ("include",), "`include`"
-    for section, parts in (("networks", shape.networks), ("volumes", shape.volumes)):
-        for name, part in parts.items():
-            yield from (
-                ((section, name, key), f"`{key}`") for key in ("external", "driver_opts") if (part or {}).get(key)
-            )
-    for name, service in shape.services.items():
-        for keys, what in _in_service(service or {}, folder):
-            yield ("services", name, *keys), what
+    for section in ("networks", "volumes", "secrets", "configs"):
+        for name, part in ((name, part or {}) for name, part in getattr(shape, section).items()):
+            yield from (((section, name, key), f"`{key}`") for key in ("external", "driver_opts") if part.get(key))
+            if _leaves_the_files(path := str(part.get("file", ".")), folder):
+                yield (section, name, "file"), f"the file {path}"
+    for name, service in ((name, service or {}) for name, service in shape.services.items()):
+        yield from ((("services", name, *keys), what) for keys, what in _privileges(service))
+        for key, use, path in _paths(service):
+            if _leaves_the_files(path, folder):
+                yield ("services", name, key), f"{use} {path}"
 
 
-def _in_service(service: dict[str, Any], folder: str) -> Iterator[tuple[Keys, str]]:
+def _privileges(service: dict[str, Any]) -> Iterator[tuple[Keys, str]]:
     yield from (((key,), f"`{key}`") for key in _REFUSED_KEYS if service.get(key))
     for key in _NAMESPACES:
         value = str(service.get(key, "none"))
         if value not in ("none", "private", "shareable") and not value.startswith("service:"):
             yield (key,), f"`{key}: {value}`"
-    for index, mount in enumerate(service.get("volumes") or ()):
-        source = str(
-            mount.get("source", "") if isinstance(mount, dict) else mount.split(":")[0] if ":" in str(mount) else ""
-        )
-        if _leaves_the_files(source, folder):
-            yield ("volumes", index), f"a mount of {source}"
-    build = service.get("build")
-    if _leaves_the_files(
-        context := str(build.get("context", ".") if isinstance(build, dict) else build or "."), folder
-    ):
-        yield ("build",), f"a build from {context}"
+    for name in map(str, _listed(service.get("cap_add"))):
+        if "$" in name or _HOST_CAPABILITY.fullmatch(name.upper().removeprefix("CAP_")):
+            yield ("cap_add",), f"the capability {name}"
+    for option in map(str, _listed(service.get("security_opt"))):
+        if not option.startswith("no-new-privileges"):
+            yield ("security_opt",), f"the security option {option}"
+
+
+def _paths(service: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Each path on the host that the service names, with its key and what it is for."""
+    for mount in _listed(service.get("volumes")):
+        if isinstance(mount, dict):
+            yield "volumes", "a mount of", str(mount.get("source", ""))
+        elif ":" in str(mount):
+            yield "volumes", "a mount of", str(mount).partition(":")[0]
+    for key in ("env_file", "label_file"):
+        for file in _listed(service.get(key)):
+            yield key, "the file", str(file.get("path", "") if isinstance(file, dict) else file)
+    build = service.get("build") or {}
+    build = build if isinstance(build, dict) else {"context": build}
+    context, more = str(build.get("context", ".")), build.get("additional_contexts") or {}
+    yield "build", "a build from", context
+    if "dockerfile" in build:
+        yield "build", "a build from", posixpath.join(context, str(build["dockerfile"]))
+    for each in more.values() if isinstance(more, dict) else (str(pair).partition("=")[2] for pair in _listed(more)):
+        yield "build", "a build from", str(each)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _leaves_the_files(path: str, folder: str) -> bool:
-    return path.startswith(("/", "~", "$")) or posixpath.normpath(f"{folder or '.'}/{path}").split("/")[0] == ".."
+    """A variable could hold anything."""
+    is_above = posixpath.normpath(f"{folder or '.'}/{path}").split("/")[0] == ".."
+    return is_above or path.startswith(("/", "~")) or "$" in path

@@ -9,6 +9,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
+from ageval.environments.protocol import IN_FOLDER
+
 _LAST_OUTPUT_SECONDS = 0.2
 
 
@@ -26,7 +28,7 @@ class HostProcess(asyncio.SubprocessProtocol):
     @classmethod
     async def start(cls, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> HostProcess:
         # Through `sh`, a missing program or folder is an exit code and a message, as it is in a container.
-        launch = ["/bin/sh", "-c", 'cd "$0" || exit 126; exec "$@"', cwd, *argv]
+        launch = ["/bin/sh", "-c", IN_FOLDER, cwd, *argv]
         loop = asyncio.get_running_loop()
         _, process = await loop.subprocess_exec(cls, *launch, env=variables, start_new_session=True)
         return process

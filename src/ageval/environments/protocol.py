@@ -13,7 +13,10 @@ from ageval.files import Entry
 from ageval.records.attempt import Isolation, RefusedOutput
 
 Kind = Literal["docker", "bubblewrap", "local"]
+"""In the order in which `auto` tries them."""
 AGENT_USER = "10001:10001"
+IN_FOLDER = 'cd "$0" || exit 126; exec "$@"'
+"""For `sh -c IN_FOLDER FOLDER PROGRAM...`: a missing folder or program is then an exit code in every environment."""
 
 
 @dataclass(frozen=True)

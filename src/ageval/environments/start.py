@@ -1,4 +1,4 @@
-"""The kinds of environment. A new one is a module with `start` and `problem`, and a line in `MODULES`."""
+"""The kinds of environment. A new one is a module here with `start` and `problem`, and its name in `Kind`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,6 @@ from typing import Protocol, cast
 
 from ageval.environments.protocol import Environment, EnvironmentSpec, Kind
 from ageval.errors import Problem
-
-MODULES: dict[Kind, str] = {
-    "docker": "ageval.environments.docker.launch",
-    "bubblewrap": "ageval.environments.bubblewrap",
-    "local": "ageval.environments.local",
-}
-"""In the order in which `auto` tries them."""
 
 
 class _Provider(Protocol):
@@ -33,4 +26,4 @@ def problem_with(kind: Kind) -> Problem | None:
 
 
 def _provider(kind: Kind) -> _Provider:
-    return cast(_Provider, importlib.import_module(MODULES[kind]))
+    return cast(_Provider, importlib.import_module(f"ageval.environments.{kind}"))

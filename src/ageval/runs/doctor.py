@@ -42,7 +42,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("cache", writable, str(cache_folder()), None if writable else fix, required=True)
     yield _program("git", "datasets at git URLs", bool(shutil.which("git")), "install git")
     for extra, (module, use) in _EXTRAS.items():
-        fix = f"install ageval-toolchain with its extra: [{extra}]"
+        fix = f"in a clone of ageval, run `pip install '.[{extra}]'`"
         yield _program(f"{extra} extra", use, bool(importlib.util.find_spec(module)), fix)
 
 

@@ -33,8 +33,9 @@ def problem() -> Problem | None:
     try:
         api().ping()
     except (DockerException, RequestException) as error:
-        denied = "Permission denied" in str(error)
-        return Problem("this user may not use the Docker engine" if denied else "no Docker engine answers", _START_IT)
+        if "Permission denied" in str(error):
+            return Problem("this user may not use the Docker engine", "join the group `docker`, and log in again")
+        return Problem("no Docker engine answers", _START_IT)
     return None
 
 

@@ -8,11 +8,9 @@ import functools
 
 from ageval.environments.docker import settings
 from ageval.environments.docker.container import DockerEnvironment, Launched
-from ageval.environments.docker.engine import api, failing_as, in_thread, problem, remove_container
+from ageval.environments.docker.engine import api, failing_as, in_thread, remove_container
 from ageval.environments.docker.images import image_id_for
 from ageval.environments.protocol import EnvironmentSpec
-
-__all__ = ["problem", "start"]
 
 
 async def start(spec: EnvironmentSpec) -> DockerEnvironment:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ageval.environments.docker.stream import STDERR, STDOUT, Stream
 from ageval.environments.output import UntilMarker, new_marker, print_marker
+from ageval.environments.protocol import IN_FOLDER
 
 KillGroup = Callable[[int], Awaitable[None]]
 _KILL_SECONDS = 5
@@ -87,7 +88,7 @@ class ContainerProcess:
 
 def exec_argv(argv: Sequence[str], cwd: str) -> list[str]:
     # It waits for a line first, because the SDK loses output that arrives together with the HTTP response's head.
-    return ["sh", "-c", 'read -r _; echo $$; cd "$0" || exit 126; exec "$@"', cwd, *argv]
+    return ["sh", "-c", f"read -r _; echo $$; {IN_FOLDER}", cwd, *argv]
 
 
 async def attach_exec(
@@ -117,7 +118,7 @@ class Console:
 
     async def spawn(self, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> ContainerProcess:
         # `setsid` gives the job a process group that can be killed without touching the console.
-        launch = ["sh", "-c", 'echo $$; cd "$0" || exit 126; exec "$@"', cwd, *argv]
+        launch = ["sh", "-c", f"echo $$; {IN_FOLDER}", cwd, *argv]
         if variables:
             launch = ["env", *(f"{name}={value}" for name, value in variables.items()), *launch]
         return await self._start("setsid " + shlex.join(launch).replace("\n", "'\"$NL\"'"))
