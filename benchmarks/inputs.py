@@ -14,7 +14,7 @@ Files = Mapping[str, Any]
 
 ANSWER = "answer.txt"
 WRITE_ANSWER = f"echo 42 > {ANSWER}"
-_EVALUATOR = """\
+EVALUATOR = """\
 from pathlib import Path
 
 def evaluate(inputs):
@@ -55,7 +55,7 @@ def dataset(root: Path, task: Files, *, image: str | None = None, tasks: int = 1
 
 
 def run_py_task() -> Files:
-    return {"run.py": _RUN_PY, "evaluator.py": _EVALUATOR}
+    return {"run.py": _RUN_PY, "evaluator.py": EVALUATOR}
 
 
 def case_task(idle_calls: int = 0) -> Files:
@@ -69,7 +69,7 @@ def case_task(idle_calls: int = 0) -> Files:
         "steps": [{"id": "work", "user": "Write the answer.", "assert": {"hard": checks}}],
     }
     replies = [{"tool_calls": [{"name": "bash", "arguments": {"command": command}}]} for command in commands]
-    return {"case.yaml": case, "solution/responses.yaml": [*replies, {"content": "Done."}], "evaluator.py": _EVALUATOR}
+    return {"case.yaml": case, "solution/responses.yaml": [*replies, {"content": "Done."}], "evaluator.py": EVALUATOR}
 
 
 def harbor_task(image: str) -> Files:
