@@ -118,6 +118,13 @@ class RunStopped(Exception):
         return f"{self.cause}\n  fix: {self.fix}"
 
 
+def blank_flags(**values: str | None) -> Iterator[Problem]:
+    """An unset shell variable gives a blank value. Taken for no flag, it would let a script pass for a model."""
+    for name, value in values.items():
+        if value is not None and not value.strip():
+            yield Problem(f"--{name.replace('_', '-')} is blank", "give it a value, or leave it out")
+
+
 def suggest(typed: str, choices: Iterable[str]) -> str:
     """A fix for a name that is not among `choices`: the nearest one, or else the list."""
     names = list(choices)

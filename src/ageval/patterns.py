@@ -122,6 +122,9 @@ def _matches(expression: Any, at: Keys) -> _Test:
 
 
 def valid_regex(expression: str, at: Keys = ()) -> str:
+    if "\b" in expression:
+        cause = "between double quotes \\b is a backspace, not the edge of a word"
+        raise Invalid(cause, fix="put the expression between single quotes", at=at)
     try:
         re.compile(expression)
     except (re.error, OverflowError, RecursionError) as error:

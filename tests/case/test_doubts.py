@@ -46,3 +46,12 @@ def test_a_pattern_that_is_no_mapping_is_refused(tmp_path):
 
 def test_a_tool_given_by_its_bare_name_is_shown_its_form(tmp_path):
     assert "write `{builtin: bash}`" in refusal(tmp_path, step(head="context: {tools: [bash]}\n"))
+
+
+def test_bounds_that_equals_overrules_are_reported(tmp_path):
+    assert "have no effect" in said_of(tmp_path, BASH, "assistant_semantic_count: {target: a, equals: 1, max: 0}")
+
+
+def test_a_word_edge_that_yaml_has_made_a_backspace_is_refused(tmp_path):
+    guard = r'deny: [{name: bash, arguments: {command: {matches: "\brm\b"}}}]'
+    assert "single quotes" in refusal(tmp_path, step(head=f"{BASH}{guard}\n"))

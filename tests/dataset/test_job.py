@@ -158,6 +158,19 @@ def test_what_only_docker_acts_on_is_named_elsewhere(job):
     assert lines == ["the local environment cannot honour `environment/Dockerfile`, `memory_mb`"]
 
 
+@pytest.mark.parametrize("flag", ["model", "base_url", "agent", "network", "environment"])
+def test_a_blank_flag_is_not_taken_for_none(job, flag):
+    assert refusal(job, everyone("model: m"), **{flag: ""})
+
+
+def test_a_file_that_is_found_by_name_is_reported_under_a_near_one(job):
+    names = ("environment/dockerfile", "environment/docker-compose.yml", "prompts/SYSTEM.md", "data/Dockerfile")
+    with heard() as lines:
+        job(None, task="", files={f"tasks/one/{name}": "x" for name in names} | {"profiles.yml": "{}"})
+    meant = ["environment/compose.yaml", "environment/Dockerfile", "prompts/system.md", "profiles.yaml"]
+    assert [line.rpartition("rename it to ")[2] for line in lines] == meant
+
+
 def test_an_idle_pass_is_reported_whenever_the_task_is_loaded(job):
     case = {"case.yaml": "context: {}\nsteps: [{id: a, user: b}]", "run.py": None, "evaluator.py": None}
     with heard() as lines:

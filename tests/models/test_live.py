@@ -293,6 +293,14 @@ async def test_the_providers_variable_is_used_and_masked(monkeypatch):
     assert KEY not in secrets.redact(KEY)
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"), [({"base_url": "localhost:1"}, "is not an address"), ({"api_key": "${K}"}, "no variable")]
+)
+def test_an_address_or_key_that_cannot_work_is_refused_before_any_call(changes, words):
+    with pytest.raises(InputError, match=words):
+        check_ready([ModelSettings("openai/m", **changes)], need_price=False)
+
+
 def test_missing_keys_and_prices_are_all_refused_by_name():
     names = ["openai/gpt-5", "anthropic/claude-sonnet-4-5", "cerebras/llama3.1-8b", "opnai/gpt-5"]
     settings = [*map(ModelSettings, names), ModelSettings("openai/our-own", api_key=KEY)]

@@ -1,6 +1,8 @@
+import pytest
+
 import ageval
 from tests.support.attempts import answer_task
-from tests.support.plugins import TOOLS, play, step
+from tests.support.plugins import TOOLS, play, plugin, script, step, yama_in
 
 EVERY_FIFTH = """
 def check(step_result, transcript, state, config):
@@ -33,3 +35,10 @@ def test_a_tasks_attempts_meet_a_threshold_together_but_never_outvote_its_evalua
     assert (pooled.passed, pooled.tasks[0].status, pooled.exit_code) == (4, "PASS", 0)
     strict = summary("def evaluate(inputs): return {'status': inputs['case']['status']}")
     assert (strict.passed, strict.tasks[0].status, strict.exit_code) == (4, "FAIL", 1)
+
+
+@pytest.mark.parametrize("flag", ["--model", "--base-url"])
+def test_a_blank_flag_does_not_let_the_cases_own_script_pass_for_a_model(tmp_path, flag):
+    case = step("assistant_contains: Done", head=TOOLS + "response_script: s.yaml\n")
+    done = yama_in(plugin(tmp_path, case, {"__evals__/s.yaml": script("Done")}), flag, "")
+    assert (done.code, f"{flag} is blank" in done.stderr) == (2, True)

@@ -10,6 +10,7 @@ from ageval.case.case import Case
 from ageval.checks.calls import ToolArguments
 from ageval.checks.effects import EffectCheck
 from ageval.checks.evidence import Evidence, Found
+from ageval.checks.text import AssistantSemanticCount
 from ageval.checks.world import FileCheck
 from ageval.documents import Keys
 from ageval.errors import Location, Problem, suggest
@@ -34,10 +35,23 @@ def warnings_about(case: Case) -> Iterator[Problem]:
     for keys, tool, pattern in _patterns_over_arguments(case):
         for cause, fix in _misfits(pattern, tool, schemas.get(tool, {})):
             yield case.document.problem(keys, cause, fix=fix)
+    yield from _overruled_bounds(case)
     has_evaluator = case.home.in_task and (case.home.root / "evaluator.py").is_file()
     if not has_evaluator and _idle_passes(case):
         fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
         yield Problem(IDLE, fix, Location(case.document.path))
+
+
+def _overruled_bounds(case: Case) -> Iterator[Problem]:
+    for number, step in enumerate(case.spec.steps):
+        for index, check in enumerate(entry.check for entry in step.assertions.hard):
+            if (
+                isinstance(check, AssistantSemanticCount)
+                and check.equals is not None
+                and {check.min, check.max} != {None}
+            ):
+                keys = ("steps", number, "assert", "hard", index)
+                yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
 
 
 def _idle_passes(case: Case) -> bool:

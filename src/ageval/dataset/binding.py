@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from ageval import secrets
 from ageval.agents.executors import Options
-from ageval.dataset.fields import is_web_address
 from ageval.dataset.profiles import VARIABLE, ModelChoice, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry
-from ageval.models.keys import NO_KEY, is_loopback
+from ageval.models.addresses import is_loopback, is_web_address
+from ageval.models.keys import NO_KEY
 from ageval.models.names import model_id
 from ageval.models.protocol import SERVER_OPTIONS, ModelSettings
 

@@ -11,7 +11,6 @@ from typing import Any
 from ageval.agents.executors import Options, executor_named
 from ageval.dataset.binding import Access, Binding, Flags, access_of, rebound, settings_of
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.fields import without_credentials
 from ageval.dataset.layout import PROFILES
 from ageval.dataset.leaks import leaks, own_keys
 from ageval.dataset.overrides import Override, with_value
@@ -24,6 +23,7 @@ from ageval.documents import Document
 from ageval.documents.document import ModelT
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry
+from ageval.models.addresses import without_credentials
 from ageval.progress import reporter
 
 

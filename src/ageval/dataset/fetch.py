@@ -14,11 +14,12 @@ from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from ageval.dataset.archive import unpack
-from ageval.dataset.fields import inside, without_credentials
+from ageval.dataset.fields import inside
 from ageval.dataset.layout import MANIFEST, is_harbor, is_local
 from ageval.documents import Invalid
 from ageval.errors import InputError
 from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
+from ageval.models.addresses import without_credentials
 from ageval.progress import reporter
 
 GIT_SECONDS = 600

@@ -6,7 +6,6 @@ import math
 import re
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self, TypeVar
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
@@ -46,19 +45,6 @@ def check_format(document: Document, expected: str, *, required: bool = True) ->
     elif (other := re.fullmatch(rf"{family}/(\d{{1,9}})", str(found))) and int(other[1]) > int(version):
         cause, fix = f"the format {found!r} is newer than this version of ageval reads", f"upgrade ageval, or {fix}"
     raise InputError(document.problem(("format",), cause, fix=fix, code="invalid_format"))
-
-
-def is_web_address(text: str) -> bool:
-    try:
-        parts = urlsplit(text)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-
-
-def without_credentials(text: str) -> str:
-    """For showing and storing: web addresses lose the user and password before their host."""
-    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
 
 
 def storable(value: ValueT, at: tuple[str | int, ...] = ()) -> ValueT:

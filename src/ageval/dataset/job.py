@@ -11,7 +11,6 @@ from ageval.agents.executors import MODULES, executor_named
 from ageval.dataset.binding import Binding, Flags
 from ageval.dataset.casting import Casting
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.fields import is_web_address
 from ageval.dataset.layout import PROFILES
 from ageval.dataset.overrides import Overrides
 from ageval.dataset.profiles import (
@@ -24,7 +23,8 @@ from ageval.dataset.profiles import (
 )
 from ageval.dataset.task import Task
 from ageval.documents import Document
-from ageval.errors import InputError, Location, Problem, Problems, suggest
+from ageval.errors import InputError, Location, Problem, Problems, blank_flags, suggest
+from ageval.models.addresses import is_web_address
 from ageval.progress import reporter
 
 _INHERITED_BY_SCORING = {"platform", "user", "python_version"}
@@ -70,7 +70,7 @@ def resolve_job(
     spec, document = load_profiles(dataset, profiles)
     flags = Flags(agent, model, base_url, response_script)
     problems = Problems()
-    problems.add(*_bad_flags(flags, environment))
+    problems.add(*_bad_flags(flags, environment), *blank_flags(model=model, network=network))
     if profile is not None and profile not in spec.agent_profiles:
         cause = f"there is no profile {profile!r}"
         problems.add(Problem(cause, suggest(profile, spec.agent_profiles), code="unknown_profile"))
@@ -118,6 +118,10 @@ def resolve_job(
 def load_profiles(dataset: Dataset, path: Path | None = None) -> tuple[Profiles, Document | None]:
     """The file at `path`, or else the dataset's own, which it need not have."""
     if path is None and not (dataset.root / PROFILES).exists():
+        if (misnamed := dataset.root / "profiles.yml").exists():
+            reporter().warn(
+                str(Problem("under this name the file is not used", f"rename it to {PROFILES}", Location(misnamed)))
+            )
         return Profiles(), None
     if path is not None and not path.exists() and (dataset.root / path).exists():
         path = dataset.root / path

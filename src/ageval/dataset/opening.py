@@ -9,10 +9,10 @@ from pathlib import Path
 
 from ageval.dataset import consent, layout
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.fields import is_web_address, without_credentials
 from ageval.dataset.layout import MANIFEST
 from ageval.dataset.prepare import prepare_dataset
 from ageval.errors import InputError, Location
+from ageval.models.addresses import is_web_address, without_credentials
 
 
 def open_dataset(

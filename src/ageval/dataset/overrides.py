@@ -65,7 +65,7 @@ class Overrides:
                 fix = "declare it under `parameters` in task.yaml"
                 if names:
                     nearest, listed = suggest(".".join(override.keys), names), suggest("", names)
-                    fix = listed if nearest == listed else f"{nearest} Or {listed}"
+                    fix = nearest if nearest == listed or len(names) == 1 else f"{nearest} Or {listed}"
                 if override.keys[0] == "limits":
                     fix = "limits are part of the task, and can only be changed in task.yaml"
                 yield override.problem("no chosen task declares this parameter", fix)

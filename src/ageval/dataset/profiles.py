@@ -21,10 +21,11 @@ from pydantic import (
 from pydantic_core import PydanticKnownError
 
 from ageval.agents.executors import MODULES
-from ageval.dataset.fields import Text, check_format, inside, is_web_address
+from ageval.dataset.fields import Text, check_format, inside
 from ageval.documents import Document, Invalid, Spec
 from ageval.environments.protocol import Kind
 from ageval.errors import suggest
+from ageval.models.addresses import is_web_address
 from ageval.models.protocol import Price
 
 EnvironmentChoice = Literal[Kind, "auto"]

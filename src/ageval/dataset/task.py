@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 DEFAULT_ROLE = "solver"
 COMPOSE = "environment/compose.yaml"
+_DOCKERFILES = ("environment/Dockerfile", "environment/evaluate.Dockerfile")
+_FOUND_BY_NAME = {
+    name.lower(): name
+    for name in (COMPOSE, *_DOCKERFILES, "environment/setup.sh", "prompts/system.md", "solution/responses.yaml")
+}
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ class Task:
 
     def docker_settings(self) -> Iterator[str]:
         """What only Docker acts on, though the task may well run without."""
-        yield from filter(self.has, ("environment/Dockerfile", "environment/evaluate.Dockerfile"))
+        yield from filter(self.has, _DOCKERFILES)
         yield from (name for name in ("cpus", "memory_mb", "gpus", "verifier_gpus") if getattr(self.reserved, name))
         if self.spec.evaluation.docker_image:
             yield "evaluation.docker_image"
@@ -124,10 +129,22 @@ def task_problems(task: Task) -> Iterator[Problem]:
 def task_warnings(task: Task) -> Iterator[Problem]:
     yield from idle_keys(task.spec, task.document)
     yield from task.case.warnings if task.case else ()
+    yield from _misnamed_files(task)
     for index, row in enumerate(task.spec.evaluation.inputs):
         if row.package_path and (name := inside(row.package_path)) != "." and not task.has(name):
             at = task.document.at("evaluation", "inputs", index, "package_path")
             yield Problem(f"the task has no {row.package_path!r}", "correct the path, or remove the row", at)
+
+
+def _misnamed_files(task: Task) -> Iterator[Problem]:
+    """These are found by their names alone, so under another the task would run without them."""
+    named = task.case.files if task.case else ()
+    for entry in task.entries:
+        plain = entry.name.lower().replace(".yml", ".yaml").replace("docker-compose", "compose")
+        if (meant := _FOUND_BY_NAME.get(plain)) and not task.has(meant) and entry.source not in named:
+            yield Problem(
+                "under this name the file is not used", f"rename it to {meant}", Location(task.folder / entry.name)
+            )
 
 
 def _missing_files(task: Task) -> Iterator[Problem]:

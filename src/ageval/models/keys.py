@@ -1,15 +1,14 @@
-"""Which key a model is called with."""
+"""Which key a model is called with, and at which address."""
 
 from __future__ import annotations
 
-import ipaddress
 import os
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 from ageval import secrets
 from ageval.errors import Problem, suggest
 from ageval.models import library
+from ageval.models.addresses import is_loopback, is_web_address
 from ageval.models.names import split_id
 from ageval.models.protocol import ModelSettings
 
@@ -51,14 +50,6 @@ def address_of(settings: ModelSettings) -> str | None:
     return settings.base_url or _first_set(names, os.environ) or _first_set(names, settings.variables)
 
 
-def is_loopback(url: str | None) -> bool:
-    try:
-        host = urlsplit(url or "").hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def key_source(settings: ModelSettings) -> str:
     """Where the user will find the key, for an error."""
     if settings.api_key:
@@ -68,7 +59,13 @@ def key_source(settings: ModelSettings) -> str:
 
 
 def key_problem(settings: ModelSettings) -> Problem | None:
-    """What keeps the model from being called: a provider that there is not, or a missing key."""
+    """What keeps the model from being called: a provider or an address that there is not, or a missing key."""
+    if settings.base_url and not is_web_address(settings.base_url):
+        cause = secrets.redact(f"the model's `base_url`, {settings.base_url!r}, is not an address")
+        return Problem(cause, "start it with http:// or https://", settings.declared_at)
+    if settings.api_key and settings.api_key.startswith("${"):
+        fix = "remove `api_key`, and set the provider's usual variable"
+        return Problem("in a case, `api_key` is the key itself and names no variable", fix, settings.declared_at)
     provider = _provider_of(settings)
     if provider not in KEY_VARIABLES and provider not in (known := _known_providers()):
         cause = f"the model {settings.name} names the provider {provider!r}, which LiteLLM does not have"

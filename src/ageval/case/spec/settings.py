@@ -47,6 +47,8 @@ class CaseModel(Abbreviated):
             if options.get(key):
                 fix = "did you mean 'name'?" if key == "model" else "remove it"
                 raise Invalid(f"`{key}` cannot be set for a model", fix=fix, at=(key,))
+        if options.get("api") not in (None, "chat", "responses"):
+            raise Invalid(f"`api` cannot be {options['api']!r}", fix="write `chat` or `responses`", at=("api",))
         if self.base_url and self.api_base:
             raise Invalid("`base_url` and `api_base` are one setting", fix="keep one of them", at=("api_base",))
         masked(self.layer())

@@ -17,7 +17,7 @@ from ageval.case.load import load_case
 from ageval.case.plugins import Plugin, Workspace, collect, plugin_root_above
 from ageval.case.spec.settings import laid_over
 from ageval.documents import Document
-from ageval.errors import InputError, Location, Problems, suggest
+from ageval.errors import InputError, Location, Problems, blank_flags, suggest
 from ageval.models.limits import parse_price
 from ageval.models.script import Script, load_script
 from ageval.secrets import remember_variables
@@ -120,6 +120,7 @@ def select(options: CaseOptions) -> Selection:
     _load_dotenv(options.folder)
     workspace, plugins = _plugins(options)
     overrides, problems = _model_overrides(options), Problems()
+    problems.add(*blank_flags(model=options.model, base_url=options.base_url))
     cases: dict[str, PluginCase] = {}
     for plugin, path in collect(plugins, [options.folder / path for path in options.paths], options.filters):
         key, result_dir = plugin.key_of(path), plugin.result_dir
