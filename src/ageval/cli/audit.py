@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,19 +18,13 @@ _STYLES = {"SOUND": "bold green", "UNSOUND": "bold red", "UNPROVEN": "bold yello
 def audit(
     dataset: options.Dataset = None,
     task: options.Tasks = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a parameter; may be repeated.")
-    ] = None,
+    assignments: options.Overrides = None,
     repeats: Annotated[
         int, typer.Option("-k", "--repeats", min=2, metavar="N", help="How often each solution must pass.")
     ] = 5,
-    profiles: Annotated[
-        Path | None, typer.Option("--profiles", metavar="FILE", help="Use this file in place of profiles.yaml.")
-    ] = None,
+    profiles: options.Profiles = None,
     environment: options.Environment = None,
-    network: Annotated[
-        str | None, typer.Option("--network", metavar="NAME", help="none, or a Docker network such as bridge.")
-    ] = None,
+    network: options.Network = None,
     concurrency: options.Concurrency = None,
     allow_prepare: options.AllowPrepare = False,
     asset_dir: options.AssetDir = None,
