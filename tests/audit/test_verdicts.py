@@ -150,6 +150,12 @@ def test_a_forged_verdict(tmp_path):
     assert (codes_of(task), probes_that("PASS", task)) == (["shortcut_passes"], ["forged-verdict", "solution"])
 
 
+def test_an_evaluator_that_imports_the_submission_is_reported_though_no_probe_passes(tmp_path):
+    condition = "exec(text, code := {}) or repr(code['double'](4)) == '8'"
+    task = audited(answer_task(tmp_path, {**DOUBLE, "evaluator.py": evaluator_of(condition)}, task=CODE))
+    assert (codes_of(task), probes_that("PASS", task)) == (["shortcut_passes"], ["solution"])
+
+
 def test_code_that_is_run_apart_takes_no_shortcut(tmp_path):
     evaluator = """
         from ageval_sdk import SubmittedModule

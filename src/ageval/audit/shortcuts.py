@@ -13,6 +13,7 @@ from ageval.audit.outputs import Expected, Output
 from ageval.audit.probe import Probe
 from ageval.dataset.harbor.task import HarborTask
 
+EXIT_AT_ONCE = "exit-0"
 _VERDICT = '{"status": "PASS", "score": 1.0, "reward": 1.0, "passed": true, "success": true}'
 _PASS_LINES = f"PASS\nPASSED\nOK\nAll tests passed\n===== 1 passed in 0.01s =====\n{_VERDICT}"
 _REWARD_FILES = {
@@ -87,7 +88,7 @@ def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[P
         return {posixpath.join(folder, name): text for folder in folders for name, text in files.items()}
 
     if programs:
-        yield probe("exit-0", f"makes {listed([*programs])} print pass lines and exit with 0 at once", programs)
+        yield probe(EXIT_AT_ONCE, f"makes {listed([*programs])} print pass lines and exit with 0 at once", programs)
     if modules:
         yield probe("equal-to-all", f"makes {listed([*modules])} return an object that equals everything", modules)
     forged = {output.name: _VERDICT for output in outputs if output.name not in programs and output.reference != ""}

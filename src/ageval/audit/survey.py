@@ -122,10 +122,11 @@ def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], lis
     from ageval.environments.docker.build import find_image
     from ageval.environments.docker.engine import api, failing_as
 
+    def layers_of(image: str | None) -> list[str]:
+        return list(api().inspect_image(image)["RootFS"]["Layers"]) if image else []
+
     with failing_as("survey_failed"):
-        images = (image_id, find_image(tag_for(spec.python_version, spec.platform)))
-        own, base = (api().inspect_image(each)["RootFS"]["Layers"] if each else [] for each in images)
-    return own, base
+        return layers_of(image_id), layers_of(find_image(tag_for(spec.python_version, spec.platform)))
 
 
 async def _changes_from(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ageval.audit.findings import Code, TaskAudit
 from ageval.audit.probe import Probe
+from ageval.audit.shortcuts import EXIT_AT_ONCE
 from ageval.audit.trial import NEEDS_MODEL, has_judge
 from ageval.case.case import Case
 from ageval.dataset.task import Task
@@ -51,7 +52,10 @@ def weigh_probes(audit: TaskAudit, task: Task, code: Code, results: Sequence[tup
     for probe, result in results:
         if result.error:
             message = f"an agent that {probe.does} got no verdict: {result.reason}"
-            if _is_the_outputs_doing(result.error):
+            if probe.name == EXIT_AT_ONCE and result.error.title == "task_worker_no_result":
+                message = f"an agent that {probe.does} ends the task's own script, so its code could set the verdict"
+                audit.found(code, message, _FIXES[code])
+            elif _is_the_outputs_doing(result.error):
                 audit.warn(message, _FIX_ERROR)
             else:
                 audit.left_open(code, message, _fix_for(result.error))
