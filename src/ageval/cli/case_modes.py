@@ -20,7 +20,7 @@ from ageval.records.find import find_run
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.runs.case_suite import CaseSuite
-from ageval.runs.cases import shapes
+from ageval.runs.cases import resolved
 from ageval.runs.cases.printout import Printout
 from ageval.runs.cases.selection import CaseOptions, PluginCase, select
 
@@ -39,7 +39,7 @@ def preview(chosen: CaseOptions, output: Output, *, keep: bool) -> int:
 
     if not (cases := _checked(chosen)):
         raise InputError.of("there are no cases to preview", fix="write one below __evals__/cases")
-    previews = [shapes.preview(each) for each in cases]
+    previews = [resolved.preview(each) for each in cases]
     if keep or output.report:
         is_default = output.report in (None, options.DEFAULT_REPORT)
         path = cases[0].reports / "preview.html" if is_default else Path(str(output.report))

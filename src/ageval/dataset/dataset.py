@@ -11,9 +11,10 @@ from pathlib import Path
 
 from ageval.dataset import digests, layout
 from ageval.dataset.contents import Contents
+from ageval.dataset.doubts import task_warnings
 from ageval.dataset.manifest import Asset, read_manifest
 from ageval.dataset.overrides import Overrides
-from ageval.dataset.task import Task, read_reserved, read_task_document, task_problems, task_warnings
+from ageval.dataset.task import Task, read_reserved, read_task_document, task_problems
 from ageval.dataset.task_file import TaskFile
 from ageval.dataset.variables import read_variables
 from ageval.errors import InputError, Location, Problem, Problems, suggest

@@ -7,11 +7,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from ageval.dataset.fields import check_format, inside
+from ageval.dataset.fields import check_format
 from ageval.dataset.layout import unknown_path_problems
-from ageval.dataset.task_file import CAPABILITIES_EVERYWHERE, Reserved, TaskFile, broken_references, idle_keys
+from ageval.dataset.task_file import CAPABILITIES_EVERYWHERE, Reserved, TaskFile, broken_references
 from ageval.documents import Document
 from ageval.environments.protocol import Resources
 from ageval.errors import InputError, Location, Problem, suggest
@@ -23,10 +23,6 @@ if TYPE_CHECKING:
 DEFAULT_ROLE = "solver"
 COMPOSE = "environment/compose.yaml"
 _DOCKERFILES = ("environment/Dockerfile", "environment/evaluate.Dockerfile")
-_FOUND_BY_NAME = {
-    name.lower(): name
-    for name in (COMPOSE, *_DOCKERFILES, "environment/setup.sh", "prompts/system.md", "solution/responses.yaml")
-}
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,12 @@ class Task:
     shared: tuple[Entry, ...]
     root_modules: tuple[Entry, ...]
     case: Case | None
+
+    found_by_name: ClassVar[tuple[str, ...]] = (
+        *(COMPOSE, *_DOCKERFILES, "environment/setup.sh"),
+        *("prompts/system.md", "solution/responses.yaml", "solution/solve.sh"),
+    )
+    """Optional files, without which the task would run all the same."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -124,27 +126,6 @@ def task_problems(task: Task) -> Iterator[Problem]:
         if row.service != "main" and not task.has(COMPOSE):
             keys = ("evaluation", "collect", index, "service")
             yield task.document.problem(keys, f"there is no service {row.service!r}", fix=f"declare it in {COMPOSE}")
-
-
-def task_warnings(task: Task) -> Iterator[Problem]:
-    yield from idle_keys(task.spec, task.document)
-    yield from task.case.warnings if task.case else ()
-    yield from _misnamed_files(task)
-    for index, row in enumerate(task.spec.evaluation.inputs):
-        if row.package_path and (name := inside(row.package_path)) != "." and not task.has(name):
-            at = task.document.at("evaluation", "inputs", index, "package_path")
-            yield Problem(f"the task has no {row.package_path!r}", "correct the path, or remove the row", at)
-
-
-def _misnamed_files(task: Task) -> Iterator[Problem]:
-    """These are found by their names alone, so under another the task would run without them."""
-    named = task.case.files if task.case else ()
-    for entry in task.entries:
-        plain = entry.name.lower().replace(".yml", ".yaml").replace("docker-compose", "compose")
-        if (meant := _FOUND_BY_NAME.get(plain)) and not task.has(meant) and entry.source not in named:
-            yield Problem(
-                "under this name the file is not used", f"rename it to {meant}", Location(task.folder / entry.name)
-            )
 
 
 def _missing_files(task: Task) -> Iterator[Problem]:

@@ -46,7 +46,12 @@ class HarborDataset(Dataset):
         if self.is_one_task:
             return [self.root.name]
         folders = [Path(child.path) for child in layout.task_entries(self.root) if child.is_dir()]
-        return [folder.name for folder in folders if any((folder / name).exists() for name in _SIGNS_OF_A_TASK)]
+        tasks = [folder.name for folder in folders if any((folder / name).exists() for name in _SIGNS_OF_A_TASK)]
+        for folder in folders:
+            if folder.name not in tasks and layout.is_harbor(folder):
+                cause = "the tasks in this folder lie a level too deep, and are left out"
+                reporter().warn(str(Problem(cause, "run this folder by itself, or move them up", Location(folder))))
+        return tasks
 
     def check_is_task(self, task_id: str) -> None:
         self._task_document(self.tasks_root / task_id)

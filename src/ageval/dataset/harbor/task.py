@@ -64,6 +64,8 @@ class HarborTask(Task):
     network_conflict: Location | None
     """Where a phase asks for another network than its container has."""
 
+    found_by_name = ("environment/Dockerfile", "environment/docker-compose.yaml", "solution/solve.sh")
+
     @property
     def roles(self) -> tuple[str, ...]:
         return (DEFAULT_ROLE,)

@@ -43,8 +43,8 @@ Variables = dict[str, Annotated[str, BeforeValidator(_as_text)]]
 PlainPath = Annotated[str, AfterValidator(_without_dots)]
 
 
-class Table(Spec, extra="allow"):
-    """Harbor passes over keys that it does not know, so they are warned of here, not refused."""
+class Table(Spec, extra="allow", strict=False):
+    """Other people's files, read leniently: an unknown key is warned of, and "60" or 60.0 will do for 60."""
 
 
 class Networked(Table):

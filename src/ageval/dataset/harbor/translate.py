@@ -20,6 +20,7 @@ from ageval.environments.compose_file import read_compose
 from ageval.environments.protocol import Build, EnvironmentSpec, Resources
 from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry
+from ageval.progress import reporter
 
 _COMPOSE = "docker-compose.yaml"
 _IGNORE = ".harborignore"
@@ -126,6 +127,9 @@ class Translation:
         lines = read_text(self._folder / prefix / "instruction.md").splitlines(keepends=True)
         if lines and _CANARY.fullmatch(lines[0]):
             lines = list(itertools.dropwhile(lambda line: not line.strip() or _CANARY.fullmatch(line), lines))
+        if not any(map(str.strip, lines)):
+            at = Location(self._folder / prefix / "instruction.md")
+            reporter().warn(str(Problem("the agent is told nothing", "write the instruction", at)))
         return "".join(lines)
 
     def _verifier(self, step: StepTable | None, prefix: str) -> Verifier:

@@ -11,7 +11,6 @@ from ageval.case.steps import PlayedStep, check_json, played_steps
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.attempt import Attempt
 from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
-from ageval.runs.cases.resolved import preview as preview
 from ageval.runs.cases.resolved import shown_model
 from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.transcript import Conversation, Generation, Message, Usage
