@@ -85,3 +85,16 @@ def test_outputs_that_are_unsafe_or_changed_are_refused_whole(parcel, tmp_path, 
 def test_an_id_that_is_a_path_is_refused(parcel, tmp_path):
     forged = dataclasses.replace(parcel, result=parcel.result.replace(b'"attempt_', b'"../../'))
     assert "has the id" in refusal(forged.open, tmp_path, tmp_path).cause
+
+
+@pytest.mark.parametrize("asked", ["bench", "bench/first"])
+def test_harbor_tasks_arrive_under_their_names_with_their_digests(tmp_path, asked):
+    task = {"task.toml": '[environment]\ndocker_image = "image"\n', "instruction.md": "Go.", "tests/test.sh": "true"}
+    for name in ("first", "second"):
+        write_files(tmp_path / "bench" / name, {**task, ".env": "PRIVATE=1"})
+    options = TaskOptions(dataset=str(tmp_path / asked), tasks=("first",), agent="nop", scheduler="tcp://unused")
+    sent = bundle.Bundle(here := TaskSuite(options))
+    folder = received(sent, tmp_path).parent
+    there = TaskSuite(bundle.options_at(folder, sent.options).model_copy(update={"scheduler": "tcp://unused"}))
+    assert (there.source.name, there.tasks) == (here.source.name, here.tasks)
+    assert not [path for path in folder.rglob("*") if path.name in (".env", "second")]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ageval.attempt.script import Refusal
-from ageval.models.wire import call_from_wire
-from ageval.transcript import Message, ToolCall, ToolOutcome, ToolSchema
+from ageval.models.wire import call_from_chat
+from ageval.transcript import Message, ToolOutcome, ToolSchema
 
 
 def messages_from(rows: Iterable[Any]) -> list[Message]:
@@ -40,16 +39,8 @@ def _message(row: dict[str, Any]) -> Message:
     return Message(
         role=role,
         content=row.get("content") or "",
-        tool_calls=tuple(map(_call, row.get("tool_calls") or ())),
+        tool_calls=tuple(call_from_chat(call, call["id"]) for call in row.get("tool_calls") or ()),
         tool_call_id=row.get("tool_call_id"),
         outcome=ToolOutcome(result_is_text=True) if role == "tool" else None,
         given=role == "assistant",
-    )
-
-
-def _call(row: dict[str, Any]) -> ToolCall:
-    function = row.get("function", row)
-    arguments = function.get("arguments") or {}
-    return call_from_wire(
-        row["id"], function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)
     )

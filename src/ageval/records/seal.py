@@ -7,14 +7,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from ageval.errors import InputError, Location
 from ageval.secrets import redact_json
+
+R = TypeVar("R", bound=BaseModel)
 
 
 def digest_of(content: bytes) -> str:
@@ -46,10 +50,21 @@ def read_fields(path: Path) -> dict[str, Any]:
     return fields
 
 
-def unsealed(fields: dict[str, Any], path: Path) -> dict[str, Any]:
+def opened(kind: type[R], fields: dict[str, Any], path: Path) -> R:
     if fields.pop("seal", None) != _seal(fields):
         raise damaged(path)
-    return fields
+    with understanding(path):
+        return kind.model_validate(fields)
+
+
+@contextmanager
+def understanding(path: Path) -> Iterator[None]:
+    """A record that matches its hash is as it was written, so what is not understood in it is a later version's."""
+    try:
+        yield
+    except ValidationError as error:
+        cause = f"this version cannot read `{'.'.join(map(str, error.errors()[0]['loc']))}` in the record"
+        raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format") from None
 
 
 def damaged(path: Path, what: str = "does not match its hash, so it was edited or damaged") -> InputError:

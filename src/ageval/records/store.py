@@ -59,7 +59,7 @@ class RunStore:
         if fields.get("format") != FORMAT:
             cause = f"the record's format is {fields.get('format')!r}, and this version reads {FORMAT!r}"
             raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format")
-        store = cls(folder.absolute(), RunHeader.model_validate(seal.unsealed(fields, path)))
+        store = cls(folder.absolute(), seal.opened(RunHeader, fields, path))
         if store.header.status == "running" and not store.is_live():
             store.header = store.header.model_copy(update={"status": "interrupted"})
         return store
@@ -132,7 +132,8 @@ class RunStore:
         content = path.read_bytes() if path.is_file() else b""
         if seal.digest_of(content) != result.details_digest:
             raise seal.damaged(path)
-        return AttemptDetails.model_validate_json(content)
+        with seal.understanding(path):
+            return AttemptDetails.model_validate_json(content)
 
     def load(self, result: AttemptResult) -> Attempt:
         """The whole attempt, with every part checked against its hash."""
@@ -164,7 +165,7 @@ class RunStore:
 
     def _read_result(self, slot: Slot, retry: int) -> AttemptResult:
         path = self.attempt_folder(slot, retry) / "result.json"
-        result = AttemptResult.model_validate(seal.unsealed(seal.read_fields(path), path))
+        result = seal.opened(AttemptResult, seal.read_fields(path), path)
         if (result.slot, result.retry) != (slot, retry):
             raise seal.damaged(path, "belongs to another attempt")
         return result

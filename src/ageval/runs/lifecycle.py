@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ageval import secrets
 from ageval.environments.sweep import sweep_run
-from ageval.errors import InputError, Location, Problem, RunStopped
+from ageval.errors import InputError, Location, Problem, RunStopped, some
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready
 from ageval.records.attempt import Attempt, AttemptResult
@@ -163,9 +163,8 @@ def _differences(store: RunStore, suite: Suite) -> Iterator[Problem]:
         for change in _changes(then.get(task_id), today.get(task_id)):
             changes.setdefault(change, []).append(task_id)
     for change, ids in changes.items():
-        named = ", ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
         fix = "undo the change, or start a new run; `ageval regrade` scores stored outputs with a changed evaluator"
-        yield Problem(f"since run {header.id} began, {change} ({named})", fix, at, "run_changed")
+        yield Problem(f"since run {header.id} began, {change} ({some(ids)})", fix, at, "run_changed")
 
 
 def _changes(then: PlannedTask | None, today: PlannedTask | None) -> Iterator[str]:

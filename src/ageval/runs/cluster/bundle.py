@@ -10,6 +10,7 @@ from pathlib import Path
 from ageval.dataset import digests
 from ageval.dataset.archive import is_our_archive, unpack, write_archive
 from ageval.dataset.dataset import Dataset
+from ageval.dataset.harbor.dataset import HarborDataset
 from ageval.dataset.layout import LOCK, MANIFEST, PROFILES, is_local
 from ageval.dataset.leaks import leaks, own_keys
 from ageval.errors import InputError
@@ -26,7 +27,11 @@ class Bundle:
     def __init__(self, suite: TaskSuite) -> None:
         dataset, asked = suite.dataset, TaskOptions.model_validate(suite.options)
         task_ids = dataset.select(asked.tasks)
-        self._entries = [entry.under(_DATASET) for entry in _files_of(dataset, task_ids)]
+        if isinstance(dataset, HarborDataset):  # Its folder's name is its id.
+            home, files = f"{_DATASET}/{dataset.root.name}", _harbor_files_of(dataset, task_ids)
+        else:
+            home, files = _DATASET, _files_of(dataset, task_ids)
+        self._entries = [entry.under(home) for entry in files]
         given = {}
         for flag in _FILE_FLAGS:
             if path := getattr(asked, flag):
@@ -38,7 +43,7 @@ class Bundle:
         self.digest = _digest_of(self._entries, dataset.sha256)
         # The lock was checked here, and the prepare script has run: its marker keeps it from running again.
         settled = {"tasks": tuple(task_ids), "locked": False, "allow_prepare": True, "asset_dir": None}
-        self.options = asked.model_copy(update={**given, **settled, "dataset": _DATASET})
+        self.options = asked.model_copy(update={**given, **settled, "dataset": home})
         """With paths that start at the bundle."""
 
     def write(self, path: Path) -> None:
@@ -70,7 +75,7 @@ def install(archive: Path, digest: str) -> None:
 
 def options_at(folder: Path, options: TaskOptions) -> TaskOptions:
     given = {flag: folder / path for flag in _FILE_FLAGS if (path := getattr(options, flag))}
-    return options.model_copy(update={**given, "dataset": str(folder / _DATASET)})
+    return options.model_copy(update={**given, "dataset": str(folder / str(options.dataset))})
 
 
 def _digest_of(entries: list[Entry], sha256: digests.Hasher) -> str:
@@ -91,6 +96,15 @@ def _files_of(dataset: Dataset, task_ids: list[str]) -> list[Entry]:
         files.add_path(name)
     for entry in walk(dataset.root, skip=functools.partial(_stays_behind, dataset)):
         files.add(entry)
+    return list(files.found.values())
+
+
+def _harbor_files_of(dataset: HarborDataset, task_ids: list[str]) -> list[Entry]:
+    files = _Files(dataset.root)
+    if (dataset.root / PROFILES).is_file():
+        files.found[PROFILES] = Entry(PROFILES, "file", dataset.root / PROFILES)
+    for name in [each.name for each in dataset.contents.of_task(dataset.root)] if dataset.is_one_task else task_ids:
+        files.add_path(name)
     return list(files.found.values())
 
 
