@@ -27,12 +27,13 @@ def test_parameters_keep_their_types_and_mistakes_are_raised(tmp_path):
     assert result.metrics == {"text": "007", "deep": {"n": 2}}
     with pytest.raises(TypeError, match="atempts"):
         ageval.run(root, atempts=2)
-    for mistake in ({"attempts": 0}, {"concurrency": 0}, {"min_pass_rate": 80}, {"parameters": {"deep.n": "x"}}):
+    numbers = [{"attempts": 0}, {"attempts": 2.5}, {"concurrency": 0}, {"min_pass_rate": 80}]
+    for mistake in (*numbers, {"parameters": {"deep.n": "x"}}):
         with pytest.raises(ageval.InputError):
             ageval.run(root, environment="local", **mistake)
 
 
-async def test_a_cancelled_run_can_be_resumed(tmp_path):
+async def test_a_cancelled_run_can_be_resumed(tmp_path, monkeypatch):
     root = script_task(
         tmp_path / "d", f"(gate := Path({str(tmp_path)!r}, 'gate')).exists() or gate.touch() or time.sleep(100)"
     )
@@ -42,6 +43,8 @@ async def test_a_cancelled_run_can_be_resumed(tmp_path):
     running.cancel()
     with pytest.raises(asyncio.CancelledError):
         await running
+    monkeypatch.chdir(root)
+    assert repr(ageval.open_run()).endswith("0 of 1 passed, 0 errors, 1 unfinished>")
     assert (await ageval.run_async(root, resume="latest")).summary.passed == 1
 
 

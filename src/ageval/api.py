@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
 
+from pydantic import ValidationError
+
 from ageval.dataset.opening import open_dataset
 from ageval.errors import InputError, RunStopped
 from ageval.records.attempt import AttemptDetails, AttemptResult
@@ -82,7 +84,8 @@ class Run:
 
     def __repr__(self) -> str:
         counts = self.summary
-        return f"<Run {self.id}: {counts.passed} of {counts.planned} passed, {counts.errors} errors>"
+        unfinished = f", {counts.unfinished} unfinished" if counts.unfinished else ""
+        return f"<Run {self.id}: {counts.passed} of {counts.planned} passed, {counts.errors} errors{unfinished}>"
 
 
 class RunOptions(TypedDict, total=False):
@@ -215,6 +218,11 @@ def task_options_in(dataset: DatasetInfo | str | Path | None, options: RunOption
         ]
     elif parameters:
         asked["overrides"] = parameters
+    try:
+        TaskOptions.model_validate(asked)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError.of(f"`{fault['loc'][0]}` cannot be {fault['input']!r}", fix=fault["msg"].lower()) from None
     return asked
 
 
@@ -242,3 +250,5 @@ def _wait_for(work: Coroutine[Any, Any, T]) -> T:
         except KeyboardInterrupt:
             cancel.result()()
             raise
+        except InputError as error:  # It says all there is to say, which a notebook would bury under our frames.
+            raise error.with_traceback(None) from None
