@@ -2,6 +2,7 @@ import pytest
 
 import ageval
 from tests.support.attempts import answer_task
+from tests.support.model_server import ModelServer
 from tests.support.plugins import TOOLS, play, plugin, script, step, yama_in
 
 EVERY_FIFTH = """
@@ -42,3 +43,13 @@ def test_a_blank_flag_does_not_let_the_cases_own_script_pass_for_a_model(tmp_pat
     case = step("assistant_contains: Done", head=TOOLS + "response_script: s.yaml\n")
     done = yama_in(plugin(tmp_path, case, {"__evals__/s.yaml": script("Done")}), flag, "")
     assert (done.code, f"{flag} is blank" in done.stderr) == (2, True)
+
+
+def test_a_check_on_an_unknown_cost_is_refused_before_any_call_in_plugins_and_tasks(tmp_path):
+    case = step("cost_usd: {max: 1}", "assistant_contains: Done", head="context: {}\n")
+    task = answer_task(tmp_path / "d", {"case.yaml": case})
+    with ModelServer() as server:
+        done = yama_in(plugin(tmp_path / "p", case), "--model", "our-own", "--base-url", server.url)
+        with pytest.raises(ageval.InputError, match="--price"):
+            ageval.run(task, environment="local", model="our-own", base_url=server.url)
+    assert (done.code, "--price" in done.stderr, server.requests) == (2, True, [])

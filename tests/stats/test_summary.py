@@ -5,7 +5,7 @@ import pytest
 
 from ageval.records.attempt import Attempt, AttemptDetails, SkillTrigger
 from ageval.records.case import TagTally
-from ageval.stats.peer_json import run_json
+from ageval.stats.run_json import run_json
 from ageval.stats.summary import summarize
 from ageval.transcript import Usage
 from tests.support.stored_runs import header_of, results_of, stored
@@ -101,7 +101,7 @@ def test_the_json_of_one_attempt_keeps_its_keys_when_the_run_stops_first(tmp_pat
 
 
 def test_the_statistics_need_no_numerical_library():
-    code = "import sys, ageval.stats.comparison, ageval.stats.peer_json; print({'numpy', 'scipy'} & set(sys.modules))"
+    code = "import sys, ageval.stats.comparison, ageval.stats.run_json; print({'numpy', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -19,7 +19,7 @@ from ageval.case.stage import Stage
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry
-from ageval.models import library
+from ageval.models import lazy_litellm
 from ageval.records.case import CaseResult
 
 
@@ -34,7 +34,7 @@ async def drive(work: Work, environment: Environment, before: Sequence[Entry]) -
 
 async def deadline_in(seconds: float | None) -> float | None:
     """Starts the agent's clock, which must not count the time that LiteLLM takes to load."""
-    await library.settled()
+    await lazy_litellm.settled()
     return asyncio.get_running_loop().time() + seconds if seconds else None
 
 

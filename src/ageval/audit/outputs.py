@@ -12,8 +12,8 @@ from ageval.attempt.furnish import SETUP
 from ageval.attempt.plan import Plan
 from ageval.audit.survey import Survey, name_of, text_of
 from ageval.case.spec.mocks import Mocks
+from ageval.checks.files import FileCheck
 from ageval.checks.python import Python
-from ageval.checks.world import FileCheck
 from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.task import Task
 from ageval.files import Entry

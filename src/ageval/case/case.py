@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -18,6 +18,7 @@ from ageval.case.spec.mocks import ToolMock
 from ageval.case.spec.settings import Execution, laid_over, settings_of
 from ageval.case.spec.shell import CommandNode
 from ageval.checks.base import Check
+from ageval.checks.measures import CostUsd
 from ageval.documents import Document
 from ageval.errors import Location, Problem
 from ageval.models.protocol import ModelSettings
@@ -61,7 +62,11 @@ class Case:
 
     @functools.cached_property
     def settings(self) -> ModelSettings:
-        return settings_of(self.model, Location(self.document.path))
+        return self.settings_with(self.model)
+
+    def settings_with(self, model: Mapping[str, Any]) -> ModelSettings:
+        needs_price = any(isinstance(check, CostUsd) for check in self.checks)
+        return replace(settings_of(model, Location(self.document.path)), needs_price=needs_price)
 
     @property
     def response_script(self) -> Path | None:

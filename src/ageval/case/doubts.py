@@ -10,8 +10,8 @@ from ageval.case.case import Case
 from ageval.checks.calls import ToolArguments
 from ageval.checks.effects import EffectCheck
 from ageval.checks.evidence import Evidence, Found
+from ageval.checks.files import FileCheck
 from ageval.checks.text import AssistantSemanticCount
-from ageval.checks.world import FileCheck
 from ageval.documents import Keys
 from ageval.errors import Location, Problem, suggest
 from ageval.patterns import OPERATORS, Pattern

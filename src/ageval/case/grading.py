@@ -17,8 +17,8 @@ from ageval.case.stage import Stage
 from ageval.case.steps import PlayedStep, check_json
 from ageval.checks.effects import SkillCheck
 from ageval.checks.evidence import Evidence, Found, Verdict
+from ageval.checks.files import FileCheck
 from ageval.checks.registry import HardCheck
-from ageval.checks.world import FileCheck
 from ageval.errors import AttemptError
 from ageval.records.case import CheckResult, JudgeResult, StepRecord
 

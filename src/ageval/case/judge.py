@@ -34,14 +34,14 @@ class _Unreadable(Exception):
 
 
 def judge_settings(judge: Judge, default: ModelSettings, provider: str | None) -> ModelSettings:
-    settings, options = default, {**default.options, "temperature": judge.temperature}
+    settings, options = replace(default, needs_price=False), {**default.options, "temperature": judge.temperature}
     if isinstance(judge.model, CaseModel):
         settings = settings_of({"timeout": TIMEOUT_SECONDS} | judge.model.layer(), default.declared_at)
         asked = {"temperature": judge.temperature} if "temperature" in judge.model_fields_set else {}
         return replace(settings, options={**settings.options, **asked}, variables=default.variables)
     left_out: tuple[str, ...] = ("tool_choice", "parallel_tool_calls")
     if judge.model and (name := model_id(judge.model, provider)) != default.name:
-        settings = replace(default, name=name, price=None)
+        settings = replace(settings, name=name, price=None)
         if not default.base_url and split_id(name)[0] != split_id(default.name)[0]:
             # One provider's key must not be sent to another.
             settings, left_out = replace(settings, api_key=None), left_out + SERVER_OPTIONS

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from ageval.agents.loop import OutOfRounds, ToolLoop
 from ageval.agents.protocol import Agent, Turn
-from ageval.case import looking
+from ageval.case import file_evidence
 from ageval.case.case import Case
 from ageval.case.code.runner import AuthorCode
 from ageval.case.grading import ROUND_LIMIT, Grader, file_checks
@@ -25,7 +25,7 @@ from ageval.case.stage import Stage
 from ageval.case.steps import PlayedStep, played_steps
 from ageval.case.toolbox import Toolbox
 from ageval.errors import AgentFailure, AttemptError, RunStopped
-from ageval.models import library
+from ageval.models import lazy_litellm
 from ageval.models.outages import noting_outages
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
@@ -96,7 +96,7 @@ class _Performance:
                 self._grader.records.append(record)
             else:
                 left = workspace if step.id == next(reversed(played)) else None
-                files = looking.look_again(file_checks(step), record.files, left)
+                files = file_evidence.look_again(file_checks(step), record.files, left)
                 await self._grader.grade(step, played[step.id], record, files)
             self._graded += 1
 
@@ -159,7 +159,7 @@ class _Performance:
     async def _play_step(self, agent: Agent, step: Step, user: Message) -> None:
         messages, environment = self._conversation.messages, self._stage.environment
         start, checks = len(messages), file_checks(step)
-        before = await looking.digests_before(environment, checks)
+        before = await file_evidence.digests_before(environment, checks)
         lengths = {each.name: len(each.messages) for each in self._stage.transcript.conversations}
         messages += [*_injected(step, "before_user_message"), user, *_injected(step, "after_user_message")]
         began, out_of_rounds = time.perf_counter(), None
@@ -184,11 +184,11 @@ class _Performance:
             stand_in = CheckResult(type=ROUND_LIMIT, label=ROUND_LIMIT, passed=False, **texts)
             self._grader.records.append(StepRecord(**turn, checks=(stand_in,)))
             return
-        files = await looking.look(environment, checks, before)
-        await self._grader.grade(step, played, StepRecord(**turn, files=looking.storable(files)), files)
+        files = await file_evidence.look(environment, checks, before)
+        await self._grader.grade(step, played, StepRecord(**turn, files=file_evidence.storable(files)), files)
 
     async def _take_turn(self, agent: Agent, step: Step) -> None:
-        await library.settled()
+        await lazy_litellm.settled()
         # The default number of rounds suits our own loop. An outside agent is held to one only if the case names it.
         own = self._case.spec.execution
         rounds = own.layer().get("max_tool_rounds_per_step") if own else None

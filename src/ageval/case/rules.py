@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.spec.context import Context
 from ageval.case.spec.mocks import Mocks
-from ageval.checks.world import FileCheck
+from ageval.checks.files import FileCheck
 from ageval.documents import Document, Keys, first_repeat
 from ageval.errors import Problem, suggest
 

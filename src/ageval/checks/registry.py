@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import create_model, model_validator
 
-from ageval.checks import calls, effects, measures, python, text, world
+from ageval.checks import calls, effects, files, measures, python, state, text
 from ageval.checks.base import Check
 from ageval.documents import Invalid, Spec
 
@@ -27,12 +27,12 @@ CHECKS: tuple[type[Check], ...] = (
     effects.ToolBlocked,
     effects.SkillLoaded,
     effects.SkillNotLoaded,
-    world.FileExists,
-    world.FileAbsent,
-    world.FileContains,
-    world.FileJson,
-    world.FileUnchanged,
-    world.State,
+    files.FileExists,
+    files.FileAbsent,
+    files.FileContains,
+    files.FileJson,
+    files.FileUnchanged,
+    state.State,
     measures.TotalTokens,
     measures.CostUsd,
     measures.Seconds,

@@ -13,7 +13,6 @@ from pathlib import Path
 from ageval.cli.exits import MOST_PROBLEMS_SHOWN
 from ageval.cli.running import watch
 from ageval.errors import InputError
-from ageval.models.live import check_ready
 from ageval.progress import reporter
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
@@ -44,7 +43,6 @@ class CaseRunner:
         try:
             with live_display():
                 suite = CaseSuite(chosen, cases_at_once=self.cases_at_once)
-                check_ready(suite.models_to_price(), need_price=True)
                 # The summary has them too, but it comes after the model is paid for.
                 if suite.live_models() or not has_summary:
                     warn(suite.warnings)

@@ -57,7 +57,7 @@ class Output:
 
     def emit_run(self, store: RunStore, summary: RunSummary, **added: Any) -> None:
         if self.as_json or self.result_file:
-            from ageval.stats.peer_json import run_json
+            from ageval.stats.run_json import run_json
 
             self.emit(run_json(store, summary, single=_is_one_named_attempt(store)) | added)
 

@@ -83,6 +83,7 @@ class Binding:
             timeout_seconds=(self.settings if has_timeout else own).timeout_seconds,
             max_retries=self.settings.max_retries and own.max_retries,
             cache_prompts=self.settings.cache_prompts or own.cache_prompts,
+            needs_price=own.needs_price,
         )
 
     def script_for(self, task_folder: Path, dataset_root: Path) -> Path | None:

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from ageval.dataset.fields import inside
 from ageval.dataset.task import Task
-from ageval.dataset.task_file import idle_keys
+from ageval.dataset.task_file import TaskFile
+from ageval.documents import Document, Spec
 from ageval.errors import Location, Problem
 
 _SHELL_SCRIPT = re.compile(r"(steps/[^/]+/)?(tests/test|solution/solve|(environment|workdir)/setup)\.sh")
 
 
 def task_warnings(task: Task) -> Iterator[Problem]:
-    yield from idle_keys(task.spec, task.document)
+    yield from _idle_keys(task.spec, task.document)
     yield from task.case.warnings if task.case else ()
     yield from _misnamed_files(task)
     yield from _windows_scripts(task)
@@ -44,3 +45,12 @@ def _windows_scripts(task: Task) -> Iterator[Problem]:
                 if file.readline(1000).endswith(b"\r\n"):
                     fix = "save it with LF; `* -text` in .gitattributes stops git from converting it"
                     yield Problem("a shell cannot run a script with Windows line endings", fix, Location(entry.source))
+
+
+def _idle_keys(spec: TaskFile, document: Document) -> Iterator[Problem]:
+    """Keys that the format tolerates, and that do nothing."""
+    places: list[tuple[tuple[str | int, ...], Spec]] = [(("artifacts",), spec.artifacts)]
+    places += [(("agent_profiles", index), role) for index, role in enumerate(spec.agent_profiles)]
+    for keys, part in places:
+        for key in part.model_extra or ():
+            yield Problem(f"the key {key!r} has no effect", "remove it, or make it a comment", document.at(*keys, key))

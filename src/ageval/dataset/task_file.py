@@ -261,12 +261,3 @@ def broken_references(spec: TaskFile, document: Document) -> Iterator[Problem]:
             fix = suggest(row.artifact, declared) if declared else "declare it under `artifacts.publishable`"
             keys = ("evaluation", "inputs", index, "artifact")
             yield document.problem(keys, f"no artifact has the id {row.artifact!r}", fix=fix, code="missing_reference")
-
-
-def idle_keys(spec: TaskFile, document: Document) -> Iterator[Problem]:
-    """Keys that the format tolerates, and that do nothing."""
-    places: list[tuple[tuple[str | int, ...], Spec]] = [(("artifacts",), spec.artifacts)]
-    places += [(("agent_profiles", index), role) for index, role in enumerate(spec.agent_profiles)]
-    for keys, part in places:
-        for key in part.model_extra or ():
-            yield Problem(f"the key {key!r} has no effect", "remove it, or make it a comment", document.at(*keys, key))

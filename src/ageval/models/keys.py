@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from ageval import secrets
 from ageval.errors import Problem, suggest
-from ageval.models import library
+from ageval.models import lazy_litellm
 from ageval.models.addresses import is_loopback, is_web_address
 from ageval.models.names import split_id
 from ageval.models.protocol import ModelSettings
@@ -76,7 +76,7 @@ def key_problem(settings: ModelSettings) -> Problem | None:
     if variables := KEY_VARIABLES.get(provider):
         missing = [] if _first_set(variables, os.environ) else [variables[0]]
     else:
-        litellm = library.loading().result()
+        litellm = lazy_litellm.loading().result()
         missing = litellm.validate_environment(settings.name, api_base=address_of(settings))["missing_keys"]
     if not missing:
         return None
@@ -90,7 +90,7 @@ def _provider_of(settings: ModelSettings) -> str:
 
 
 def _known_providers() -> list[str]:
-    litellm = library.loading().result()
+    litellm = lazy_litellm.loading().result()
     built_in = (getattr(provider, "value", provider) for provider in litellm.provider_list)
     return list(dict.fromkeys([*KEY_VARIABLES, *built_in, *litellm.openai_compatible_providers]))
 

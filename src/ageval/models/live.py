@@ -12,7 +12,7 @@ from typing import Any
 
 from ageval import secrets
 from ageval.errors import AgentFailure, AttemptError, Problem, Problems, RunStopped
-from ageval.models import library
+from ageval.models import lazy_litellm
 from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
 from ageval.models.faults import Fault, fault_of
 from ageval.models.keys import key_problem, key_source
@@ -35,24 +35,25 @@ def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
         return
     secrets.remember_variables()
     problems = Problems()
-    distinct = {(each.name, each.base_url, each.api_key, each.price): each for each in settings}.values()
+    distinct = {
+        (each.name, each.base_url, each.api_key, each.price, each.needs_price): each for each in settings
+    }.values()
     problems.add(*filter(None, map(key_problem, distinct)))
-    if need_price:
-        problems.add(*filter(None, map(_price_problem, distinct)))
+    problems.add(*filter(None, (_price_problem(each) for each in distinct if need_price or each.needs_price)))
     problems.raise_if_any()
-    library.loading()
+    lazy_litellm.loading()
 
 
 def _price_problem(settings: ModelSettings) -> Problem | None:
     if settings.price or _has_listed_price("/".join(split_id(settings.name))):
         return None
-    cause = f"the price of the model {settings.name} is unknown, so a limit on cost cannot be kept"
+    cause = f"the price of the model {settings.name} is unknown, so its cost cannot be limited or checked"
     fix = "give US dollars for a million tokens: --price IN,OUT, or `price: {input: IN, output: OUT}` under `model`"
     return Problem(cause, fix, settings.declared_at)
 
 
 def _has_listed_price(model: str) -> bool:
-    litellm = library.loading().result()
+    litellm = lazy_litellm.loading().result()
     try:
         return any(litellm.cost_per_token(model, prompt_tokens=1, completion_tokens=1))
     except Exception:  # LiteLLM raises the base class for a model that it does not know.
@@ -121,7 +122,7 @@ class LiveModel:
             raise
 
     async def _complete(self, request: Request, server: _Server, faults: list[str]) -> Message:
-        litellm = await library.loaded()
+        litellm = await lazy_litellm.loaded()
         settings, pace = request.settings, server.pace
         started_at, started = time.time(), time.monotonic()
         counted, successes = 0, pace.successes

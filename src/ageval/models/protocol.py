@@ -44,6 +44,8 @@ class ModelSettings:
     """Add the marks that some providers need before they cache a prompt."""
     price: Price | None = None
     """For a model whose price LiteLLM does not know."""
+    needs_price: bool = False
+    """A check asks about its cost."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """A dataset's `.env`: where the provider's key and address are sought if the process has no such variable."""
     declared_at: Location | None = field(default=None, compare=False)

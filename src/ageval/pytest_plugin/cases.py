@@ -13,20 +13,17 @@ import pytest
 
 from ageval.case.plugins import Workspace
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
-from ageval.models.live import check_ready
 from ageval.pytest_plugin import background
 from ageval.pytest_plugin.repeats import ATTEMPT
 from ageval.pytest_plugin.telling import conversation_text, failure_text
 from ageval.records.attempt import Attempt
-from ageval.records.run import RunHeader
-from ageval.records.store import new_run_id
 from ageval.report.overview import score_of
 from ageval.report.words import printable
 from ageval.runs.case_suite import CaseSuite
 from ageval.runs.cases.selection import CaseOptions, select
-from ageval.runs.scheduler import Observer, schedule
-from ageval.runs.suite import Assignment
-from ageval.stats.summary import summarize
+from ageval.runs.cases.unrecorded import run_unrecorded
+from ageval.runs.scheduler import Observer
+from ageval.stats.summary import TaskSummary
 
 RUNS_AT_ONCE = 3
 _PLUGINS = pytest.StashKey[dict[Path, tuple[CaseOptions, set[Path] | None]]]()
@@ -88,14 +85,10 @@ class CaseItem(pytest.Item):
 
     def runtest(self) -> None:
         suite = CaseSuite(self.options)
-        check_ready(suite.live_models(), need_price=False)
-        check_ready(suite.models_to_price(), need_price=True)
-        header = RunHeader(id=new_run_id(), source=suite.source, tasks=tuple(suite.tasks), status="finished")
         with self.path.open("rb") as case_file:
             # A case has one set of workspaces, so its attempts take turns across xdist's workers.
             fcntl.flock(case_file, fcntl.LOCK_EX)
-            attempts = background.finish(_play(suite, header))
-        [task] = summarize(header, (attempt.result for attempt in attempts)).tasks
+            task, attempts = background.finish(_play(suite))
         if task.status == "PASS":
             return
         lines = [f"runs passed: {score_of(task)}"] if task.planned > 1 else []
@@ -116,17 +109,13 @@ class CaseItem(pytest.Item):
         return self.path, 0, f"case {self.name}"
 
 
-async def _play(suite: CaseSuite, header: RunHeader) -> list[Attempt]:
+async def _play(suite: CaseSuite) -> tuple[TaskSummary, list[Attempt]]:
     attempts: list[Attempt] = []
     suite.listeners.append(lambda _, attempt: attempts.append(attempt))
     try:
-        await schedule(
-            header.slots(),
-            lambda slot: suite.attempt(Assignment(header.id, slot)),
-            save=None,
-            concurrency=RUNS_AT_ONCE,
-            observer=Observer(),
+        summary = await run_unrecorded(
+            suite, concurrency=RUNS_AT_ONCE, observer=Observer(), budget=None, min_pass_rate=None
         )
     finally:
         await suite.close()
-    return sorted(attempts, key=lambda attempt: attempt.result.number)
+    return summary.tasks[0], sorted(attempts, key=lambda attempt: attempt.result.number)

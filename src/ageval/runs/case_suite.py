@@ -14,7 +14,6 @@ from ageval.case.outcome import skill_triggers, tag_fields
 from ageval.case.play import play, recheck
 from ageval.case.spec.settings import masked, settings_of
 from ageval.case.stage import Stage
-from ageval.checks.measures import CostUsd
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
@@ -64,11 +63,6 @@ class CaseSuite:
 
     def live_models(self) -> Sequence[ModelSettings]:
         return [settings for each in self.cases.values() for settings in self._live_models_of(each)]
-
-    def models_to_price(self) -> Sequence[ModelSettings]:
-        """Those whose cost some check asks about."""
-        asking = (each for each in self.cases.values() if any(isinstance(check, CostUsd) for check in each.case.checks))
-        return [settings_of(run.model) for each in asking if not self._is_scripted(each) for run in each.runs]
 
     def unused_responses(self) -> Problem | None:
         """A run that ended early leaves responses over too, but its own cause is the one to show."""
@@ -127,7 +121,7 @@ class CaseSuite:
         if self._is_scripted(each):
             return []
         case = each.case
-        agents = [settings_of(run.model, case.settings.declared_at) for run in each.runs]
+        agents = [case.settings_with(run.model) for run in each.runs]
         return [*agents, *case.judge_settings(case.settings)]
 
     def _live_model(self) -> Model:
@@ -168,7 +162,7 @@ class CaseSuite:
         has_code = any(tool.mock and tool.mock.handler for tool in case.tools)
         return Stage(
             model,
-            case.settings if run.model == case.model else settings_of(run.model, case.settings.declared_at),
+            case.settings if run.model == case.model else case.settings_with(run.model),
             transcript,
             judge_settings=case.settings,
             run_index=slot.number,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, model_validator
 
 from ageval.case.spec.fields import OwnFile, one_of, refuse_near_misses
-from ageval.checks.world import WorkspacePath
+from ageval.checks.files import WorkspacePath
 from ageval.documents import Abbreviated, Invalid, Spec
 from ageval.errors import suggest
 from ageval.patterns import OPERATORS, Pattern

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from ageval.case.spec.shell import FsMocks
-from ageval.checks.world import FileCheck
+from ageval.checks.files import FileCheck
 from ageval.environments.choice import choose_kind
 from ageval.environments.protocol import EnvironmentSpec, Kind, Resources
 from ageval.errors import InputError, Location

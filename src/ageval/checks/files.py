@@ -1,4 +1,4 @@
-"""Checks on what the step left behind: files in the workspace, and the mock state."""
+"""Checks on the files that the step left in the workspace."""
 
 from __future__ import annotations
 
@@ -112,22 +112,3 @@ class FileUnchanged(FileCheck):
 
     def passes_idle(self, evidence: Evidence) -> bool:
         return True
-
-
-class State(ValueCheck):
-    """The mock state's value at `jsonpath` satisfies the operator."""
-
-    type = "state"
-
-    @model_validator(mode="after")
-    def _can_fail(self) -> Self:
-        if self.jsonpath == "$" and (self.exists or self.is_instance == "object"):
-            raise Invalid("the state is always a mapping, so this check cannot fail", fix="give a key's `jsonpath`")
-        return self
-
-    @property
-    def subject(self) -> str:
-        return self.jsonpath
-
-    def grade(self, evidence: Evidence) -> Verdict:
-        return Verdict(self.holds_in(evidence.state), self.condition, self.found_in(evidence.state))

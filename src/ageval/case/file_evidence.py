@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ageval.checks.evidence import Found
-from ageval.checks.world import FileCheck
+from ageval.checks.files import FileCheck
 from ageval.documents.text import decode
 from ageval.environments.leftovers import scratch_folder
 from ageval.environments.protocol import Environment
