@@ -101,3 +101,9 @@ def test_no_color_is_respected(tmp_path, terminal, monkeypatch, no_colour):
     with terminal() as summary:
         print_summary(store, to_stderr=True)
     assert [bool(COLOUR.search(text)) for text in (*panel, *summary)] == [not no_colour] * 2
+
+
+def test_a_log_keeps_a_warnings_fix_on_a_line_of_its_own(capsys):
+    with live_display():
+        reporter().warn("odd\n  fix: mend it\nPASS")
+    assert capsys.readouterr().err == "warning: odd\n  fix: mend it\n  PASS\n"

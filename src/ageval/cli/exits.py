@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import re
 import sys
 
 import typer
@@ -14,7 +13,6 @@ from ageval.errors import AttemptError, InputError, RunStopped
 
 PASSED, FAILED, BROKEN, INTERRUPTED = 0, 1, 2, 130
 MOST_PROBLEMS_SHOWN = 50
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def run_to_exit(app: typer.Typer, name: str) -> None:
@@ -45,7 +43,6 @@ def run_to_exit(app: typer.Typer, name: str) -> None:
 
 
 def _complain(error: object) -> None:
-    from ageval.secrets import redact
+    from ageval.report.words import printable
 
-    text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], redact(str(error)))
-    print(f"error: {text}", file=sys.stderr)
+    print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -132,5 +132,9 @@ class Log(Observer, Reporter):
             self._say(place + ", ".join([*(figure.text for figure in tally.figures()), left]))
 
     def _say(self, text: str) -> None:
+        first, *rest = text.split("\n")
         with self._writing:
-            self._screen.line(text)
+            self._screen.line(first)
+            # Indented, so that a line of foreign text cannot pass for one of ours.
+            for line in rest:
+                self._screen.line("  ", line.removeprefix("  "))
