@@ -105,7 +105,7 @@ def test_what_is_no_address_is_refused(tmp_path, address):
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert "ageval-toolchain[cluster]" in refusal(ageval.run, gated(tmp_path), scheduler="tcp://127.0.0.1:1").fix
+    assert ".[cluster]" in refusal(ageval.run, gated(tmp_path), scheduler="tcp://127.0.0.1:1").fix
 
 
 def test_workers_get_the_prepared_dataset_once_and_give_what_a_local_run_gives(cluster, tmp_path):

@@ -18,7 +18,7 @@ async def connect(suite: Suite, address: str) -> ClusterSuite:
     if not isinstance(suite, TaskSuite):
         raise InputError.of("only a dataset's tasks can be spread over a cluster", fix="leave out --scheduler")
     if importlib.util.find_spec("distributed") is None:
-        fix = "install the extra: pip install 'ageval-toolchain[cluster]'"
+        fix = "install the extra; in a clone of ageval: pip install '.[cluster]'"
         raise InputError.of("--scheduler needs Dask, which is not installed", fix=fix)
     from ageval.runs.cluster.crew import Crew
     from ageval.runs.cluster.suite import ClusterSuite
