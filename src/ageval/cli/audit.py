@@ -8,6 +8,7 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.exits import BROKEN, FAILED
+from ageval.cli.printing import print_json
 
 if TYPE_CHECKING:
     from ageval.audit.findings import Audit, TaskAudit
@@ -64,7 +65,7 @@ def audit(
 
     result = watch(lambda _: audit_dataset(asked, concurrency=concurrency, on_audited=tell))
     if json:
-        options.print_json(result.to_json())
+        print_json(result.to_json())
     _print_summary(result, to_stderr=json)
     if not result.sound:
         raise typer.Exit(FAILED if any(each.findings for each in result.tasks) else BROKEN)

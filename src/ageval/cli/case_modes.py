@@ -14,6 +14,7 @@ from ageval.cli import options
 from ageval.cli.case_running import CaseRunner, warn
 from ageval.cli.exits import BROKEN, PASSED
 from ageval.cli.output import Output
+from ageval.cli.printing import print_json
 from ageval.cli.running import budget_left
 from ageval.errors import InputError, Location
 from ageval.records.find import find_run
@@ -28,7 +29,7 @@ from ageval.runs.cases.selection import CaseOptions, PluginCase, select
 def list_cases(chosen: CaseOptions, output: Output) -> int:
     keys = [each.case.key for each in _checked(chosen)]
     if output.as_json:
-        options.print_json(keys, indent=True)
+        print_json(keys, indent=True)
     else:
         sys.stdout.writelines(f"{key if key.isprintable() else repr(key)}\n" for key in keys)
     return PASSED
@@ -46,7 +47,7 @@ def preview(chosen: CaseOptions, output: Output, *, keep: bool) -> int:
         write_preview(previews, path)
         print(f"preview: {Location(path)}", file=sys.stderr if output.as_json else sys.stdout)
     if output.as_json:
-        options.print_json(previews, indent=True)
+        print_json(previews, indent=True)
     return PASSED
 
 

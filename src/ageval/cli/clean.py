@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 
 
 def clean(
@@ -30,7 +31,7 @@ def clean(
         for each in () if dry_run else found:
             each.remove()
     if as_json:
-        options.print_json({"dry_run": dry_run, "removed": [{"kind": each.kind, "name": each.name} for each in found]})
+        print_json({"dry_run": dry_run, "removed": [{"kind": each.kind, "name": each.name} for each in found]})
         return
     screen = Screen()
     for each in found:

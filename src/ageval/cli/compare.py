@@ -8,6 +8,7 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.exits import FAILED
+from ageval.cli.printing import print_json
 
 
 class FailOn(StrEnum):
@@ -50,7 +51,7 @@ def compare(
         write_comparison(comparison, run_a, run_b, path)
         announce_report(path)
     if as_json:
-        options.print_json(comparison.to_json())
+        print_json(comparison.to_json())
     else:
         from ageval.report.terminal import print_comparison
 

@@ -4,6 +4,7 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.exits import FAILED
+from ageval.cli.printing import print_json
 
 
 def doctor(as_json: options.Json = False) -> None:
@@ -21,7 +22,7 @@ def doctor(as_json: options.Json = False) -> None:
     findings = list(examine())
     ok = all(each.ok or not each.required for each in findings)
     if as_json:
-        options.print_json({"ok": ok, "findings": [dataclasses.asdict(each) for each in findings]})
+        print_json({"ok": ok, "findings": [dataclasses.asdict(each) for each in findings]})
     else:
         screen = Screen()
         for each in findings:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 from ageval.errors import InputError, suggest
 from ageval.report.exports import FORMATS
 
@@ -49,7 +50,7 @@ def export(
     path = output or Path(store.header.id + chosen.suffix)
     files = chosen.write(store, path)
     if as_json:
-        options.print_json({"run_id": store.header.id, "format": name, "path": path, "files": files})
+        print_json({"run_id": store.header.id, "format": name, "path": path, "files": files})
     else:
         amount = f" ({count(len(files), 'file')})" if chosen.goes_to == "folder" else ""
         print(f"wrote {one_line(str(path))}{amount}")

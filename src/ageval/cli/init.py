@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 
 
 def init(
@@ -38,7 +39,7 @@ def init(
     }[made.kind]
     if json:
         document = {"kind": made.kind, "root": folder.resolve(), "task_id": made.task_id, "files": made.files}
-        options.print_json(document | {"next": next_command})
+        print_json(document | {"next": next_command})
     else:
         listed = "".join(f"  {path}\n" for path in made.files if path.parent.name != SCHEMA_FOLDER)
         print(f"Wrote a {made.kind}:\n{listed}Next: {next_command}")

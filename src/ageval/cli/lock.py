@@ -9,6 +9,7 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.exits import FAILED
+from ageval.cli.printing import print_json, wants_json
 
 
 def lock(
@@ -70,7 +71,7 @@ def lock(
             state = "is out of date:" if changes else "is missing"
             lines = [f"ageval.lock {state}", *(changes or ()), "fix: run `ageval lock` to accept the files as they are"]
             reporter().warn("\n  ".join(lines))
-    if options.wants_json(json):
-        options.print_json(document)
+    if wants_json(json):
+        print_json(document)
     if changes != []:
         raise typer.Exit(FAILED)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ageval.cli import options
 from ageval.cli.exits import BROKEN
+from ageval.cli.printing import json_bytes, print_json
 from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
 from ageval.report.output import write_file
@@ -63,9 +64,9 @@ class Output:
 
     def emit(self, document: object) -> None:
         if self.result_file:
-            write_file(self.result_file, [options.json_bytes(document)])
+            write_file(self.result_file, [json_bytes(document)])
         if self.as_json:
-            options.print_json(document)
+            print_json(document)
 
     def _summarize(self, store: RunStore) -> RunSummary:
         summary = print_summary(store, to_stderr=self.as_json)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 
 
 def pack(
@@ -34,7 +35,7 @@ def pack(
     with live_display():
         packed = pack_dataset(open_dataset(dataset, allow_prepare=allow_prepare, asset_dir=asset_dir), output)
     if json:
-        options.print_json(
+        print_json(
             {
                 "archive": packed.path,
                 "sha256": packed.sha256,

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json, wants_json
 
 
 def prepare(
@@ -36,7 +37,7 @@ def prepare(
         )
         facts += [f"{script} {'ran' if done.script_ran else 'has run before'}"] if script else []
         reporter().notice(f"{found.manifest.dataset_id} is ready ({'; '.join(facts) or 'nothing to prepare'})")
-    if options.wants_json(json):
+    if wants_json(json):
         document = {
             "ok": True,
             "dataset_root": found.root,
@@ -44,4 +45,4 @@ def prepare(
             "skipped": done.skipped,
             "prepare_ran": done.script_ran,
         }
-        options.print_json(document | ({"prepare": script} if script else {}))
+        print_json(document | ({"prepare": script} if script else {}))

@@ -3,6 +3,7 @@ from __future__ import annotations
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import wants_json
 
 
 def replay(
@@ -21,4 +22,4 @@ def replay(
     from ageval.cli.derived import derive
     from ageval.cli.output import Output
 
-    raise typer.Exit(derive("replay", run, concurrency, Output(options.wants_json(as_json), report, junit)))
+    raise typer.Exit(derive("replay", run, concurrency, Output(wants_json(as_json), report, junit)))

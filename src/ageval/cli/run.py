@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import wants_json
 
 if TYPE_CHECKING:
     from ageval.api import RunOptions
@@ -84,7 +85,7 @@ def run(
     from ageval.cli import run_modes
     from ageval.cli.output import Output
 
-    output = Output(options.wants_json(as_json), report, junit, result_file)
+    output = Output(wants_json(as_json), report, junit, result_file)
     if probe:
         raise typer.Exit(run_modes.probe(dataset, asked, output))
     raise typer.Exit(run_modes.lift(dataset, asked, lift, output) if lift else run_modes.once(dataset, asked, output))

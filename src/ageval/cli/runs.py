@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 
 USUALLY_LISTED = 20
 
@@ -25,6 +26,6 @@ def runs(
     folders = run_folders()
     listed = newest_first(map(ListedRun.read, folders if every or as_json else folders[:USUALLY_LISTED]))
     if as_json:
-        options.print_json([run.to_json() for run in listed])
+        print_json([run.to_json() for run in listed])
     else:
         print_runs(listed, left_out=len(folders) - len(listed))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 from ageval.errors import InputError
 
 
@@ -37,13 +38,13 @@ def show(
     if task is None:
         verify(store)
         if as_json:
-            options.print_json(Overview(store).to_json())
+            print_json(Overview(store).to_json())
         else:
             print_summary(store, every_task=full, called=run)
         return
     planned, result = find_attempt(store, task, attempt)
     if as_json:
         details = store.load(result).details
-        options.print_json(result.model_dump(mode="json") | {"details": details.model_dump(mode="json")})
+        print_json(result.model_dump(mode="json") | {"details": details.model_dump(mode="json")})
     else:
         print_attempt(store, planned, result, full=full)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ageval.cli import options
+from ageval.cli.printing import print_json, wants_json
 
 
 def tasks(dataset: options.Dataset = None, task: options.Tasks = None, json: options.Json = False) -> None:
@@ -21,10 +22,8 @@ def tasks(dataset: options.Dataset = None, task: options.Tasks = None, json: opt
         ids = found.select(task or ())
         check_are_tasks(found, ids)
     manifest = found.manifest
-    if options.wants_json(json):
-        options.print_json(
-            {"count": len(ids), "dataset_id": manifest.dataset_id, "version": manifest.version, "tasks": ids}
-        )
+    if wants_json(json):
+        print_json({"count": len(ids), "dataset_id": manifest.dataset_id, "version": manifest.version, "tasks": ids})
     else:
         for task_id in ids:
             print(task_id if task_id.isprintable() else repr(task_id))

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
+from ageval.cli.printing import print_json
 
 
 def view(
@@ -37,7 +38,7 @@ def view(
     gc.set_threshold(100_000)
     with Viewer(Path.cwd(), also=find_run(run).folder if run else None, port=port) as viewer:
         if as_json:
-            options.print_json({"url": viewer.url})
+            print_json({"url": viewer.url})
         else:
             print(f"{viewer.url}  (Ctrl-C stops the viewer)", flush=True)
         if not no_open and sys.stdout.isatty() and _has_desktop():

@@ -17,7 +17,7 @@ from ageval.pytest_plugin import background
 from ageval.pytest_plugin.repeats import ATTEMPT
 from ageval.pytest_plugin.telling import conversation_text, failure_text
 from ageval.records.attempt import Attempt
-from ageval.report.overview import score_of
+from ageval.report.phrases import score_of
 from ageval.report.words import printable
 from ageval.runs.case_suite import CaseSuite
 from ageval.runs.cases.selection import CaseOptions, select

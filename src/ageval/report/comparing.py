@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ageval.report.overview import interval_of, some
+from ageval.report.phrases import interval_of, some
 from ageval.report.words import count, duration, money, points, short_digest
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.findings import findings_of
 from ageval.report.output import write_file
-from ageval.report.overview import Overview, interval_of, reason_of, score_of
+from ageval.report.overview import Overview
+from ageval.report.phrases import interval_of, reason_of, score_of
 from ageval.report.words import one_line, percent, printable
 
 LONGEST_BODY = 20_000

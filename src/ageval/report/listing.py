@@ -10,7 +10,8 @@ from typing import Any
 
 from ageval.errors import InputError
 from ageval.records.store import RunStore
-from ageval.report.overview import Overview, interval_of, model_of, score_of, some
+from ageval.report.overview import Overview
+from ageval.report.phrases import interval_of, model_of, score_of, some
 from ageval.report.screen import Screen, Span, Styled, shorten, status
 from ageval.report.words import percent
 from ageval.stats.summary import Counts

@@ -10,7 +10,7 @@ from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.commands import rerun_command
 from ageval.report.findings import Finding, findings_of
-from ageval.report.overview import figures_of, reason_of
+from ageval.report.phrases import figures_of, reason_of
 from ageval.report.screen import Screen, Styled, status
 from ageval.report.turns import Turn, attached_to, name_of, turns_of
 from ageval.report.words import count, duration, one_line

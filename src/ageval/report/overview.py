@@ -5,24 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
-from ageval.records.attempt import AttemptResult, Isolation, Status
+from ageval.records.attempt import AttemptResult, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.words import abridged, count, duration, money, percent, short_digest
-from ageval.stats.intervals import Estimate
-from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
+from ageval.report.phrases import Place, brief_reason_of, interval_of, model_of, some
+from ageval.report.words import count, duration, money, percent, short_digest
+from ageval.stats.summary import SkillSummary, TaskSummary, summarize
 
 MOST_REASONS_PER_TASK = 3
-LONGEST_REASON = 300
-MOST_NAMED = 4
 _VERDICTS = {0: "PASS", 1: "FAIL"}
-_SCORING = {
-    "separate_container": "scored in a separate container",
-    "agent_container": "scored in the agent's container",
-    "separate_process": "scored in a separate process",
-}
 _TROUBLE_FIRST = {"FAIL": 0, "ERROR": 0, "UNFINISHED": 1, "PASS": 2}
 
 
@@ -35,26 +28,6 @@ class Setback:
     number: int
     """Of the first of them."""
     times: int = 0
-
-
-class Place(NamedTuple):
-    """Where an attempt ran, and where it was scored."""
-
-    environment: str
-    network: str | None
-    scored_in: str | None = None
-
-    @classmethod
-    def of(cls, isolation: Isolation) -> Place:
-        return cls(isolation.environment, isolation.network, isolation.scored_in)
-
-    def __str__(self) -> str:
-        if self.environment == "local":
-            parts = ["local (no isolation)"]
-        else:
-            network = "no network" if self.network == "none" else f"network {self.network}" if self.network else ""
-            parts = [self.environment, network]
-        return ", ".join(filter(None, [*parts, _SCORING.get(self.scored_in or "")]))
 
 
 class Overview:
@@ -201,59 +174,6 @@ class Overview:
             return ""
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
         return f"{money(usage.cost_usd)} for {usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out"
-
-
-def score_of(counts: Counts) -> str:
-    """Such as `8 of 10, 2 errors`. Whatever did not pass stays in sight."""
-    parts = [
-        f"{counts.passed:,} of {counts.planned:,}",
-        counts.errors and count(counts.errors, "error"),
-        counts.failed and f"{counts.failed:,} failed",
-        counts.unfinished and f"{counts.unfinished:,} unfinished",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str))
-
-
-def interval_of(estimate: Estimate) -> str:
-    return " to ".join(map(percent, estimate.ci95))
-
-
-def reason_of(result: AttemptResult) -> str:
-    if result.reason or result.status == "PASS":
-        return result.reason
-    if result.error:
-        return f"{result.error.title}: {result.error.message}"
-    return f"reached the limit {result.limit}" if result.limit else "no reason was given"
-
-
-def brief_reason_of(result: AttemptResult) -> str:
-    return abridged(reason_of(result), LONGEST_REASON)
-
-
-def figures_of(result: AttemptResult) -> list[str]:
-    usage = result.usage
-    figures = [
-        result.label or "",
-        "" if result.score is None else f"score {result.score:g}",
-        f"reached the limit {result.limit}" if result.limit else "",
-        duration(result.seconds),
-        count(usage.calls, "model call") if usage.calls else "",
-        count(usage.total_tokens, "token") if usage.total_tokens else "",
-        "cost unknown" if usage.cost_usd is None else money(usage.cost_usd) if usage.cost_usd else "",
-        f"after {count(result.retry, 'error')}" if result.retry else "",
-    ]
-    return list(filter(None, figures))
-
-
-def model_of(setup: Setup) -> str | None:
-    return "scripted" if setup.scripted else setup.model
-
-
-def some(names: Iterable[str | None]) -> str:
-    """The distinct names, or the first few of them."""
-    distinct = [name for name in dict.fromkeys(names) if name]
-    more = f" and {len(distinct) - MOST_NAMED:,} more" if len(distinct) > MOST_NAMED else ""
-    return ", ".join(distinct[:MOST_NAMED]) + more
 
 
 def _skill(skill: SkillSummary) -> str:

@@ -15,7 +15,7 @@ from markupsafe import Markup
 from ageval.records.attempt import AttemptResult
 from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
-from ageval.report import charts, comparing, overview, turns, words
+from ageval.report import charts, comparing, phrases, turns, words
 from ageval.report.commands import resume_command
 from ageval.report.excerpts import IN_A_FILE, Limits
 from ageval.report.views import AttemptView, RunView, link_key
@@ -117,11 +117,11 @@ def _environment() -> jinja2.Environment:
         attachment_name=turns.name_of,
         counted=words.count,
         duration=words.duration,
-        interval=overview.interval_of,
+        interval=phrases.interval_of,
         money=words.money,
         percent=words.percent,
         points=words.points,
-        score=overview.score_of,
+        score=phrases.score_of,
         short_digest=words.short_digest,
         thousands="{:,}".format,
     )

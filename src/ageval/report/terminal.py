@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from ageval.records.store import RunStore
 from ageval.report import comparing
 from ageval.report.commands import reference_to, rerun_command, resume_command, show_command
-from ageval.report.overview import Overview, interval_of, score_of
+from ageval.report.overview import Overview
+from ageval.report.phrases import interval_of, score_of
 from ageval.report.screen import Screen, Span, Styled, status
 from ageval.report.words import abridged, one_line, percent
 from ageval.stats.summary import RunSummary

@@ -16,7 +16,8 @@ from ageval.report import charts
 from ageval.report.commands import rerun_command
 from ageval.report.excerpts import Excerpts, Limits
 from ageval.report.findings import findings_of
-from ageval.report.overview import Overview, Place, Setback, brief_reason_of, figures_of, model_of, reason_of
+from ageval.report.overview import Overview, Setback
+from ageval.report.phrases import Place, brief_reason_of, figures_of, model_of, reason_of
 from ageval.report.words import duration, money, short_digest
 from ageval.stats.summary import TaskSummary
 

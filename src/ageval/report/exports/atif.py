@@ -12,7 +12,7 @@ from typing import Any
 from ageval.records.attempt import AttemptResult
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.overview import reason_of
+from ageval.report.phrases import reason_of
 from ageval.report.pictures import picture_in
 from ageval.report.turns import Exchange, Turn, name_of, role_of, turns_of
 from ageval.transcript import Conversation, Message, Usage

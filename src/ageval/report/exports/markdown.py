@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from ageval.records.store import RunStore
 from ageval.report.commands import resume_command
-from ageval.report.overview import Overview, interval_of, score_of
+from ageval.report.overview import Overview
+from ageval.report.phrases import interval_of, score_of
 from ageval.report.words import one_line, percent
 
 MOST_TASKS = 100

@@ -8,7 +8,7 @@ from typing import Any
 from ageval.records.attempt import AttemptResult
 from ageval.records.run import Slot
 from ageval.records.store import RunStore
-from ageval.report.overview import reason_of
+from ageval.report.phrases import reason_of
 
 COLUMNS = (
     *("run_id", "task_id", "attempt", "status", "passed", "score", "reason", "error", "limit"),
