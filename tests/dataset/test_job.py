@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -169,6 +170,28 @@ def test_a_file_that_is_found_by_name_is_reported_under_a_near_one(job):
         job(None, task="", files={f"tasks/one/{name}": "x" for name in names} | {"profiles.yml": "{}"})
     meant = ["environment/compose.yaml", "environment/Dockerfile", "prompts/system.md", "profiles.yaml"]
     assert [line.rpartition("rename it to ")[2] for line in lines] == meant
+
+
+@pytest.mark.parametrize(("profile", "flags"), [("executor: oracle", {}), ("", {"agent": "oracle"})])
+def test_a_model_flag_is_refused_where_the_oracle_would_pass_in_its_name(job, profile, flags):
+    problem = refusal(job, everyone(profile), task="agent_profiles: [{id: solver}]\n", model="m", **flags)
+    assert "calls no model" in problem.cause
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "words"),
+    [
+        (everyone("model: a") + "  jugde: {model: b}\n", {}, "does not serve the role 'judge'"),
+        (everyone("model: a, response_script: r.yaml"), {}, "model is not called"),
+        (everyone(""), {"model": "a", "response_script": Path("r.yaml")}, "model is not called"),
+        (None, {"model": "a", "task": ""}, "no model is called"),
+        (everyone("model: a") + "  user: {model: b}\n", {}, None),
+    ],
+)
+def test_a_model_that_is_named_and_will_not_be_called_is_reported(job, text, options, words):
+    with heard() as lines:
+        job(text, files={"r.yaml": "[]"}, **options)
+    assert [words in line for line in lines] == ([True] if words else [])
 
 
 def test_an_idle_pass_is_reported_whenever_the_task_is_loaded(job):

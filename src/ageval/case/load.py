@@ -92,8 +92,8 @@ class _Loader:
         return None
 
     def _check_python(self, reference: str) -> None:
-        if isinstance(source := self._home.function(reference).source, Path):
-            self._scope.files[source] = None
+        if path := self._home.function(reference).file:
+            self._scope.files[path] = None
 
     def _skills(self, context: Context) -> Iterator[Skill]:
         names = [entry.name for entry in context.skills]

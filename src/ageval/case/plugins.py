@@ -14,7 +14,7 @@ from pydantic import AfterValidator, Field
 
 from ageval.case.home import Home
 from ageval.case.spec.settings import CaseModel, Execution, laid_over
-from ageval.documents import Document, Invalid, Spec, read_text
+from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import is_junk
 
@@ -82,8 +82,7 @@ class Workspace:
         root = next((each for each in (folder, *folder.parents) if (each / WORKSPACE_FILE).is_file()), None)
         if root is None:
             return cls(folder, WorkspaceFile())
-        path = root / WORKSPACE_FILE
-        return cls(root, Document.from_text(read_text(path), path).parse(WorkspaceFile))
+        return cls(root, Document.read(root / WORKSPACE_FILE).parse(WorkspaceFile))
 
     def plugin_at(self, root: Path) -> Plugin:
         return self._plugin(root.resolve().name, _Plugin(path=str(root)))

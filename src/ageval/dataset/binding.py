@@ -34,6 +34,10 @@ class Flags:
     def __bool__(self) -> bool:
         return any(dataclasses.astuple(self))
 
+    @property
+    def choose_replies(self) -> bool:
+        return bool(self.model or self.base_url or self.response_script)
+
 
 @dataclass(frozen=True)
 class Access:

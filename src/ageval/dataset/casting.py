@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,27 @@ class Casting:
             with problems.gathering():
                 self.bindings[role] = self._bind(role, players)
         problems.raise_if_any()
+        for warning in self._doubts(list(casts)):
+            reporter().warn(str(warning))
+
+    def _doubts(self, roles: list[str]) -> Iterator[Problem]:
+        """Whatever would let a run be taken for one of a model that it never called."""
+        flags, profiles = self.flags, self.spec.agent_profiles
+        if not roles and flags.choose_replies:
+            yield Problem("no chosen task has a role, so no model is called", "declare one under `agent_profiles`")
+        if flags.model and flags.response_script:
+            yield Problem("the response script is played, and the model is not called", "leave out one of the two")
+        if self.document is None or self.only_profile or flags:
+            return
+        unused = [key for key in profiles if key not in (*roles, "*")]
+        for role in (role for role in roles if role not in profiles):
+            for key in difflib.get_close_matches(role, unused, n=1, cutoff=0.75 if "*" in profiles else 0):
+                at = self.document.at("agent_profiles", key)
+                yield Problem(f"this profile does not serve the role {role!r}", "rename it, if it should", at)
+        for key, profile in profiles.items():
+            if key not in unused and profile.model and profile.response_script:
+                at = self.document.at("agent_profiles", key, "response_script")
+                yield Problem("this script is played, and the profile's model is not called", "remove one of them", at)
 
     def _bind(self, role: str, tasks: list[Task]) -> Binding:
         key = self.only_profile or (role if role in self.spec.agent_profiles else "*")
@@ -69,6 +91,10 @@ class Casting:
 
         options = self._options(profile, key, role)
         calls_model = executor_named(profile.executor).calls_model
+        if not calls_model and flags.choose_replies:
+            cause = f"the agent {profile.executor!r} calls no model"
+            fix = "leave out --model, --base-url and --response-script, or pass --agent yama"
+            raise InputError.of(cause, fix=fix, at=None if flags.agent else at("executor"))
         script = profile.response_script if calls_model else None
         access = access_of(profile, options, self.dataset.variables, at) if calls_model and not script else Access()
         model_at = None if flags.model or not profile.model else at("model")

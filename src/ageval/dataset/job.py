@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from ageval.agents.executors import MODULES, executor_named
+from ageval.agents.executors import MODULES
 from ageval.dataset.binding import Binding, Flags
 from ageval.dataset.casting import Casting
 from ageval.dataset.dataset import Dataset
@@ -135,8 +135,6 @@ def network_of(options: ScoringOptions) -> str:
 def _bad_flags(flags: Flags, environment: str | None) -> Iterator[Problem]:
     if flags.agent is not None and flags.agent not in MODULES:
         yield Problem(f"there is no agent {flags.agent!r}", suggest(flags.agent, MODULES))
-    elif flags.agent and (flags.model or flags.response_script) and not executor_named(flags.agent).calls_model:
-        yield Problem(f"the agent {flags.agent!r} calls no model", "leave out --model and --response-script")
     if environment is not None and environment not in ENVIRONMENTS:
         yield Problem(f"there is no environment {environment!r}", suggest(environment, ENVIRONMENTS))
     if flags.base_url is not None and not is_web_address(flags.base_url):

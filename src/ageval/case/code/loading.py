@@ -25,6 +25,15 @@ class Function(NamedTuple):
     folders: tuple[Path, ...]
     """Where its imports are sought, after the installed packages."""
 
+    @property
+    def file(self) -> Path | None:
+        """None for a module that is installed, and so is no part of the plugin or task."""
+        if isinstance(self.source, Path):
+            return self.source
+        stem = self.source.replace(".", "/")
+        places = (folder / name for folder in self.folders for name in (f"{stem}/__init__.py", f"{stem}.py"))
+        return next(filter(Path.is_file, places), None)
+
 
 def load(function: Function) -> Callable[..., Any]:
     """A file is executed anew each time, so that no run sees the globals of another."""
