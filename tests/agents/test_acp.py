@@ -283,5 +283,5 @@ def test_reading_the_options_does_not_import_the_library():
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "acp", None)
-    with pytest.raises(InputError, match=r"ageval-toolchain\[acp\]"):
+    with pytest.raises(InputError, match=r"pip install .*\[acp\]"):
         EXECUTOR.check(AcpOptions(entry="pi"))

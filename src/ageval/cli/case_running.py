@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -38,17 +37,11 @@ class CaseRunner:
     """Whether the artifacts and the record stay."""
 
     def load(self, chosen: CaseOptions, *, has_summary: bool = True) -> CaseSuite:
-        # Loading makes very many objects that all last, which the collector would go through again and again.
-        gc.disable()
-        try:
-            with live_display():
-                suite = CaseSuite(chosen, cases_at_once=self.cases_at_once)
-                # The summary has them too, but it comes after the model is paid for.
-                if suite.live_models() or not has_summary:
-                    warn(suite.warnings)
-        finally:
-            gc.freeze()
-            gc.enable()
+        with live_display():
+            suite = CaseSuite(chosen, cases_at_once=self.cases_at_once)
+            # The summary has them too, but it comes after the model is paid for.
+            if suite.live_models() or not has_summary:
+                warn(suite.warnings)
         return suite
 
     def run(self, suite: CaseSuite, folder: Path | None, earlier: RunStore | None = None) -> RunStore:

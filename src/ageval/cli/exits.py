@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import sys
@@ -19,6 +20,9 @@ def run_to_exit(app: typer.Typer, name: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    # Imports, cases and records are very many small objects that last, which the collector would go through again
+    # and again: at its usual pace it takes a third of the time to open a large run.
+    gc.set_threshold(100_000)
     try:
         app(with_bare_report_filled(sys.argv[1:]), prog_name=name)
     except InputError as error:
@@ -40,6 +44,8 @@ def run_to_exit(app: typer.Typer, name: str) -> None:
         sys.exit(BROKEN)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
+    finally:
+        gc.freeze()  # Spares them the last collection too.
 
 
 def _complain(error: object) -> None:

@@ -27,15 +27,12 @@ def view(
     Example:
       ageval view latest
     """
-    import gc
     import threading
     import webbrowser
 
     from ageval.records.find import find_run
     from ageval.report.viewer import Viewer
 
-    # A large run is very many small objects, and at its usual pace the collector takes a third of the time.
-    gc.set_threshold(100_000)
     with Viewer(Path.cwd(), also=find_run(run).folder if run else None, port=port) as viewer:
         if as_json:
             print_json({"url": viewer.url})

@@ -136,7 +136,8 @@ class CaseSuite:
         script = self._script_of(each)
         live = [] if script else [settings_of(run.model) for run in each.runs]
         judges = [] if script else case.judge_settings(case.settings)
-        options = {"response_script": script and sha256_of(script), "base_url": _joined(one.base_url for one in live)}
+        script_hash = script and case.home.once(sha256_of, script)
+        options = {"response_script": script_hash, "base_url": _joined(one.base_url for one in live)}
         setup = Setup(
             model=_joined(settings.name for settings in live),
             scripted=script is not None,
