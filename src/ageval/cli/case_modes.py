@@ -18,6 +18,7 @@ from ageval.cli.printing import print_json
 from ageval.cli.running import budget_left
 from ageval.errors import InputError, Location
 from ageval.records.find import find_run
+from ageval.records.moved import options_of
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.runs.case_suite import CaseSuite
@@ -55,7 +56,7 @@ def once(chosen: CaseOptions, runner: CaseRunner, output: Output, *, resume: str
     earlier = _run_to_resume(resume, chosen, runner) if resume else None
     # Summaries and reports are made from a record, even if it is not kept.
     needs_record = bool(runner.keep or output.report or output.junit or not output.as_json)
-    chosen = CaseOptions.model_validate(earlier.header.options) if earlier else chosen
+    chosen = CaseOptions.model_validate(options_of(earlier)) if earlier else chosen
     suite = runner.load(chosen, has_summary=needs_record)
     with tempfile.TemporaryFile() as spool:
         printout = Printout(spool, has_artifacts=runner.keep)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any, Literal
 
 from ageval.errors import InputError, Location, some
 from ageval.models.recording import RecordedModel
 from ageval.records.attempt import Attempt, new_attempt_id
+from ageval.records.moved import options_of
 from ageval.records.run import Origin, PlannedTask
 from ageval.records.store import RunStore
 from ageval.runs.lifecycle import carry_out, header_for
@@ -21,16 +21,11 @@ from ageval.runs.task_suite import TaskSuite
 
 def suite_of(store: RunStore, **changes: Any) -> Suite:
     """Today's files, under the options that the run began with and any `changes` to them."""
-    options = store.header.options | changes
+    options = options_of(store) | changes
     if store.header.source.kind == "plugin":
         from ageval.runs.case_suite import CaseSuite
 
         return CaseSuite.from_options(options)
-    home = store.folder.parent.parent.parent
-    if "dataset" not in changes and Path(options["dataset"]).is_absolute() and (home / "ageval.yaml").is_file():
-        # The dataset was moved or copied with its records, unless the run was of an archive or a folder elsewhere.
-        is_elsewhere = options["dataset"] != store.header.source.path or store.folder.parent.parent.name != ".ageval"
-        options["dataset"] = options["dataset"] if is_elsewhere else str(home)
     return TaskSuite(TaskOptions.model_validate(options))
 
 
