@@ -243,3 +243,17 @@ async def test_a_killed_workers_attempts_are_made_once_elsewhere_and_its_contain
     assert sorted(path.name for path in spread.folder.glob("attempts/one/*")) == ["1", "2", "3"]
     assert spread.summary.passed == 3
     assert verdicts(spread) == verdicts(await ageval.run_async(root, attempts=3))
+
+
+@pytest.mark.docker
+def test_a_harbor_task_is_solved_and_graded_on_a_worker(tmp_path, cluster):
+    cluster.keep("a")
+    task = {
+        "task.toml": '[environment]\ndocker_image = "ageval-attempt:base"\n',
+        "instruction.md": "Write the answer.",
+        "solution/solve.sh": "#!/bin/bash\necho 42 > /tmp/answer\n",
+        "tests/test.sh": "#!/bin/bash\ncat /tmp/answer | grep -cx 42 > /logs/verifier/reward.txt\n",
+    }
+    root = write_files(tmp_path / "task", task)
+    runs = [ageval.run(root, agent=agent, network="none", scheduler=cluster.address) for agent in ("oracle", "nop")]
+    assert [result.status for run in runs for result in run.results()] == ["PASS", "FAIL"]

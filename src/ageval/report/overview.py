@@ -124,8 +124,6 @@ class Overview:
             cautions.append("The model was scripted, so the rate says nothing about a live model.")
         if any(place.environment == "local" for place in self._used()):
             cautions.append("The local environment gives no isolation: commands ran on the host.")
-        if header.source.lock == "stale":
-            cautions.append("The dataset has changed since it was locked.")
         return list(dict.fromkeys([*cautions, *header.warnings]))
 
     def _noting(
