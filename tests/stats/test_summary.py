@@ -1,8 +1,10 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+from ageval.cli.printing import json_pieces
 from ageval.records.attempt import Attempt, AttemptDetails, SkillTrigger
 from ageval.records.case import TagTally
 from ageval.stats.run_json import run_json
@@ -12,7 +14,8 @@ from tests.support.stored_runs import header_of, results_of, stored
 
 
 def printed(store, *, single):
-    return run_json(store, summarize(store.header, store.results(superseded=True)), single=single)
+    document = run_json(store, summarize(store.header, store.results(superseded=True)), single=single)
+    return json.loads(b"".join(json_pieces(document)))
 
 
 def summary_of(sketch, **header):

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ageval.cli import options
 from ageval.cli.exits import BROKEN
-from ageval.cli.printing import json_bytes, print_json
+from ageval.cli.printing import json_pieces, print_pieces
 from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
 from ageval.report.output import write_file
 from ageval.report.terminal import print_comparison, print_summary
+from ageval.stats.run_json import run_json
 from ageval.stats.summary import RunSummary
 
 
@@ -52,21 +54,19 @@ class Output:
 
             write_comparison(comparison, baseline, skilled, path := self._report_path(skilled))
             announce_report(path)
-        self.emit(comparison.to_json() | {"skill": skill})
+        self.emit(lambda: comparison.to_json() | {"skill": skill})
         # The baseline is expected to fail, but its errors would pass for the skill's merit.
         return BROKEN if comparison.a.errors else summary.exit_code
 
     def emit_run(self, store: RunStore, summary: RunSummary, **added: Any) -> None:
-        if self.as_json or self.result_file:
-            from ageval.stats.run_json import run_json
+        self.emit(lambda: run_json(store, summary, single=_is_one_named_attempt(store)) | added)
 
-            self.emit(run_json(store, summary, single=_is_one_named_attempt(store)) | added)
-
-    def emit(self, document: object) -> None:
+    def emit(self, document: Callable[[], Mapping[str, object]]) -> None:
+        """It is made anew for each reader, since its iterators can be read only once."""
         if self.result_file:
-            write_file(self.result_file, [json_bytes(document)])
+            write_file(self.result_file, json_pieces(document()))
         if self.as_json:
-            print_json(document)
+            print_pieces(json_pieces(document()))
 
     def _summarize(self, store: RunStore) -> RunSummary:
         summary = print_summary(store, to_stderr=self.as_json)

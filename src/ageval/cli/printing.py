@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Iterator, Mapping
 
 
 def wants_json(asked: bool) -> bool:
@@ -11,12 +12,30 @@ def wants_json(asked: bool) -> bool:
 
 
 def print_json(document: object, *, indent: bool = False) -> None:
+    print_pieces([_json_bytes(document, indent=indent), b"\n"])
+
+
+def print_pieces(pieces: Iterable[bytes]) -> None:
     sys.stdout.flush()
-    sys.stdout.buffer.write(json_bytes(document, indent=indent))
+    sys.stdout.buffer.writelines(pieces)
     sys.stdout.buffer.flush()
 
 
-def json_bytes(document: object, *, indent: bool = False) -> bytes:
+def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
+    """The line that `print_json` prints. A value that is an iterator becomes an array, one item at a time."""
+    yield b"{"
+    for position, key in enumerate(sorted(document)):
+        yield (b"," if position else b"") + _json_bytes(key) + b":"
+        if isinstance(value := document[key], Iterator):
+            yield b"["
+            yield from ((b"," if index else b"") + _json_bytes(item) for index, item in enumerate(value))
+            yield b"]"
+        else:
+            yield _json_bytes(value)
+    yield b"}\n"
+
+
+def _json_bytes(document: object, *, indent: bool = False) -> bytes:
     """One line with sorted keys, or else indented and in the document's order. Secrets are masked."""
     import json
 
@@ -29,4 +48,4 @@ def json_bytes(document: object, *, indent: bool = False) -> bytes:
     except TypeError:  # Lone surrogates and whole numbers past 64 bits.
         text = json.dumps(document, default=str, ensure_ascii=False, indent=2 if indent else None, sort_keys=not indent)
         content = text.encode(errors="replace")
-    return redact_json(content) + b"\n"
+    return redact_json(content)

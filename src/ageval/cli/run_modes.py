@@ -60,5 +60,5 @@ def probe(dataset: str | None, asked: RunOptions, output: Output) -> int:
         screen,
         {name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in facts.items() if value},
     )
-    output.emit({"ok": True, **facts})
+    output.emit(lambda: {"ok": True, **facts})
     return PASSED

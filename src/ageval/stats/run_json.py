@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,15 @@ from ageval.stats.estimators import pass_at_k, pass_power_k
 from ageval.stats.summary import RunSummary, TaskSummary
 
 _Json = dict[str, Any]
+_NONE_FINISHED = {"status": "ERROR"}
 
 
 def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
-    """`single` asks for the shape of one attempt, in place of the shape of a whole run."""
+    """`single` asks for the shape of one attempt, in place of the shape of a whole run.
+
+    `attempts` is an iterator over the record, so that memory does not grow with their number.
+    """
     header = store.header
-    latest = list(store.results())
     shared = {
         "suite_run_id": header.id,
         "exit_code": summary.exit_code,
@@ -29,15 +34,14 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
         "warnings": list(header.warnings),
     }
     if single:
-        return shared | (_one_attempt(store, latest[0]) if latest else _no_attempt(store))
-    by_task: dict[str, list[AttemptResult]] = {task.id: [] for task in header.tasks}
-    for result in latest:
-        by_task[result.task_id].append(result)
+        result = next(store.results(), None)
+        return shared | (_one_attempt(store, result) if result else _no_attempt(store))
+    best = {task_id: _best(results) for task_id, results in groupby(store.results(), lambda each: each.task_id)}
     setups = [[task.id, task.digest, task.setup.model_dump(mode="json")] for task in header.tasks]
     return shared | {
         "schema": "ageval.suite.summary/1",
         "status": {0: "PASS", 1: "FAIL"}.get(summary.exit_code, "ERROR"),
-        "task_ids": list(by_task),
+        "task_ids": [task.id for task in header.tasks],
         "n_attempts": max((task.attempts for task in header.tasks), default=0),
         "planned": summary.planned,
         "counts": {
@@ -47,8 +51,8 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
             "skipped": summary.unfinished,
         },
         "metrics": _metrics(summary),
-        "tasks": [_task(task, by_task[task.id], list(summary.pass_at_k)) for task in summary.tasks],
-        "attempts": [_attempt(result) for result in latest],
+        "tasks": [_task(task, best.get(task.id, _NONE_FINISHED), list(summary.pass_at_k)) for task in summary.tasks],
+        "attempts": map(_attempt, store.results()),
         "config_fingerprint": "sha256:" + hashlib.sha256(json.dumps(setups, sort_keys=True).encode()).hexdigest(),
         "summary_path": _from_root(store, store.folder / "run.json"),
     }
@@ -99,12 +103,14 @@ def _no_attempt(store: RunStore) -> _Json:
     }
 
 
-def _task(task: TaskSummary, results: list[AttemptResult], ks: list[int]) -> _Json:
+def _best(results: Iterable[AttemptResult]) -> _Json:
+    return _attempt(min(results, key=lambda result: ("PASS", "FAIL", "ERROR").index(result.status)))
+
+
+def _task(task: TaskSummary, best: _Json, ks: list[int]) -> _Json:
     """As in ageval-cli, a task's `status` is that of its best attempt."""
-    best = min(results, key=lambda result: ("PASS", "FAIL", "ERROR").index(result.status), default=None)
-    shown = _attempt(best) if best else {"status": "ERROR"}
     n, c = task.planned, task.passed
-    return {key: shown.get(key) for key in ("status", "run_id", "error", "limit")} | {
+    return {key: best.get(key) for key in ("status", "run_id", "error", "limit")} | {
         "task_id": task.id,
         "score": task.mean_score,
         "n": n,
