@@ -4,6 +4,7 @@ import pytest
 
 from ageval.case.judge import INSTRUCTIONS, judge_settings
 from ageval.case.spec.case_file import Judge
+from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
 from ageval.records.find import find_run
 from tests.support.plugins import play, scores, step
@@ -56,7 +57,7 @@ def test_an_outcome_that_requires_a_judge_fails_without_one(tmp_path):
 
 
 def test_a_judge_named_by_itself_keeps_the_settings_but_no_key_crosses_providers():
-    default = ModelSettings("openai/a", api_key="k", options={"temperature": 1, "top_p": 0.5})
+    default = ModelConfig(name="openai/a", api_key="k", options={"temperature": 1, "top_p": 0.5})
 
     def settings(model):
         return judge_settings(Judge.model_validate({"model": model, "dimensions": [{"name": "a"}]}), default, None)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ageval.case.load import load_case
-from ageval.case.plugins import Workspace
+from ageval.case.plugins import YamaProject
 from ageval.documents import Document
 from ageval.errors import InputError
 from tests.support.plugins import plugin
@@ -53,7 +53,7 @@ def places(value, keys=()):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     root = plugin(tmp_path_factory.mktemp("plugin"))
-    return Workspace.around(root).plugin_at(root).home
+    return YamaProject.around(root).plugin_at(root).home
 
 
 def load(data, home):
@@ -75,4 +75,4 @@ def test_any_odd_value_is_either_usable_or_refused(home, keys, odd):
     with contextlib.suppress(InputError):
         case = load(holder["case"], home)
         assert case.prompts()
-        assert case.settings.name
+        assert case.model.resolve().name

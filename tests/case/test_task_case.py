@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from ageval.case.play import play, recheck
+from ageval.case.play import regrade_case, run_case
 from ageval.case.rules import beyond_outside_agents
-from ageval.case.stage import Stage
+from ageval.case.stage import CaseContext
 from ageval.case.task_case import instruction_case, load_task_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
@@ -34,8 +34,8 @@ async def played(root, case, *replies, kind="local", **stage):
     async with contextlib.AsyncExitStack() as stack:
         environment = await start_environment(EnvironmentSpec(kind))
         stack.push_async_callback(environment.close)
-        stage = Stage(model, case.settings, Transcript(), environment=environment, **stage)
-        return await play(case, stage), stage
+        stage = CaseContext(model, case.model.resolve(), Transcript(), environment=environment, **stage)
+        return await run_case(case, stage), stage
 
 
 def test_prompts_are_templates_that_are_filled_in_once(tmp_path):
@@ -168,6 +168,6 @@ async def test_a_record_is_graded_again_without_the_agent(tmp_path):
 
     stored, stage = await played(tmp_path, case("file_contains: {path: a, text: no}"), bash("echo yes > a"), "Done")
     mended = case("file_contains: {path: a, text: yes}", "tool_succeeded: bash")
-    assert (stored.status, (await recheck(mended, stored, stage, workspace=None)).status) == ("FAIL", "PASS")
-    assert (await recheck(case("file_absent: b"), stored, stage, workspace=None)).error_title == "not_recorded"
-    assert (await recheck(case("file_absent: b"), stored, stage, workspace=tmp_path)).status == "PASS"
+    assert (stored.status, (await regrade_case(mended, stored, stage, workspace=None)).status) == ("FAIL", "PASS")
+    assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=None)).error_title == "not_recorded"
+    assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=tmp_path)).status == "PASS"

@@ -9,6 +9,7 @@ from ageval.case.spec.case_file import Judge
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.job import resolve_job
 from ageval.dataset.overrides import parse_overrides
+from ageval.models.config import ModelConfig, merge
 from ageval.models.keys import NO_KEY, address_of, key_for
 from ageval.models.protocol import ModelSettings, Price
 from tests.support.datasets import heard, make_dataset, refusal, task_files
@@ -40,7 +41,7 @@ def test_without_a_file_attempts_run_in_docker_with_no_network(job):
 
 def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
     bindings = job(everyone("model: a, label: A") + "  judge: {executor: anthropic-http, model: b}\n").bindings
-    assert [(each.executor, each.settings.name, each.label) for each in bindings.values()] == [
+    assert [(each.executor, each.model.resolve().name, each.label) for each in bindings.values()] == [
         ("yama", "openai/a", "A"),
         ("anthropic-http", "anthropic/b", None),
     ]
@@ -72,14 +73,15 @@ def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
     ],
 )
 def test_a_profile_gives_its_models_settings(job, profile, expected):
-    assert job(everyone(profile)).bindings["solver"].settings == expected
+    model = job(everyone(profile)).bindings["solver"].model
+    assert (model.resolve() if model.name else None) == expected
 
 
 def test_flags_rebind_the_first_role_and_those_with_no_profile(job):
     scripted = "agent_profiles:\n  solver: {response_script: r.yaml, label: S}\n  judge: {model: j}\n"
     task = "agent_profiles: [{id: solver}, {id: judge}, {id: user}]\n"
     bindings = job(scripted, task=task, model="m", base_url="http://localhost:1").bindings
-    assert {role: (each.settings.name, each.settings.base_url) for role, each in bindings.items()} == {
+    assert {role: (each.model.resolve().name, each.model.resolve().base_url) for role, each in bindings.items()} == {
         "solver": ("openai/m", "http://localhost:1"),
         "judge": ("openai/j", None),
         "user": ("openai/m", "http://localhost:1"),
@@ -95,13 +97,15 @@ def test_flags_never_replace_a_judge_that_leads_another_task(job):
 def test_a_key_is_not_sent_to_another_provider(job, monkeypatch):
     monkeypatch.setenv("MINE", KEY)
     text = everyone("model: openai/a, api_key: '${MINE}'")
-    assert job(text, model="openai/b").bindings["solver"].settings.api_key == KEY
-    assert job(text, model="anthropic/b").bindings["solver"].settings.api_key is None
+    assert job(text, model="openai/b").bindings["solver"].model.resolve().api_key == KEY
+    assert job(text, model="anthropic/b").bindings["solver"].model.resolve().api_key is None
 
 
 def test_a_case_keeps_its_model_and_gets_the_address(job):
     binding = job(None, base_url="http://localhost:1").bindings["solver"]
-    assert binding.settings_for(ModelSettings("openai/own")) == ModelSettings("openai/own", "http://localhost:1")
+    assert merge(ModelConfig(name="openai/own"), binding.model).resolve() == ModelSettings(
+        "openai/own", "http://localhost:1"
+    )
 
 
 def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out_of_the_overlay(
@@ -111,7 +115,7 @@ def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out
     files = {".env": f"\ufeffexport MINE='{KEY}' # the key\r\nURL=http://dataset.example\r\n".encode()}
     monkeypatch.setenv("URL", "http://process.example")
     resolved = job(everyone("model: m, api_key: '${MINE}', base_url: '${URL}'"), files=files)
-    settings = resolved.bindings["solver"].settings
+    settings = resolved.bindings["solver"].model.resolve()
     assert (settings.api_key, settings.base_url) == (KEY, "http://process.example")
     assert resolved.overlay["agent_profiles"]["solver"]["api_key"] == "${MINE}"
     assert KEY not in json.dumps(resolved.overlay) + repr(resolved) + secrets.redact(KEY)
@@ -128,25 +132,31 @@ def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out
 )
 def test_a_providers_usual_variables_are_found_in_the_env_file_by_judges_too(job, model, key, address):
     files = {".env": f"{key}={KEY}\n{address}=http://127.0.0.1:1\n"}
-    agent, other = (
-        job(everyone(f"model: {name}"), files=files).bindings["solver"].settings for name in (model, "xai/x")
-    )
+    agent, other = (job(everyone(f"model: {name}"), files=files).bindings["solver"].model for name in (model, "xai/x"))
     judges = [Judge(dimensions=[{"name": "d"}], model=each) for each in (model, {"name": model})]
-    for settings in (agent, *(judge_settings(judge, other, None) for judge in judges)):
+    for settings in (agent.resolve(), *(judge_settings(judge, other, None) for judge in judges)):
         assert (key_for(settings), address_of(settings)) == (KEY, "http://127.0.0.1:1")
 
 
 def test_a_profile_that_names_its_key_is_never_given_the_usual_one(job, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     resolved = job(everyone("model: m, api_key: '${NOT_SET}', base_url: 'http://127.0.0.1:1'"))
-    assert key_for(resolved.bindings["solver"].settings) == NO_KEY
+    assert key_for(resolved.bindings["solver"].model.resolve()) == NO_KEY
 
 
 def test_a_cases_settings_hold_where_the_profile_is_silent(job):
     options = {"temperature": 1, "seed": 3, "extra_headers": {"x-key": KEY}}
-    own = ModelSettings("openai/own", "http://localhost:1", KEY, options, 9, 1, cache_prompts=True)
+    own = ModelConfig(
+        name="openai/own",
+        base_url="http://localhost:1",
+        api_key=KEY,
+        options=options,
+        timeout=9,
+        max_retries=1,
+        cache_prompts=True,
+    )
     binding = job(everyone("model: {id: anthropic/m, temperature: 0}")).bindings["solver"]
-    assert binding.settings_for(own) == ModelSettings(
+    assert merge(own, binding.model).resolve() == ModelSettings(
         "anthropic/m", None, None, {"temperature": 0, "seed": 3}, 9, 1, cache_prompts=True
     )
 
@@ -217,8 +227,10 @@ def test_an_unset_variable_stops_a_live_run_but_not_a_lock_or_an_oracle(job):
 def test_set_changes_one_role_starting_from_the_star(job):
     assignments = ('/agent_profiles/solver/model/id="b"', '/agent_profiles/solver/model/reasoning/effort="high"')
     bindings = job(everyone("model: {id: a, seed: 1}"), *assignments).bindings
-    assert bindings["solver"].settings == ModelSettings("openai/b", options={"seed": 1, "reasoning_effort": "high"})
-    assert bindings["judge"].settings.name == "openai/a"
+    assert bindings["solver"].model.resolve() == ModelSettings(
+        "openai/b", options={"seed": 1, "reasoning_effort": "high"}
+    )
+    assert bindings["judge"].model.resolve().name == "openai/a"
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,8 @@ WITHOUT_CONSOLE = pytest.param("docker as built", marks=pytest.mark.docker)
 
 @pytest.fixture(params=[*EVERYWHERE, WITHOUT_CONSOLE])
 async def env(request):
-    kind, _, as_built = request.param.partition(" ")
-    more = {"as_built": True, "user": None, "workdir": "/work"} if as_built else {}
+    kind, _, keep_image_defaults = request.param.partition(" ")
+    more = {"keep_image_defaults": True, "user": None, "workdir": "/work"} if keep_image_defaults else {}
     started = await start_environment(EnvironmentSpec(kind, variables={"GIVEN": "a b"}, **more))
     yield started
     await started.close()

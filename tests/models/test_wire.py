@@ -1,6 +1,6 @@
 import pytest
 
-from ageval.models.names import model_id
+from ageval.models.config import model_id
 from ageval.models.wire import to_wire
 from ageval.transcript import Message
 

@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ageval.agents.executors import Seat, executor_named
+from ageval.agents.executors import AGENTS, AgentContext
 from ageval.agents.protocol import Turn
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
@@ -22,7 +22,7 @@ def scripted(*responses):
 async def seat_for(model, settings=None, kind="local"):
     environment = await start_environment(EnvironmentSpec(kind))
     try:
-        yield Seat("solver", environment, model, settings or ModelSettings("openai/the-model"), Transcript())
+        yield AgentContext("solver", environment, model, settings or ModelSettings("openai/the-model"), Transcript())
     finally:
         await environment.close()
 
@@ -41,7 +41,7 @@ class Talk:
 
 @asynccontextmanager
 async def talk_to(executor_name, options, model=None, **surroundings):
-    executor = executor_named(executor_name)
+    executor = AGENTS.get(executor_name)
     async with seat_for(model or scripted(), **surroundings) as seat:
         agent = executor.make(seat, executor.options.model_validate(options))
         try:

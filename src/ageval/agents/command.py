@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ageval.agents.executors import Executor, Seat
+from ageval.agents.executors import AgentContext, Executor
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.outside import (
     NOT_STARTED,
@@ -27,7 +27,7 @@ class CommandOptions(OutsideOptions):
 
 
 class CommandAgent:
-    def __init__(self, seat: Seat, options: CommandOptions) -> None:
+    def __init__(self, seat: AgentContext, options: CommandOptions) -> None:
         self._environment = seat.environment
         self._options = options
         self._gateway = Gateway(seat)

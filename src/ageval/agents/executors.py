@@ -1,8 +1,7 @@
-"""The kinds of agent that a profile can name. A new one is a module with an `EXECUTOR`, and a line in `MODULES`."""
+"""The kinds of agent that a profile can name."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -14,17 +13,25 @@ from ageval.documents import Spec
 from ageval.environments.protocol import Environment
 from ageval.files import Entry
 from ageval.models.protocol import Model, ModelSettings
+from ageval.registry import Registry
 from ageval.transcript import Transcript
 
-MODULES = {
-    "yama": "ageval.agents.shell_loop",
-    "openai-http": "ageval.agents.single_call",
-    "anthropic-http": "ageval.agents.single_call",
-    "acp": "ageval.agents.acp",
-    "command": "ageval.agents.command",
-    "oracle": "ageval.agents.oracle",
-    "nop": "ageval.agents.nop",
-}
+TOOL_LOOP = "yama"
+"""The built-in tool loop. In a case, the case's own tools and mocks take the place of its one `bash`."""
+AGENTS: Registry[Executor[Any]] = Registry(
+    "agent",
+    group="ageval.agents",
+    expects="ageval.agents.executors:Executor",
+    built_ins={
+        TOOL_LOOP: "ageval.agents.shell_loop:EXECUTOR",
+        "openai-http": "ageval.agents.single_call:EXECUTOR",
+        "anthropic-http": "ageval.agents.single_call:EXECUTOR",
+        "acp": "ageval.agents.acp:EXECUTOR",
+        "command": "ageval.agents.command:EXECUTOR",
+        "oracle": "ageval.agents.oracle:EXECUTOR",
+        "nop": "ageval.agents.nop:EXECUTOR",
+    },
+)
 
 
 class Options(Spec):
@@ -38,7 +45,7 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 @dataclass(frozen=True)
-class Seat:
+class AgentContext:
     """What an agent is given for one session."""
 
     role: str
@@ -55,7 +62,7 @@ class Seat:
 @dataclass(frozen=True)
 class Executor(Generic[OptionsT]):
     options: type[OptionsT]
-    make: Callable[[Seat, OptionsT], Agent]
+    make: Callable[[AgentContext, OptionsT], Agent]
     calls_model: bool = True
     needs_model: bool = True
     """False if it may never call one, so that no key is asked for unless a model is named."""
@@ -66,8 +73,3 @@ class Executor(Generic[OptionsT]):
     """A shell script that puts the agent into the task's image. It runs once, as root, and is cached as a layer."""
     check: Callable[[OptionsT], None] = lambda _: None
     """Raises `InputError` if this machine lacks what the executor needs."""
-
-
-def executor_named(name: str) -> Executor[Any]:
-    executor: Executor[Any] = importlib.import_module(MODULES[name]).EXECUTOR
-    return executor

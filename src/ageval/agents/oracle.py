@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ageval.agents.executors import Executor, Options, Seat
+from ageval.agents.executors import AgentContext, Executor, Options
 from ageval.agents.protocol import Turn
 from ageval.environments import commands
 from ageval.environments.protocol import Command, Environment
@@ -30,7 +30,7 @@ async def apply_solution(environment: Environment, solution: Sequence[Entry], va
 
 
 class Oracle:
-    def __init__(self, seat: Seat, _options: Options) -> None:
+    def __init__(self, seat: AgentContext, _options: Options) -> None:
         self._seat = seat
         self._solution = seat.solution
 

@@ -6,7 +6,7 @@ import dataclasses
 
 from pydantic import PositiveInt
 
-from ageval.agents.executors import Executor, Options, Seat
+from ageval.agents.executors import AgentContext, Executor, Options
 from ageval.agents.protocol import Turn
 from ageval.models.protocol import Request
 
@@ -23,7 +23,7 @@ class SingleCallOptions(Options):
 class SingleCall:
     """Offers the conversation's tools, and leaves the calls in the reply for whoever asked."""
 
-    def __init__(self, seat: Seat, options: Options) -> None:
+    def __init__(self, seat: AgentContext, options: Options) -> None:
         self._model = seat.model
         self._settings = seat.settings
         if isinstance(options, SingleCallOptions):

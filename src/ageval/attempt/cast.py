@@ -4,23 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ageval.agents import oracle
-from ageval.agents.executors import Executor, Options, executor_named
+from ageval.agents.executors import AGENTS, TOOL_LOOP, Executor, Options
 from ageval.case.rules import beyond_outside_agents
-from ageval.dataset.binding import Binding
+from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.task import Task
 from ageval.errors import InputError, Location
 from ageval.files import Entry
-from ageval.models.names import DEFAULT_MODEL, model_id
+from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import ModelSettings, Price
 from ageval.models.script import Script, load_script
-
-TOOL_LOOP = "yama"
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,11 @@ class Player:
     overlays: tuple[Entry, ...] = ()
     solution: tuple[Entry, ...] | None = None
     names_model: bool = True
+    config: ModelConfig = dataclasses.field(default_factory=ModelConfig)
 
     @functools.cached_property
     def executor(self) -> Executor[Any]:
-        return executor_named(self.executor_name)
+        return AGENTS.get(self.executor_name)
 
     @property
     def is_live(self) -> bool:
@@ -49,14 +48,16 @@ class Player:
         return self.executor.calls_model and self.executor.runs_commands and self.script is None
 
 
-def player_for(task: Task, role: str | None, binding: Binding, price: Price | None) -> Player:
+def player_for(task: Task, role: str | None, binding: RoleProfile, price: Price | None) -> Player:
     """`role` is None for the agent of a task that has no roles."""
     case = task.case if role and role == task.roles[0] else None
-    settings = binding.settings_for(case.settings if case else ModelSettings(model_id(DEFAULT_MODEL)))
-    settings = dataclasses.replace(settings, price=settings.price or price)
+    chosen = binding.model.standalone() if binding.model.name else binding.model
+    config = merge(case.model, chosen) if case else chosen
+    config = replace(config, price=config.price or price)
+    settings = config.resolve(needs_price=bool(case and case.needs_price))
     if binding.executor == "oracle":
-        return _oracle(task, settings, plays_scripts=role is not None)
-    executor = executor_named(binding.executor)
+        return replace(_oracle(task, settings, plays_scripts=role is not None), config=config)
+    executor = AGENTS.get(binding.executor)
     executor.check(binding.options)
     is_outsider = executor.calls_model and executor.runs_commands and binding.executor != TOOL_LOOP
     if case and is_outsider and (problems := beyond_outside_agents(case, shows_calls=executor.shows_calls)):
@@ -65,7 +66,7 @@ def player_for(task: Task, role: str | None, binding: Binding, price: Price | No
         cause = f"the {binding.executor} executor makes one model call, and cannot use the case's tools"
         raise InputError(case.document.problem(("context", "tools"), cause, fix="run with `--agent yama`"))
     path = binding.script_for(task.folder, task.dataset_root)
-    if path is None and case and binding.settings is None and not binding.access.base_url:
+    if path is None and case and not (binding.model.name or binding.model.base_url):
         path = case.response_script
     script = load_script(path, task.parameters) if path and executor.calls_model else None
     name = binding.label or _name_of(binding)
@@ -76,7 +77,8 @@ def player_for(task: Task, role: str | None, binding: Binding, price: Price | No
         settings,
         script,
         binding.overlays,
-        names_model=binding.settings is not None,
+        names_model=binding.model.name is not None,
+        config=config,
     )
 
 
@@ -86,7 +88,7 @@ def has_solution(task: Task) -> bool:
     return any(entry.name.startswith("solution/") for entry in task.entries)
 
 
-def _name_of(binding: Binding) -> str:
+def _name_of(binding: RoleProfile) -> str:
     entry = getattr(binding.options, "entry", None)
     return f"{binding.executor}:{entry}" if entry else binding.executor
 

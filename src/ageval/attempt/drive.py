@@ -6,16 +6,15 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from ageval.agents.executors import Seat
-from ageval.attempt.cast import TOOL_LOOP
+from ageval.agents.executors import TOOL_LOOP, AgentContext
 from ageval.attempt.mirror import Mirror
 from ageval.attempt.plan import JUDGE_ROLE
 from ageval.attempt.script import SDK, WORKER, Refusal, ScriptRaised, call_script
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.work import Work
 from ageval.case.case import Case
-from ageval.case.play import play, recheck
-from ageval.case.stage import Stage
+from ageval.case.play import regrade_case, run_case
+from ageval.case.stage import CaseContext
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry
@@ -42,17 +41,17 @@ async def recheck_case(work: Work) -> None:
     if work.plan.task.case and work.case:
         workspace = work.outputs / "workspace"
         stage = _stage(work)
-        work.case = await recheck(
+        work.case = await regrade_case(
             work.plan.task.case, work.case, stage, workspace=workspace if workspace.is_dir() else None
         )
 
 
-async def play_case(work: Work, case: Case, seat: Seat, deadline: float | None) -> CaseResult:
+async def play_case(work: Work, case: Case, seat: AgentContext, deadline: float | None) -> CaseResult:
     player = work.plan.cast[seat.role]
     # The case brings a tool loop of its own, with its tools and mocks.
     agent = None if player.executor_name == TOOL_LOOP else player.executor.make(seat, player.options)
     try:
-        return await play(case, _stage(work, environment=seat.environment, agent=agent, deadline=deadline))
+        return await run_case(case, _stage(work, environment=seat.environment, agent=agent, deadline=deadline))
     finally:
         if agent:
             await agent.close()
@@ -64,23 +63,23 @@ async def _play_own_case(work: Work, environment: Environment, deadline: float |
     seat = work.seat(task.roles[0], environment)
     work.case = await play_case(work, task.case, seat, deadline)
     work.limit = work.case.limit or work.limit
-    judged_only = not task.evaluator and not task.case.checks and task.case.judge_settings(seat.settings)
+    judged_only = not task.evaluator and not task.case.checks and task.case.judge_settings(task.case.model)
     if judged_only and work.plan.judge is None:
         work.failure = "only a judge could pass this task, and none was asked"
     return work.case
 
 
-def _stage(work: Work, **playing: Any) -> Stage:
+def _stage(work: Work, **playing: Any) -> CaseContext:
     plan, role = work.plan, work.plan.task.roles[0]
     judge_role = JUDGE_ROLE if JUDGE_ROLE in plan.cast else role
     applies_solution = plan.cast[role].solution is not None
-    return Stage(
+    return CaseContext(
         model=work.model_of(role),
         settings=plan.cast[role].settings,
         transcript=work.transcript,
         role=role,
         judge_model=work.model_of(judge_role),
-        judge_settings=plan.cast[judge_role].settings,
+        judge_config=plan.cast[judge_role].config,
         run_index=work.number,
         skip_conversation_checks=applies_solution,
         skip_judge=plan.judge is None or (applies_solution and bool(plan.task.evaluator)),

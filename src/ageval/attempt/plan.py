@@ -13,7 +13,7 @@ from ageval.attempt.steps.settle import settled
 from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.job import Job
 from ageval.dataset.task import Task
-from ageval.environments.protocol import EnvironmentSpec, Kind
+from ageval.environments.protocol import EnvironmentSpec
 from ageval.files import sha256_of, tree_digest
 from ageval.models.protocol import ModelSettings
 from ageval.records.run import Setup
@@ -40,7 +40,7 @@ class Plan:
         cls,
         task: Task,
         job: Job,
-        kind: Kind,
+        kind: str,
         *,
         agent: Player | None,
         cast: Mapping[str, Player],
@@ -92,7 +92,7 @@ class Plan:
     def _live_judges(self) -> list[ModelSettings]:
         """An agent that calls no model of ours is still judged by one."""
         judge, case = self.judge, self.task.case
-        return case.judge_settings(judge.settings) if case and judge and judge.script is None else []
+        return case.judge_settings(judge.config) if case and judge and judge.script is None else []
 
     def _options(self) -> dict[str, Any]:
         spec = self.environment

@@ -11,7 +11,7 @@ from ageval.dataset.profiles import ScoringOptions
 from ageval.dataset.task import COMPOSE, Task
 from ageval.documents import read_text
 from ageval.environments.compose_file import read_compose
-from ageval.environments.protocol import Build, EnvironmentSpec, Kind
+from ageval.environments.protocol import Build, EnvironmentSpec
 from ageval.files import Entry
 
 DOCKERFILE = "environment/Dockerfile"
@@ -26,7 +26,7 @@ def kept_from_agent(task: Task) -> tuple[str, ...]:
     return ("evaluation", "solution", "case.yaml", *scoring)
 
 
-def agent_spec(task: Task, job: Job, kind: Kind) -> EnvironmentSpec:
+def agent_spec(task: Task, job: Job, kind: str) -> EnvironmentSpec:
     spec = _spec(task, job.options, kind)
     if kind != "docker":
         return spec
@@ -60,7 +60,7 @@ def named_scoring_specs(task: Task, scoring: EnvironmentSpec) -> dict[str, Envir
     return specs
 
 
-def _spec(task: Task, options: ScoringOptions, kind: Kind) -> EnvironmentSpec:
+def _spec(task: Task, options: ScoringOptions, kind: str) -> EnvironmentSpec:
     return EnvironmentSpec(
         kind,
         network=options.network,

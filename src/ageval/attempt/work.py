@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from ageval.agents.executors import Seat
+from ageval.agents.executors import AgentContext
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
 from ageval.case.outcome import skill_triggers, tag_fields
@@ -108,10 +108,10 @@ class Work:
             self._models[role] = model
         return self._models[role]
 
-    def seat(self, role: str, environment: Environment) -> Seat:
+    def seat(self, role: str, environment: Environment) -> AgentContext:
         player = self.plan.cast[role]
         model = self.model_of(role)
-        return Seat(
+        return AgentContext(
             role, environment, model, player.settings, self.transcript, player.solution, self.parameter_variables
         )
 

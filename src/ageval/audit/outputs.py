@@ -84,7 +84,7 @@ class Expected:
         """True when an agent that only writes files would get the same verdict from a plain folder."""
         task, spec = self.plan.task, self.plan.environment
         is_plain = task.case and not task.case.checks and task.case.spec.mocks == Mocks()
-        is_furnished = spec.image or spec.compose or spec.workdir or spec.as_built or task.has(SETUP)
+        is_furnished = spec.image or spec.compose or spec.workdir or spec.keep_image_defaults or task.has(SETUP)
         reaches_out = any(name.startswith("/") for name, _ in self.declared)
         return bool(is_plain) and not (is_furnished or reaches_out or self.scoring_sees_other_files)
 

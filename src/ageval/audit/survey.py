@@ -71,7 +71,9 @@ class Surveyor:
         spec, task = plan.environment, plan.task
         if spec.kind != "docker":
             return await workspace_of(environment, scratch)
-        reaches_out = spec.as_built or task.has(SETUP) or any(row.path for row in task.spec.evaluation.collect)
+        reaches_out = (
+            spec.keep_image_defaults or task.has(SETUP) or any(row.path for row in task.spec.evaluation.collect)
+        )
         if not (reaches_out or spec.image):
             return await workspace_of(environment, scratch)
         own, base = await asyncio.to_thread(_layers, spec, environment.isolation.image_id)

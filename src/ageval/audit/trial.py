@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from ageval.agents.executors import Options, Seat
+from ageval.agents.executors import TOOL_LOOP, AgentContext, Options
 from ageval.agents.oracle import SCRIPT
-from ageval.attempt.cast import TOOL_LOOP, Player, player_for
+from ageval.attempt.cast import Player, player_for
 from ageval.attempt.perform import perform
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
@@ -18,7 +18,7 @@ from ageval.attempt.work import Work
 from ageval.audit.probe import Probe, ProbeModel, plant
 from ageval.case.case import Case
 from ageval.case.spec.case_file import JudgeBar
-from ageval.dataset.binding import Binding
+from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import without
 from ageval.environments.leftovers import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec
@@ -46,7 +46,7 @@ class Trial:
 def solving(plan: Plan) -> Plan:
     """Raises `InputError` if the solution cannot be read."""
     task = plan.task
-    oracle = player_for(task, next(iter(task.roles), None), Binding("oracle", Options(), None, None, (), None), None)
+    oracle = player_for(task, next(iter(task.roles), None), RoleProfile("oracle"), None)
     if oracle.script and task.case and has_judge(task.case):
         # The script may hold a judge's replies among the agent's, and no judge is going to ask for them.
         own = tuple(each for each in oracle.script.responses if '"dimensions"' not in each.content)
@@ -151,7 +151,7 @@ class _TrialWork(Work):
             return self._probe
         return _Absent(role)
 
-    def seat(self, role: str, environment: Environment) -> Seat:
+    def seat(self, role: str, environment: Environment) -> AgentContext:
         if self.phase == "run":  # The same environment, but perhaps as another user.
             self.lookout.agents = environment
         return super().seat(role, environment)

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from ageval.case.home import Home
+from ageval.case.home import CaseRoot
 from ageval.case.judge import judge_settings
 from ageval.case.skills import Skill, with_catalogue
 from ageval.case.spec import CaseFile
 from ageval.case.spec.context import Builtin
 from ageval.case.spec.messages import Builder, Position
 from ageval.case.spec.mocks import ToolMock
-from ageval.case.spec.settings import Execution, laid_over, settings_of
+from ageval.case.spec.settings import Execution
 from ageval.case.spec.shell import CommandNode
 from ageval.checks.base import Check
 from ageval.checks.measures import CostUsd
 from ageval.documents import Document
-from ageval.errors import Location, Problem
+from ageval.errors import Problem
+from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import ModelSettings
 from ageval.transcript import Content, Message, ToolCall, ToolSchema
 
@@ -34,14 +35,14 @@ class DeclaredTool(NamedTuple):
 
 class PlannedRun(NamedTuple):
     label: str | None
-    model: Mapping[str, Any]
+    model: ModelConfig
     times: int
 
 
 @dataclass(frozen=True)
 class Case:
     key: str
-    home: Home
+    home: CaseRoot
     document: Document
     spec: CaseFile
     prompt: str
@@ -52,7 +53,7 @@ class Case:
     users: tuple[Content, ...]
     """What the user says in each step."""
     commands: Mapping[str, CommandNode]
-    model: Mapping[str, Any]
+    model: ModelConfig
     execution: Execution
     files: tuple[Path, ...]
     """Those that it names, beside its skills and its response script."""
@@ -60,13 +61,10 @@ class Case:
     lifted_skill: str | None = None
     """The skill whose worth is being measured. Checks about loading it do not count."""
 
-    @functools.cached_property
-    def settings(self) -> ModelSettings:
-        return self.settings_with(self.model)
-
-    def settings_with(self, model: Mapping[str, Any]) -> ModelSettings:
-        needs_price = any(isinstance(check, CostUsd) for check in self.checks)
-        return replace(settings_of(model, Location(self.document.path)), needs_price=needs_price)
+    @property
+    def needs_price(self) -> bool:
+        """Say whether a check asks what the model's calls cost."""
+        return any(isinstance(check, CostUsd) for check in self.checks)
 
     @property
     def response_script(self) -> Path | None:
@@ -116,15 +114,15 @@ class Case:
     def run_plan(self) -> list[PlannedRun]:
         if isinstance(repeat := self.execution.repeat, int):
             return [PlannedRun(None, self.model, repeat)]
-        models = [laid_over(self.model, item.model.layer()) for item in repeat]
+        models = [merge(self.model, item.model.config) for item in repeat]
         return [
-            PlannedRun(item.label or model.get("name") or settings_of(model).name, model, item.times)
+            PlannedRun(item.label or model.name or model.id, model, item.times)
             for item, model in zip(repeat, models, strict=True)
         ]
 
-    def judge_settings(self, default: ModelSettings) -> list[ModelSettings]:
+    def judge_settings(self, default: ModelConfig) -> list[ModelSettings]:
         judges = (step.assertions.judge for step in self.spec.steps)
-        return [judge_settings(judge, default, self.model.get("provider")) for judge in judges if judge]
+        return [judge_settings(judge, default, self.model.provider) for judge in judges if judge]
 
     def denial(self, call: ToolCall) -> str | None:
         rules = (rule for rule in self.spec.deny if rule.name == call.name)

@@ -13,7 +13,7 @@ from ageval.case.case import Case
 from ageval.case.code.runner import AuthorCode
 from ageval.case.judge import ask_judge, judge_settings
 from ageval.case.spec.case_file import Step
-from ageval.case.stage import Stage
+from ageval.case.stage import CaseContext
 from ageval.case.steps import PlayedStep, check_json
 from ageval.checks.effects import SkillCheck
 from ageval.checks.evidence import Evidence, Found, Verdict
@@ -32,7 +32,7 @@ def file_checks(step: Step) -> list[FileCheck]:
 
 
 class Grader:
-    def __init__(self, case: Case, stage: Stage, code: AuthorCode) -> None:
+    def __init__(self, case: Case, stage: CaseContext, code: AuthorCode) -> None:
         self._case = case
         self._stage = stage
         self._code = code
@@ -131,7 +131,7 @@ class Grader:
         if has_failed and not judge.run_if_hard_failed:
             return None
         before = [message.to_dict() for message in played.seen_before(played.start)]
-        settings = judge_settings(judge, stage.judge_settings or stage.settings, self._case.model.get("provider"))
+        settings = judge_settings(judge, stage.judge_config or self._case.model, self._case.model.provider)
         conversation = stage.transcript.begin(f"judge:{step.id}", "judge")
         record = {"transcript_before_step": before, **played.facts()}
         return await ask_judge(judge, record, stage.judge_model or stage.model, settings, conversation)

@@ -17,13 +17,14 @@ from ageval.case.code.loading import Function
 from ageval.case.skills import Skill
 from ageval.documents import Document, Invalid
 from ageval.errors import InputError, Location, suggest
+from ageval.models.config import ModelConfig
 
 T = TypeVar("T")
 _SHARED_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
 
 
 @dataclass(frozen=True, eq=False)
-class Home:
+class CaseRoot:
     root: Path
     base: Path
     """Where the paths in a case start."""
@@ -32,7 +33,7 @@ class Home:
     own_folders: tuple[Path, ...]
     """Where a case's code and the files that it copies must be. In a task, all of its files must."""
     skill_entry: str = "SKILL.md"
-    model: Mapping[str, Any] = field(default_factory=dict)
+    model: ModelConfig = field(default_factory=ModelConfig)
     execution: Mapping[str, Any] = field(default_factory=dict)
     """The settings that a case's own are laid over."""
     parameters: Mapping[str, Any] | None = None

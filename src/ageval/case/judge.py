@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from ageval.case.spec.case_file import Judge
-from ageval.case.spec.settings import CaseModel, settings_of
+from ageval.case.spec.settings import CaseModel
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.names import model_id, split_id
-from ageval.models.protocol import SERVER_OPTIONS, Model, ModelSettings, Request
+from ageval.models.config import DEFAULT_MODEL, ModelConfig, merge
+from ageval.models.protocol import Model, ModelSettings, Request
 from ageval.records.case import DimensionScore, JudgeResult
 from ageval.transcript import Conversation, Message
 
@@ -33,21 +33,18 @@ class _Unreadable(Exception):
     pass
 
 
-def judge_settings(judge: Judge, default: ModelSettings, provider: str | None) -> ModelSettings:
-    settings, options = replace(default, needs_price=False), {**default.options, "temperature": judge.temperature}
+def judge_settings(judge: Judge, default: ModelConfig, provider: str | None) -> ModelSettings:
+    """Resolve a judge's model. `default` is used unless the judge gives a mapping, and `provider` is the case's."""
+    base = ModelConfig(timeout=TIMEOUT_SECONDS, variables=default.variables, declared_at=default.declared_at)
+    temperature = ModelConfig.of(temperature=judge.temperature)
     if isinstance(judge.model, CaseModel):
-        settings = settings_of({"timeout": TIMEOUT_SECONDS} | judge.model.layer(), default.declared_at)
-        asked = {"temperature": judge.temperature} if "temperature" in judge.model_fields_set else {}
-        return replace(settings, options={**settings.options, **asked}, variables=default.variables)
-    left_out: tuple[str, ...] = ("tool_choice", "parallel_tool_calls")
-    if judge.model and (name := model_id(judge.model, provider)) != default.name:
-        settings = replace(settings, name=name, price=None)
-        if not default.base_url and split_id(name)[0] != split_id(default.name)[0]:
-            # One provider's key must not be sent to another.
-            settings, left_out = replace(settings, api_key=None), left_out + SERVER_OPTIONS
-    options = {key: value for key, value in options.items() if key not in left_out}
-    timeout = TIMEOUT_SECONDS if default.timeout_seconds == ModelSettings.timeout_seconds else default.timeout_seconds
-    return replace(settings, options=options, timeout_seconds=timeout)
+        asked = [temperature] if "temperature" in judge.model_fields_set else []
+        return merge(base, judge.model.config, *asked).resolve()
+    # The default model is named here, so that a key that was meant for it does not follow the judge elsewhere.
+    default = replace(default, name=default.name or DEFAULT_MODEL)
+    named = [ModelConfig.of(name=judge.model, provider=provider)] if judge.model else []
+    no_tools = ModelConfig.of(tool_choice=None, parallel_tool_calls=None)
+    return merge(base, default, *named, temperature, no_tools).resolve()
 
 
 async def ask_judge(

@@ -10,7 +10,7 @@ from typing import TypeVar
 from ageval.agents.tools import BASH
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.doubts import warnings_about
-from ageval.case.home import Home
+from ageval.case.home import CaseRoot
 from ageval.case.rules import mistakes_in, mistakes_in_mocks
 from ageval.case.skills import Skill, skill_schema
 from ageval.case.spec import CaseFile
@@ -18,18 +18,19 @@ from ageval.case.spec.context import Context, ToolDefinition
 from ageval.case.spec.fields import CaseScope
 from ageval.case.spec.messages import GivenMessage, content_of
 from ageval.case.spec.mocks import Mocks
-from ageval.case.spec.settings import Execution, laid_over
+from ageval.case.spec.settings import Execution
 from ageval.case.spec.shell import CommandFile, CommandNode
 from ageval.documents import Document, Invalid, Spec, read_text
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location, Problems
+from ageval.models.config import merge
 from ageval.transcript import ToolSchema
 
 SpecT = TypeVar("SpecT", bound=Spec)
 TASK_PROMPT = "You are a careful assistant. Do what the user asks, with the tools that you have, then say what you did."
 
 
-def load_case(document: Document, key: str, home: Home) -> Case:
+def load_case(document: Document, key: str, home: CaseRoot) -> Case:
     """Raises `InputError` with all the mistakes."""
     return _Loader(document, home).load(key)
 
@@ -37,7 +38,7 @@ def load_case(document: Document, key: str, home: Home) -> Case:
 class _Loader:
     """`context` and `mocks` are read first, so that a mistake in one part hides none in another."""
 
-    def __init__(self, document: Document, home: Home) -> None:
+    def __init__(self, document: Document, home: CaseRoot) -> None:
         self._document = document
         self._home = home
         self._problems = Problems()
@@ -72,7 +73,9 @@ class _Loader:
             history=tuple(message.to_message() for message in self._history(spec.context)),
             users=tuple(content_of(step.user) for step in spec.steps),
             commands=commands,
-            model=laid_over(home.model, spec.model.layer() if spec.model else {}),
+            model=replace(
+                merge(home.model, spec.model.config) if spec.model else home.model, declared_at=Location(document.path)
+            ),
             execution=Execution(**{**home.execution, **(spec.execution.layer() if spec.execution else {})}),
             files=tuple(path for path in self._scope.files if path != spec.response_script),
         )

@@ -21,7 +21,7 @@ from ageval.case.grading import ROUND_LIMIT, Grader, file_checks
 from ageval.case.outcome import failures
 from ageval.case.spec.case_file import Step
 from ageval.case.spec.messages import Builder, RawMessage
-from ageval.case.stage import Stage
+from ageval.case.stage import CaseContext
 from ageval.case.steps import PlayedStep, played_steps
 from ageval.case.toolbox import Toolbox
 from ageval.errors import AgentFailure, AttemptError, RunStopped
@@ -31,23 +31,23 @@ from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 
-async def play(case: Case, stage: Stage) -> CaseResult:
+async def run_case(case: Case, stage: CaseContext) -> CaseResult:
     """Raises only `RunStopped`."""
-    run = _Performance(case, stage, stage.transcript.begin(stage.role))
+    run = CaseRunner(case, stage, stage.transcript.begin(stage.role))
     return await run.concluded(run.play())
 
 
-async def recheck(case: Case, stored: CaseResult, stage: Stage, *, workspace: Path | None) -> CaseResult:
+async def regrade_case(case: Case, stored: CaseResult, stage: CaseContext, *, workspace: Path | None) -> CaseResult:
     """Grade `stage.transcript` again. Its judge conversations are replaced. `workspace` is as the last step left it."""
     conversations = stage.transcript.conversations
     conversations[:] = [each for each in conversations if not (each.kind == "judge" and each.name.startswith("judge:"))]
     played = next((each for each in conversations if each.name == stored.conversation), None)
-    run = _Performance(case, stage, played or Conversation(name=stored.conversation))
+    run = CaseRunner(case, stage, played or Conversation(name=stored.conversation))
     return await run.concluded(run.grade_again(stored, workspace))
 
 
-class _Performance:
-    def __init__(self, case: Case, stage: Stage, conversation: Conversation) -> None:
+class CaseRunner:
+    def __init__(self, case: Case, stage: CaseContext, conversation: Conversation) -> None:
         self._case = case
         self._stage = stage
         self._conversation = conversation

@@ -12,11 +12,12 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from ageval.case.home import Home
-from ageval.case.spec.settings import CaseModel, Execution, laid_over
+from ageval.case.home import CaseRoot
+from ageval.case.spec.settings import CaseModel, Execution
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import is_junk
+from ageval.models.config import ModelConfig, merge
 
 WORKSPACE_FILE = "yama.toml"
 _SUFFIXES = (".yaml", ".yml")
@@ -59,7 +60,7 @@ class WorkspaceFile(Spec):
 @dataclass(frozen=True, eq=False)
 class Plugin:
     name: str
-    home: Home
+    home: CaseRoot
     patterns: Sequence[str]
     result_dir: Path
 
@@ -73,12 +74,12 @@ class Plugin:
 
 
 @dataclass(frozen=True)
-class Workspace:
+class YamaProject:
     root: Path
     file: WorkspaceFile
 
     @classmethod
-    def around(cls, folder: Path) -> Workspace:
+    def around(cls, folder: Path) -> YamaProject:
         root = next((each for each in (folder, *folder.parents) if (each / WORKSPACE_FILE).is_file()), None)
         if root is None:
             return cls(folder, WorkspaceFile())
@@ -102,14 +103,14 @@ class Workspace:
             fix = "go to a plugin's folder, name it with --plugin-root, or start one with `ageval init DIR --plugin`"
             raise InputError.of(f"the plugin root has no {table.system_prompt}", fix=fix, at=Location(root))
         layers = (self.file.defaults, table)
-        home = Home(
+        home = CaseRoot(
             root=root,
             base=root / "__evals__",
             system_prompt=root / table.system_prompt,
             skill_folders=(root / table.skills_dir,),
             own_folders=(root,),
             skill_entry=table.skill_entry,
-            model=laid_over(*(each.model.layer() if each.model else {} for each in layers)),
+            model=merge(ModelConfig(), *(layer.model.config for layer in layers if layer.model)),
             execution={
                 key: value for each in layers if each.execution for key, value in each.execution.layer().items()
             },

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ageval.agents.protocol import Agent
 from ageval.environments.protocol import Environment
+from ageval.models.config import ModelConfig
 from ageval.models.protocol import Model, ModelSettings
 from ageval.transcript import Transcript
 
 
 @dataclass(frozen=True)
-class Stage:
+class CaseContext:
     model: Model
     settings: ModelSettings
     transcript: Transcript
@@ -22,8 +23,8 @@ class Stage:
     agent: Agent | None = None
     """Takes the turns in place of the tool loop. The caller closes it."""
     judge_model: Model | None = None
-    judge_settings: ModelSettings | None = None
-    """What a judge uses unless it names its own. Both default to the agent's."""
+    judge_config: ModelConfig | None = None
+    """What a judge uses unless it names its own. They default to the agent's `model` and the case's settings."""
     run_index: int = 1
     deadline: float | None = None
     """For the agent's turns, in the event loop's time."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ageval.agents.loop import ROUNDS_IN_A_TASK
 from ageval.case.case import Case
-from ageval.case.home import Home
+from ageval.case.home import CaseRoot
 from ageval.case.load import TASK_PROMPT, load_case
 from ageval.documents import Document
 
@@ -26,9 +26,9 @@ def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
     return replace(load_case(document, step_id, _home(folder, folder, {})), users=(text,), warnings=())
 
 
-def _home(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> Home:
+def _home(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> CaseRoot:
     folder, shared = task_folder.resolve(), dataset_root.resolve() / "shared"
-    return Home(
+    return CaseRoot(
         root=folder,
         base=folder,
         system_prompt=folder / "prompts" / "system.md",

@@ -12,7 +12,7 @@ from ageval.case.case import Case, DeclaredTool
 from ageval.case.code.runner import AuthorCode
 from ageval.case.skills import read_skill_file
 from ageval.case.spec.mocks import Handler, Respond
-from ageval.case.stage import Stage
+from ageval.case.stage import CaseContext
 from ageval.errors import AgentFailure, AttemptError
 from ageval.patterns import equal
 from ageval.transcript import Conversation, Message, ToolCall
@@ -25,7 +25,7 @@ BACKENDS = {"local": "none", "bubblewrap": "linux-bubblewrap"}
 
 
 class Toolbox:
-    def __init__(self, case: Case, stage: Stage, conversation: Conversation, code: AuthorCode) -> None:
+    def __init__(self, case: Case, stage: CaseContext, conversation: Conversation, code: AuthorCode) -> None:
         self._case = case
         self._stage = stage
         self._conversation = conversation

@@ -10,7 +10,7 @@ from typing import Annotated, ClassVar
 from pydantic import AfterValidator, ValidationInfo
 
 from ageval.checks.evidence import Evidence, Verdict
-from ageval.documents import Abbreviated, Invalid
+from ageval.documents import Invalid, ShorthandSpec
 from ageval.errors import suggest
 from ageval.patterns import valid_regex
 
@@ -66,7 +66,7 @@ Needle = Annotated[str, AfterValidator(_not_empty)]
 Regex = Annotated[str, AfterValidator(valid_regex)]
 
 
-class Check(Abbreviated):
+class Check(ShorthandSpec):
     """Its fields are its settings. Validators refuse those with which it could not fail, or could not pass."""
 
     type: ClassVar[str]

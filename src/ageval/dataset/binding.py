@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ageval import secrets
 from ageval.agents.executors import Options
-from ageval.dataset.profiles import VARIABLE, ModelChoice, Profile, Sampling
+from ageval.dataset.profiles import VARIABLE, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry
-from ageval.models.addresses import is_loopback, is_web_address
+from ageval.models.addresses import is_loopback, is_web_address, without_credentials
+from ageval.models.config import ModelConfig, merge
 from ageval.models.keys import NO_KEY
-from ageval.models.names import model_id
-from ageval.models.protocol import SERVER_OPTIONS, ModelSettings
 
 _PROVIDERS = {"openai-http": "openai", "anthropic-http": "anthropic"}
 _DEFAULT_MODELS = {"openai-http": "gpt-4.1-mini"}
@@ -40,93 +39,75 @@ class Flags:
 
 
 @dataclass(frozen=True)
-class Access:
-    """How to reach a model, whichever one it turns out to be."""
+class RoleProfile:
+    """The agent for one role, before a task's case adds its own model settings."""
 
-    base_url: str | None = None
-    api_key: str | None = field(default=None, repr=False)
-    stall_seconds: float | None = None
-    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    unset: tuple[Problem, ...] = ()
-    """Variables that the profile names and that are missing, which matters only once the model is called."""
-
-    def applied_to(self, settings: ModelSettings) -> ModelSettings:
-        return dataclasses.replace(
-            settings,
-            base_url=self.base_url or settings.base_url,
-            api_key=self.api_key or settings.api_key,
-            variables=self.variables,
-            retry_seconds=self.stall_seconds or settings.retry_seconds,
-            max_retries=0 if self.stall_seconds == 0 else settings.max_retries,
-        )
-
-
-@dataclass(frozen=True)
-class Binding:
     executor: str
-    options: Options
-    settings: ModelSettings | None
-    """None if nothing names a model; `settings_for` then completes a case's own."""
-    response_script: str | None
-    """Absolute, or else sought in the task's folder and then in the dataset's root."""
-    overlays: tuple[Entry, ...]
+    options: Options = field(default_factory=Options)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    response_script: str | None = None
+    """Absolute, or else sought in the task's folder and then in the source's root."""
+    overlays: tuple[Entry, ...] = ()
     """With names that start at the agent's home folder."""
-    label: str | None
-    access: Access = Access()
+    label: str | None = None
+    missing_variables: tuple[Problem, ...] = ()
+    """Variables that the profile names and that are not set. They matter only if the model is called."""
 
-    def settings_for(self, own: ModelSettings) -> ModelSettings:
-        """The model to call, where `own` is what the case, or the default, would have."""
-        if self.settings is None:
-            return self.access.applied_to(own)
-        # The profile says which model and where. What it leaves unsaid of how to call it, the case may say.
-        options = {name: value for name, value in own.options.items() if name not in SERVER_OPTIONS}
-        has_timeout = self.settings.timeout_seconds != ModelSettings.timeout_seconds
-        return dataclasses.replace(
-            self.settings,
-            options=options | dict(self.settings.options),
-            timeout_seconds=(self.settings if has_timeout else own).timeout_seconds,
-            max_retries=self.settings.max_retries and own.max_retries,
-            cache_prompts=self.settings.cache_prompts or own.cache_prompts,
-            needs_price=own.needs_price,
-        )
-
-    def script_for(self, task_folder: Path, dataset_root: Path) -> Path | None:
+    def script_for(self, task_folder: Path, root: Path) -> Path | None:
         if self.response_script is None:
             return None
         own = task_folder / self.response_script
-        return own if own.is_file() else dataset_root / self.response_script
+        return own if own.is_file() else root / self.response_script
 
 
-def rebound(profile: Profile, flags: Flags) -> Profile:
-    """The profile as the flags leave it, but for the name of its model."""
+def apply_flags(profile: Profile, flags: Flags) -> Profile:
+    """Return the profile with the agent and the script that the flags choose. `model_config_of` does the rest."""
     changes: dict[str, Any] = {}
     if flags.agent and flags.agent != profile.executor:
         changes |= {"executor": flags.agent, "options": {}, "extensions": [], "overlays": []}
     if flags.model or flags.base_url:
         changes["response_script"] = None
-    if flags.base_url:
-        changes["base_url"] = flags.base_url
     if flags.response_script:
-        # One that is not in the current folder is sought in each task's, so that every task can have its own.
-        script = flags.response_script
-        changes["response_script"] = str(script.absolute() if script.is_file() else script)
-    if flags.model:
-        kept = profile.model.model_dump(exclude_unset=True, exclude={"price"}) if profile.model else {}
-        was = _name(profile, profile.model.id) if profile.model else f"{_PROVIDERS.get(profile.executor)}/"
-        moves = "/" in flags.model and not was.startswith(("None/", flags.model.partition("/")[0] + "/"))
-        if moves and not profile.base_url:
-            # One provider's key and special settings must not be sent to another.
-            changes["api_key"] = None
-            kept = {key: value for key, value in kept.items() if key not in ("api", "extra")}
-        changes["model"] = ModelChoice.model_validate(kept | {"id": flags.model})
+        changes["response_script"] = str(flags.response_script)
     if changes:
         changes |= {"label": None, "agent_ref": None}
     return profile.model_copy(update=changes)
 
 
-def access_of(
-    profile: Profile, options: Options, variables: Mapping[str, str], at: Callable[[str], Location | None]
-) -> Access:
+def model_config_of(profile: Profile, flags: Flags) -> ModelConfig:
+    """Merge the flags over the profile's model settings. The key and the address may still name variables."""
+    config = ModelConfig(base_url=profile.base_url, api_key=profile.api_key, provider=_PROVIDERS.get(profile.executor))
+    if model := profile.model:
+        options = model.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        options |= {"reasoning_effort": model.reasoning.effort} if model.reasoning and model.reasoning.effort else {}
+        options |= {"api": model.api} if model.api != "chat" else {}
+        options |= {"extra_body": model.extra} if model.extra else {}
+        config = replace(
+            config,
+            name=model.id,
+            provider=_provider_for(profile, model.id),
+            timeout=min(filter(None, (model.timeout, model.watchdog)), default=None),
+            cache_prompts=model.cache_prompts or None,
+            price=model.price,
+            options=options,
+        ).standalone()
+    chosen = ModelConfig(name=flags.model, base_url=flags.base_url)
+    if flags.model and "/" in flags.model:
+        chosen = replace(chosen, cleared=frozenset({"provider"}))
+    elif flags.model:
+        chosen = replace(chosen, provider=_provider_for(profile, flags.model))
+    return merge(config, chosen)
+
+
+def _provider_for(profile: Profile, model: str) -> str | None:
+    is_claude = profile.options.get("entry") == "claude-code" and "/" not in model
+    return "anthropic" if is_claude else _PROVIDERS.get(profile.executor)
+
+
+def with_variables(
+    config: ModelConfig, executor: str, variables: Mapping[str, str], at: Callable[[str], Location | None]
+) -> tuple[ModelConfig, tuple[Problem, ...]]:
+    """Look up the variables that the key and the address name. Also returns a problem for each that is missing."""
     missing: dict[str, Problem] = {}
 
     def value_of(key: str, text: str | None) -> str | None:
@@ -137,9 +118,9 @@ def access_of(
             missing[key] = Problem(f"`{key}` names {named[1]}, which is not set", fix, at(key), "missing_credential")
         return value or None
 
-    fallback = variables.get(_ADDRESS_VARIABLES.get(profile.executor, ""))
-    base_url = value_of("base_url", profile.base_url) if profile.base_url else fallback or None
-    api_key = value_of("api_key", profile.api_key)
+    fallback = variables.get(_ADDRESS_VARIABLES.get(executor, ""))
+    base_url = value_of("base_url", config.base_url) if config.base_url else fallback or None
+    api_key = value_of("api_key", config.api_key)
     secrets.remember(api_key or "")
     if base_url and not is_web_address(base_url):
         cause = "the variable that gives `base_url` does not hold an address"
@@ -149,54 +130,42 @@ def access_of(
         if is_loopback(base_url):
             missing.pop("api_key", None)
     # A profile that names its key's variable must never fall back on the provider's usual one.
-    api_key = api_key or (NO_KEY if profile.api_key else None)
-    return Access(base_url, api_key, options.upstream_stall_seconds, variables, tuple(missing.values()))
+    api_key = api_key or (NO_KEY if config.api_key else None)
+    return replace(config, base_url=base_url, api_key=api_key), tuple(missing.values())
 
 
-def settings_of(profile: Profile, access: Access, *, named_by_flag: bool, at: Location | None) -> ModelSettings | None:
-    default = _DEFAULT_MODELS.get(profile.executor)
-    model = profile.model or (ModelChoice(id=default) if default else None)
-    if model is None:
-        return None
-    if named_by_flag and "/" in model.id:
-        name = model_id(model.id)
-    elif profile.executor in _PROVIDERS and access.base_url:
+def for_executor(config: ModelConfig, profile: Profile, options: Options) -> ModelConfig:
+    """Add the executor's defaults, and put the profile's settings into the form that the chosen provider takes."""
+    stall = options.upstream_stall_seconds
+    config = replace(config, retry_seconds=stall or None, max_retries=0 if stall == 0 else None)
+    if not config.name and (default := _DEFAULT_MODELS.get(profile.executor)):
+        config = replace(config, name=default).standalone()
+    if not config.name:
+        return replace(config, provider=None)
+    if profile.executor in _PROVIDERS and config.provider and config.base_url:
         # A router's own names hold slashes, as in `openai/gpt-5`, and must reach it whole.
-        name = f"{_PROVIDERS[profile.executor]}/{model.id}"
-    else:
-        name = _name(profile, model.id)
-    provider, _, rest = name.partition("/")
-    if model.api == "responses":
+        config = replace(config, name=f"{config.provider}/{config.name}")
+    call = dict(config.options)
+    provider, _, rest = config.id.partition("/")
+    if call.pop("api", None) == "responses":
         if provider not in ("openai", "azure"):
-            cause = f"`api: responses` is OpenAI's, and the model is {name}"
-            raise InputError.of(cause, fix="remove `api`", at=at, code="model_config")
-        name = f"{provider}/responses/{rest}"
-    timeouts = [seconds for seconds in (model.timeout, model.watchdog) if seconds]
-    settings = ModelSettings(
-        name,
-        options=_call_options(model, profile.executor, provider),
-        timeout_seconds=min(timeouts, default=ModelSettings.timeout_seconds),
-        cache_prompts=model.cache_prompts,
-        price=model.price,
-        declared_at=at,
-    )
-    return access.applied_to(settings)
-
-
-def _name(profile: Profile, model: str) -> str:
-    provider = _PROVIDERS.get(profile.executor)
-    if profile.options.get("entry") == "claude-code" and "/" not in model:
-        provider = "anthropic"
-    return model_id(model, provider)
-
-
-def _call_options(model: ModelChoice, executor: str, provider: str) -> dict[str, Any]:
-    options = model.model_dump(include=set(Sampling.model_fields), exclude_none=True)
-    if executor == "openai-http" and model.api == "chat" and "temperature" not in model.model_fields_set:
-        options["temperature"] = 0
-    if model.reasoning and model.reasoning.effort:
-        options["reasoning_effort"] = model.reasoning.effort
-    if model.extra:
+            cause = f"`api: responses` is OpenAI's, and the model is {config.id}"
+            raise InputError.of(cause, fix="remove `api`", at=config.declared_at, code="model_config")
+        config = replace(config, name=f"{provider}/responses/{rest}")
+    elif profile.executor == "openai-http" and not (profile.model and "temperature" in profile.model.model_fields_set):
+        call["temperature"] = 0
+    if provider == "anthropic":
         # LiteLLM knows `extra_body` only where it speaks OpenAI's protocol; for Anthropic it passes keywords on.
-        options |= model.extra if provider == "anthropic" else {"extra_body": model.extra}
-    return options
+        call |= call.pop("extra_body", {})
+    return replace(config, options=call)
+
+
+def shown_profile(profile: Profile, flags: Flags, config: ModelConfig) -> dict[str, Any]:
+    """Return the profile as the flags left it, for the record. `config` must still name its variables."""
+    shown: dict[str, Any] = profile.model_dump(mode="json", exclude_defaults=True) | {"executor": profile.executor}
+    if flags.model:
+        kept = {"price": config.price, "api": config.options.get("api"), "extra": config.options.get("extra_body")}
+        model = {key: value for key, value in shown.get("model", {}).items() if kept.get(key, True)}
+        shown["model"] = model | {"id": flags.model}
+    shown |= {"api_key": config.api_key, "base_url": config.base_url and without_credentials(config.base_url)}
+    return {key: value for key, value in shown.items() if value is not None}

@@ -5,12 +5,20 @@ from __future__ import annotations
 import dataclasses
 import difflib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ageval.agents.executors import Options, executor_named
-from ageval.dataset.binding import Access, Binding, Flags, access_of, rebound, settings_of
+from ageval.agents.executors import AGENTS, Options
+from ageval.dataset.binding import (
+    Flags,
+    RoleProfile,
+    apply_flags,
+    for_executor,
+    model_config_of,
+    shown_profile,
+    with_variables,
+)
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.layout import PROFILES
 from ageval.dataset.leaks import leaks, own_keys
@@ -24,7 +32,7 @@ from ageval.documents import Document
 from ageval.documents.document import ModelT
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry
-from ageval.models.addresses import without_credentials
+from ageval.models.config import ModelConfig
 from ageval.progress import reporter
 
 
@@ -36,7 +44,7 @@ class Casting:
     overrides: tuple[Override, ...]
     flags: Flags
     only_profile: str | None
-    bindings: dict[str, Binding] = dataclasses.field(default_factory=dict)
+    bindings: dict[str, RoleProfile] = dataclasses.field(default_factory=dict)
     overlay: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def bind(self, tasks: Sequence[Task]) -> None:
@@ -74,7 +82,7 @@ class Casting:
                 at = self.document.at("agent_profiles", key, "response_script")
                 yield Problem("this script is played, and the profile's model is not called", "remove one of them", at)
 
-    def _bind(self, role: str, tasks: list[Task]) -> Binding:
+    def _bind(self, role: str, tasks: list[Task]) -> RoleProfile:
         key = self.only_profile or (role if role in self.spec.agent_profiles else "*")
         declared = self._overridden(role, self.spec.agent_profiles.get(key))
         leads = {task.roles[0] == role for task in tasks}
@@ -84,32 +92,36 @@ class Casting:
             raise InputError.of(cause, fix="run the two groups apart, with --task", code="missing_binding")
         if declared is None and not flags:
             self._check_cases_can_choose(role, tasks)
-        profile = rebound(declared or Profile(), flags)
+        profile = apply_flags(declared or Profile(), flags)
 
         def at(*keys: str | int) -> Location | None:
             return self.document.at("agent_profiles", key, *keys) if self.document else None
 
         options = self._options(profile, key, role)
-        calls_model = executor_named(profile.executor).calls_model
+        calls_model = AGENTS.get(profile.executor).calls_model
         if not calls_model and flags.choose_replies:
             cause = f"the agent {profile.executor!r} calls no model"
             fix = "leave out --model, --base-url and --response-script, or pass --agent yama"
             raise InputError.of(cause, fix=fix, at=None if flags.agent else at("executor"))
         script = profile.response_script if calls_model else None
-        access = access_of(profile, options, self.dataset.variables, at) if calls_model and not script else Access()
-        model_at = None if flags.model or not profile.model else at("model")
-        settings = settings_of(profile, access, named_by_flag=bool(flags.model), at=model_at) if calls_model else None
-        binding = Binding(
-            profile.executor, options, settings, script, self._overlays(profile, key), profile.label, access
-        )
+        model, missing = ModelConfig(), tuple[Problem, ...]()
+        written = model_config_of(profile, flags)
+        if calls_model:
+            model = replace(written, declared_at=at("model") if profile.model and not flags.model else None)
+            if script:
+                model = replace(model, base_url=None, api_key=None)
+            else:
+                model, missing = with_variables(model, profile.executor, self.dataset.variables, at)
+            model = for_executor(model, profile, options)
+        model = replace(model, variables=self.dataset.variables)
+        overlays = self._overlays(profile, key)
+        binding = RoleProfile(profile.executor, options, model, script, overlays, profile.label, missing)
         for task in tasks:
             if (path := binding.script_for(task.folder, task.dataset_root)) and not path.is_file():
                 cause = f"the response script {script!r} is neither in task {task.id!r} nor in the dataset's root"
                 fix = "add it, give the profile a `model` in its place, or run with --model or --agent"
                 raise InputError.of(cause, fix=fix, at=at("response_script"), code="missing_reference")
-        if profile.base_url:
-            profile = profile.model_copy(update={"base_url": without_credentials(profile.base_url)})
-        self.overlay[role] = profile.model_dump(mode="json", exclude_defaults=True) | {"executor": profile.executor}
+        self.overlay[role] = shown_profile(profile, flags, written)
         return binding
 
     def _check_cases_can_choose(self, role: str, tasks: list[Task]) -> None:
@@ -133,7 +145,7 @@ class Casting:
         return _parse_overridden(Profile, data, role)
 
     def _options(self, profile: Profile, key: str, role: str) -> Options:
-        model: type[Options] = executor_named(profile.executor).options
+        model: type[Options] = AGENTS.get(profile.executor).options
         merged = dict(profile.options)
         for row in profile.extensions:
             if row.plugin == profile.executor:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from ageval.agents.executors import MODULES
-from ageval.dataset.binding import Binding, Flags
+from ageval.agents.executors import AGENTS
+from ageval.dataset.binding import Flags, RoleProfile
 from ageval.dataset.casting import Casting
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.layout import PROFILES
 from ageval.dataset.overrides import Overrides
 from ageval.dataset.profiles import (
-    ENVIRONMENTS,
-    EnvironmentChoice,
     EnvironmentOptions,
     Profiles,
     ScoringOptions,
@@ -23,6 +21,7 @@ from ageval.dataset.profiles import (
 )
 from ageval.dataset.task import Task
 from ageval.documents import Document
+from ageval.environments.start import AUTO, ENVIRONMENTS
 from ageval.errors import InputError, Location, Problem, Problems, blank_flags, suggest
 from ageval.models.addresses import is_web_address
 from ageval.progress import reporter
@@ -33,7 +32,7 @@ _DOCKER_OPTIONS = ("image", "docker_image", "user", "platform", "python_version"
 
 @dataclass(frozen=True)
 class Job:
-    environment: EnvironmentChoice
+    environment: str
     """`auto` becomes `docker` here if a task or the job cannot do without it."""
     environment_at: Location | None
     options: EnvironmentOptions
@@ -42,13 +41,13 @@ class Job:
     """The network that a flag or the profiles named, which wins over a Harbor task's own."""
     isolated: bool
     scoring_options: ScoringOptions
-    bindings: Mapping[str, Binding]
+    bindings: Mapping[str, RoleProfile]
     overlay: dict[str, Any]
     """The job as a profiles document, in which variables are still names."""
 
     def require_variables(self) -> None:
         """Refuse a run whose live models lack a variable that their profile names."""
-        if unset := [problem for binding in self.bindings.values() for problem in binding.access.unset]:
+        if unset := [problem for binding in self.bindings.values() for problem in binding.missing_variables]:
             raise InputError(*dict.fromkeys(unset))
 
 
@@ -68,6 +67,8 @@ def resolve_job(
 ) -> Job:
     """`profile` names one profile to serve every role. No key needs to be set."""
     spec, document = load_profiles(dataset, profiles)
+    if response_script and response_script.is_file():
+        response_script = response_script.absolute()
     flags = Flags(agent, model, base_url, response_script)
     problems = Problems()
     problems.add(*_bad_flags(flags, environment), *blank_flags(model=model, network=network))
@@ -79,7 +80,7 @@ def resolve_job(
     casting = Casting(dataset, spec, document, (overrides or Overrides()).profiles, flags, profile)
     with problems.gathering():
         casting.bind(tasks)
-    kind = cast(EnvironmentChoice, environment or spec.environment)
+    kind = environment or spec.environment
     needs = [need for task in tasks for need in task.docker_needs()]
     isolated, options = spec.evaluate_host.isolated, spec.environment_options
     if kind == "auto" and (needs or isolated or options.egress or options.image or options.docker_image):
@@ -133,10 +134,12 @@ def network_of(options: ScoringOptions) -> str:
 
 
 def _bad_flags(flags: Flags, environment: str | None) -> Iterator[Problem]:
-    if flags.agent is not None and flags.agent not in MODULES:
-        yield Problem(f"there is no agent {flags.agent!r}", suggest(flags.agent, MODULES))
-    if environment is not None and environment not in ENVIRONMENTS:
-        yield Problem(f"there is no environment {environment!r}", suggest(environment, ENVIRONMENTS))
+    if flags.agent is not None and flags.agent not in AGENTS:
+        yield Problem(f"there is no agent {flags.agent!r}", suggest(flags.agent, AGENTS.names()))
+    if environment not in (None, AUTO) and environment not in ENVIRONMENTS:
+        yield Problem(
+            f"there is no environment {environment!r}", suggest(str(environment), [*ENVIRONMENTS.names(), AUTO])
+        )
     if flags.base_url is not None and not is_web_address(flags.base_url):
         yield Problem(f"--base-url {flags.base_url!r} is not an address", "start it with http:// or https://")
     if (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -20,16 +20,14 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-from ageval.agents.executors import MODULES
+from ageval.agents.executors import AGENTS, TOOL_LOOP
 from ageval.dataset.fields import Text, check_format, inside
 from ageval.documents import Document, Invalid, Spec
-from ageval.environments.protocol import Kind
+from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of
 from ageval.errors import suggest
 from ageval.models.addresses import is_web_address
 from ageval.models.protocol import Price
 
-EnvironmentChoice = Literal[Kind, "auto"]
-ENVIRONMENTS: tuple[str, ...] = get_args(EnvironmentChoice)
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]{0,63})\}")
 _MODEL_KEYS_IN_OPTIONS = {
     "api": "api",
@@ -165,7 +163,7 @@ def _model_by_name(model: Any) -> Any:
 
 
 class Extension(Spec):
-    """Only built-in plugins can be named, and they are always on."""
+    """Names an agent or an environment. They need no such row to be used."""
 
     plugin: Text
     slot: str | None = None
@@ -176,8 +174,9 @@ class Extension(Spec):
 
     @field_validator("plugin")
     @classmethod
-    def _is_built_in(cls, plugin: str) -> str:
-        if plugin not in (known := (*MODULES, *ENVIRONMENTS)):
+    def _is_known(cls, plugin: str) -> str:
+        if plugin != AUTO and plugin not in AGENTS and plugin not in ENVIRONMENTS:
+            known = [*AGENTS.names(), *ENVIRONMENTS.names()]
             raise Invalid(f"there is no plugin {plugin!r}", fix=suggest(plugin, known), code="unsupported_capability")
         return plugin
 
@@ -185,7 +184,7 @@ class Extension(Spec):
 class Profile(Spec):
     """An agent and its model."""
 
-    executor: str = Field(default="yama", json_schema_extra={"enum": [*MODULES]})
+    executor: str = Field(default=TOOL_LOOP, examples=[*AGENTS.built_ins])
     """The kind of agent; `yama` is the built-in tool loop."""
     model: Annotated[
         ModelChoice | None, BeforeValidator(_model_by_name, json_schema_input_type=str | ModelChoice | None)
@@ -210,8 +209,8 @@ class Profile(Spec):
     @field_validator("executor")
     @classmethod
     def _is_known(cls, executor: str) -> str:
-        if executor not in MODULES:
-            fix = suggest(executor, MODULES)
+        if executor not in AGENTS:
+            fix = suggest(executor, AGENTS.names())
             raise Invalid(f"there is no executor {executor!r}", fix=fix, code="unsupported_capability")
         return executor
 
@@ -247,12 +246,19 @@ class Profiles(Spec):
     """Where attempts run, and which agent plays each role."""
 
     format: Literal["ageval.profiles/1"] = "ageval.profiles/1"
-    environment: EnvironmentChoice = "docker"
+    environment: str = Field(default=DEFAULT_ENVIRONMENT, examples=[*ENVIRONMENTS.built_ins, AUTO])
     """`auto` is Docker if an engine answers, else bubblewrap, else local, which isolates nothing."""
     environment_options: EnvironmentOptions = Field(default_factory=EnvironmentOptions)
     evaluate_host: EvaluateHost = Field(default_factory=EvaluateHost)
     agent_profiles: dict[str, Profile] = {}
     """By role. `"*"` serves the roles that have no profile; the two are never merged."""
+
+    @field_validator("environment")
+    @classmethod
+    def _is_known(cls, kind: str) -> str:
+        if kind != AUTO and kind not in ENVIRONMENTS:
+            raise Invalid(f"there is no environment {kind!r}", fix=suggest(kind, [*ENVIRONMENTS.names(), AUTO]))
+        return kind
 
     @field_validator("agent_profiles")
     @classmethod
@@ -264,7 +270,7 @@ class Profiles(Spec):
 
     @model_validator(mode="after")
     def _isolates_with_docker(self) -> Self:
-        if self.evaluate_host.isolated and self.environment not in ("docker", "auto"):
+        if self.evaluate_host.isolated and self.environment != AUTO and not capabilities_of(self.environment).images:
             cause = f"isolated scoring needs Docker, and the environment is {self.environment!r}"
             raise Invalid(cause, fix="write `environment: docker`", at=("evaluate_host", "isolated"))
         return self

@@ -59,7 +59,7 @@ class Spec(BaseModel):
         }
 
 
-class Abbreviated(Spec):
+class ShorthandSpec(Spec):
     """A mapping that may be written as the bare value of one of its keys."""
 
     shorthand: ClassVar[str | None] = None

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ageval.environments.host_process import HostProcess
 from ageval.environments.local import LocalEnvironment
-from ageval.environments.protocol import IN_FOLDER, EnvironmentSpec
+from ageval.environments.protocol import IN_FOLDER, Capabilities, EnvironmentProvider, EnvironmentSpec
 from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder
 from ageval.records.attempt import Isolation
@@ -78,3 +78,6 @@ def problem() -> Problem | None:
     if tried.returncode:
         return Problem(f"bubblewrap cannot make a sandbox: {tried.stderr.strip()}", "allow user namespaces")
     return None
+
+
+PROVIDER = EnvironmentProvider(start=start, problem=lambda: problem(), capabilities=Capabilities(sandbox=True))

@@ -10,7 +10,15 @@ from pathlib import Path
 
 from ageval.environments import leftovers, transfer
 from ageval.environments.host_process import HostProcess
-from ageval.environments.protocol import Command, EnvironmentSpec, Layout, Process, Resources
+from ageval.environments.protocol import (
+    Capabilities,
+    Command,
+    EnvironmentProvider,
+    EnvironmentSpec,
+    Layout,
+    Process,
+    Resources,
+)
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
 from ageval.records.attempt import Isolation, RefusedOutput
@@ -85,5 +93,4 @@ async def start(spec: EnvironmentSpec) -> LocalEnvironment:
     return LocalEnvironment(spec)
 
 
-def problem() -> None:
-    """There is always a folder to be had."""
+PROVIDER = EnvironmentProvider(start=start, capabilities=Capabilities())

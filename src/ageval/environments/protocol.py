@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
+from ageval.errors import Problem
 from ageval.files import Entry
 from ageval.records.attempt import Isolation, RefusedOutput
 
-Kind = Literal["docker", "bubblewrap", "local"]
-"""In the order in which `auto` tries them."""
 AGENT_USER = "10001:10001"
 IN_FOLDER = 'cd "$0" || exit 126; exec "$@"'
 """For `sh -c IN_FOLDER FOLDER PROGRAM...`: a missing folder or program is then an exit code in every environment."""
@@ -52,7 +51,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class EnvironmentSpec:
-    kind: Kind
+    kind: str
+    """The provider's name in the registry."""
     image: str | Build | None = None
     """None is the base image."""
     network: str = "none"
@@ -61,7 +61,7 @@ class EnvironmentSpec:
     """None is the image's own user."""
     workdir: str | None = None
     """The workspace's path in a container, if not the usual one."""
-    as_built: bool = False
+    keep_image_defaults: bool = False
     """Keep the image's entrypoint, working folder and home, and own nothing in it."""
     compose: Compose | None = None
     installs: tuple[str, ...] = ()
@@ -180,3 +180,39 @@ class Container(Environment, Protocol):
 
     async def spare_running_processes(self) -> None:
         """From now on `stop_processes` leaves alone what runs now, such as the image's own services."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a kind of environment can do. Code outside this package asks these questions, and never compares names."""
+
+    sandbox: bool = False
+    """Commands cannot change the host's files or read `hidden` ones, and have no network unless the spec opens it."""
+    images: bool = False
+    """It runs a container image, so none of the host's programs or files are there, its Python included.
+
+    It honours `image`, `user`, `workdir`, `installs`, `platform`, `python_version` and `resources`.
+    """
+    users: bool = False
+    """A command can run as another user. Its environments follow the `Container` protocol."""
+    compose: bool = False
+    """It starts the services of a Compose file beside the environment."""
+    host_folders: bool = True
+    """It honours `host_workspace` and `shown`, which an environment on another machine cannot."""
+
+
+@dataclass(frozen=True)
+class Removable:
+    kind: str
+    name: str
+    remove: Callable[[], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentProvider:
+    """A kind of environment."""
+
+    start: Callable[[EnvironmentSpec], Awaitable[Environment]]
+    capabilities: Capabilities
+    problem: Callable[[], Problem | None] = lambda: None
+    """Says why this machine cannot start such an environment, if it cannot."""

@@ -7,20 +7,13 @@ import functools
 import re
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ageval.environments import leftovers
+from ageval.environments.protocol import Removable
 from ageval.environments.start import problem_with
 from ageval.files import remove_tree
 from ageval.records.run import RunHeader
-
-
-@dataclass(frozen=True)
-class Removable:
-    kind: str
-    name: str
-    remove: Callable[[], object]
 
 
 def orphans(*, in_docker: bool = True, run_id: str | None = None) -> Iterator[Removable]:

@@ -6,8 +6,8 @@ import re
 import uuid
 from typing import Any
 
+from ageval.models.config import split_id
 from ageval.models.keys import address_of, key_for
-from ageval.models.names import split_id
 from ageval.models.protocol import Price, Request
 from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.transcript import Generation, Message, ToolCall, Usage

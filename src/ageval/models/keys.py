@@ -9,7 +9,7 @@ from ageval import secrets
 from ageval.errors import Problem, suggest
 from ageval.models import lazy_litellm
 from ageval.models.addresses import is_loopback, is_web_address
-from ageval.models.names import split_id
+from ageval.models.config import split_id
 from ageval.models.protocol import ModelSettings
 
 # The common providers are listed here so that a missing key is refused without waiting for LiteLLM's import.

@@ -14,9 +14,9 @@ from ageval import secrets
 from ageval.errors import AgentFailure, AttemptError, Problem, Problems, RunStopped
 from ageval.models import lazy_litellm
 from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
+from ageval.models.config import split_id
 from ageval.models.faults import Fault, fault_of
 from ageval.models.keys import key_problem, key_source
-from ageval.models.names import split_id
 from ageval.models.outages import note_outage
 from ageval.models.pace import Pace
 from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import pytest
 
@@ -18,12 +18,12 @@ from ageval.agents.loop import ToolLoop
 from ageval.agents.protocol import Turn
 from ageval.agents.tools import BASH, Returned, Tool
 from ageval.environments.choice import choose_kind
-from ageval.environments.protocol import EnvironmentSpec, Kind
+from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.shell import Shell
-from ageval.environments.start import start_environment
+from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, start_environment
 from ageval.errors import AgentFailure, InputError, suggest
+from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready
-from ageval.models.names import model_id
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.script import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
@@ -46,7 +46,7 @@ class AgentOptions:
     tools: Sequence[Callable[..., Any] | Literal["bash"]] = ("bash",)
     deny: Sequence[str] | Mapping[str, Any] = ()
     """Names of tools, or a mapping from a name to the pattern of the arguments that are denied."""
-    environment: Kind | Literal["auto"] = "auto"
+    environment: str = "auto"
     network: bool = False
     max_rounds: int = 20
     timeout_seconds: float = 300
@@ -120,7 +120,7 @@ class BuiltAgent:
         assert self._caller
         return await self._caller(function)
 
-    async def _bash(self, kind: Kind, call: ToolCall) -> Returned:
+    async def _bash(self, kind: str, call: ToolCall) -> Returned:
         if self._shell is None:
             network = "bridge" if self._options.network else "none"
             environment = await start_environment(EnvironmentSpec(kind, network=network, host_workspace=self._work_dir))
@@ -138,11 +138,11 @@ def _model(options: AgentOptions, test_folder: Path) -> tuple[Model, ModelSettin
     return LiveModel(), settings
 
 
-def _environment_kind(options: AgentOptions) -> Kind:
-    if options.environment not in (kinds := ["auto", *get_args(Kind)]):
-        raise InputError.of(f"there is no environment {options.environment!r}", fix=suggest(options.environment, kinds))
+def _environment_kind(options: AgentOptions) -> str:
+    if options.environment != AUTO:
+        ENVIRONMENTS.get(options.environment)
     try:
-        return choose_kind(options.environment, live_shell=not options.response_script, prefer="bubblewrap")
+        return choose_kind(options.environment, live_shell=not options.response_script, prefer=LIGHT_SANDBOX)
     except InputError as error:
         fix = "`ageval doctor` says what is missing; AGEVAL_INTEG_ENVIRONMENT=local accepts a shell with no sandbox"
         raise InputError.of(error.problems[0].cause, fix=fix) from None

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from ageval.case.plugins import Workspace
+from ageval.case.plugins import YamaProject
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.pytest_plugin import background
 from ageval.pytest_plugin.repeats import ATTEMPT
@@ -47,7 +47,7 @@ def _plugin_at(root: Path) -> tuple[CaseOptions, set[Path] | None]:
     model, base_url = (os.environ.get(name) or None for name in ("AGEVAL_INTEG_MODEL", "AGEVAL_INTEG_BASE_URL"))
     options = CaseOptions(folder=root, plugin_root=root, model=model, base_url=base_url if model else None)
     try:
-        workspace = Workspace.around(root)
+        workspace = YamaProject.around(root)
         tables = workspace.file.plugins
         if declared := [name for name in tables if (workspace.root / tables[name].path).resolve() == root][:1]:
             options = options.model_copy(update={"plugin_root": None, "plugins": tuple(declared)})

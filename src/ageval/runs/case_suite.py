@@ -11,13 +11,13 @@ from typing import Any
 
 from ageval.case.case import Case
 from ageval.case.outcome import skill_triggers, tag_fields
-from ageval.case.play import play, recheck
-from ageval.case.spec.settings import masked, settings_of
-from ageval.case.stage import Stage
+from ageval.case.play import regrade_case, run_case
+from ageval.case.stage import CaseContext
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.files import remove_tree, sha256_of, tree_digest, walk
+from ageval.models.config import masked
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.recording import RecordedModel
 from ageval.models.script import ScriptedModel, load_script
@@ -92,7 +92,7 @@ class CaseSuite:
         model = assignment.model_for(RecordedModel(transcript) if self._is_scripted(each) else self._live_model())
         stage = self._stage(each, assignment.slot, model, transcript)
         assert earlier.case is not None
-        result = await recheck(each.case, earlier.case, stage, workspace=None)
+        result = await regrade_case(each.case, earlier.case, stage, workspace=None)
         timing = {name: getattr(stored.result, name) for name in ("started_at", "seconds", "isolation")}
         return self._attempt(each, assignment.slot, result, transcript, timing)
 
@@ -121,8 +121,8 @@ class CaseSuite:
         if self._is_scripted(each):
             return []
         case = each.case
-        agents = [case.settings_with(run.model) for run in each.runs]
-        return [*agents, *case.judge_settings(case.settings)]
+        agents = [run.model.resolve(needs_price=case.needs_price) for run in each.runs]
+        return [*agents, *case.judge_settings(case.model)]
 
     def _live_model(self) -> Model:
         from ageval.models.live import LiveModel
@@ -134,14 +134,14 @@ class CaseSuite:
         case, environment = each.case, self._environments[each.id]
         limits = {key: getattr(case.execution, key) for key in ("timeout_seconds_per_step", "max_tool_rounds_per_step")}
         script = self._script_of(each)
-        live = [] if script else [settings_of(run.model) for run in each.runs]
-        judges = [] if script else case.judge_settings(case.settings)
+        live = [] if script else [run.model.resolve() for run in each.runs]
+        judges = [] if script else case.judge_settings(case.model)
         script_hash = script and case.home.once(sha256_of, script)
         options = {"response_script": script_hash, "base_url": _joined(one.base_url for one in live)}
         setup = Setup(
             model=_joined(settings.name for settings in live),
             scripted=script is not None,
-            sampling={} if script else masked(case.settings.options),
+            sampling={} if script else masked(case.model.options),
             judge=_joined(settings.name for settings in judges),
             options={name: value for name, value in options.items() if value},
             environment=environment.kind if environment else None,
@@ -158,14 +158,13 @@ class CaseSuite:
             min_pass_rate=case.min_pass_rate,
         )
 
-    def _stage(self, each: PluginCase, slot: Slot, model: Model, transcript: Transcript) -> Stage:
+    def _stage(self, each: PluginCase, slot: Slot, model: Model, transcript: Transcript) -> CaseContext:
         case, run = each.case, each.run(slot.number)
         has_code = any(tool.mock and tool.mock.handler for tool in case.tools)
-        return Stage(
+        return CaseContext(
             model,
-            case.settings if run.model == case.model else case.settings_with(run.model),
+            run.model.resolve(needs_price=case.needs_price),
             transcript,
-            judge_settings=case.settings,
             run_index=slot.number,
             workspace=each.workspaces / run_folder(slot.number) if has_code or self._environments[each.id] else None,
         )
@@ -188,7 +187,7 @@ class CaseSuite:
             title, reason = getattr(error, "title", "environment_start_failed"), getattr(error, "message", str(error))
             return CaseResult(status="ERROR", reason=reason, error_title=title, cut_short=True), None
         try:
-            result = await play(each.case, replace(stage, environment=environment) if environment else stage)
+            result = await run_case(each.case, replace(stage, environment=environment) if environment else stage)
         finally:
             if environment:
                 await environment.close()

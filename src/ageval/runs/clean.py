@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ageval.environments.leftovers import is_any_run_live
-from ageval.environments.sweep import Removable, old_images, orphans
+from ageval.environments.protocol import Removable
+from ageval.environments.sweep import old_images, orphans
 from ageval.files import cache_folder, remove_tree
 from ageval.progress import reporter
 from ageval.records.find import all_runs

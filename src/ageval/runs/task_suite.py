@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ageval import secrets
-from ageval.agents.executors import Options
 from ageval.attempt.cast import Player, player_for
 from ageval.attempt.perform import perform, score_again
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
 from ageval.attempt.work import Work
 from ageval.case import lift
-from ageval.dataset.binding import Binding
+from ageval.dataset.binding import RoleProfile
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.entries import without
 from ageval.dataset.harbor.task import HarborTask
@@ -190,7 +189,7 @@ def _plans(dataset: Dataset, tasks: list[Task], job: Job, options: TaskOptions) 
             cast = casts[task.id] = {role: player_for(task, role, job.bindings[role], price) for role in task.roles}
             agents[task.id] = next(iter(cast.values()), None)
             if not cast and options.agent in ("oracle", "nop"):
-                agents[task.id] = player_for(task, None, Binding(options.agent, Options(), None, None, (), None), None)
+                agents[task.id] = player_for(task, None, RoleProfile(options.agent), None)
     problems.raise_if_any()
     live_shell = any(each.needs_sandbox for cast in casts.values() for each in cast.values())
     if options.scheduler:  # The workers' machines decide, and they must all give the same.

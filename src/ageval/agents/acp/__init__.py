@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.util
 
 from ageval.agents.acp.options import AcpOptions
-from ageval.agents.executors import Executor, Seat
+from ageval.agents.executors import AgentContext, Executor
 from ageval.agents.protocol import Agent
 from ageval.errors import InputError
 
 
-def _make(seat: Seat, options: AcpOptions) -> Agent:
+def _make(seat: AgentContext, options: AcpOptions) -> Agent:
     from ageval.agents.acp.agent import AcpAgent
 
     return AcpAgent(seat, options)

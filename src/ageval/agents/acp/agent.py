@@ -5,7 +5,7 @@ from __future__ import annotations
 from ageval.agents.acp.options import AcpOptions
 from ageval.agents.acp.recorder import Recorder
 from ageval.agents.acp.session import Session
-from ageval.agents.executors import Seat
+from ageval.agents.executors import AgentContext
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.outside import argv_of, instruction_from
 from ageval.agents.protocol import Turn
@@ -15,7 +15,7 @@ _OWN_LIMITS = ("max_tokens", "max_turn_requests")
 
 
 class AcpAgent:
-    def __init__(self, seat: Seat, options: AcpOptions) -> None:
+    def __init__(self, seat: AgentContext, options: AcpOptions) -> None:
         self._environment = seat.environment
         self._options = options
         self._gateway = Gateway(seat)

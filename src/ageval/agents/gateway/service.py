@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import orjson
 from pydantic import Field
 
-from ageval.agents.executors import Seat
+from ageval.agents.executors import AgentContext
 from ageval.agents.gateway.dialect import Wire
 from ageval.agents.gateway.endpoints import Endpoints
 from ageval.agents.gateway.ledger import Ledger
@@ -21,7 +21,7 @@ from ageval.agents.protocol import Turn
 from ageval.environments.output import Capture
 from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.names import split_id
+from ageval.models.config import split_id
 
 MAX_REQUEST_BYTES = 32 << 20
 MOST_CALLS_AT_ONCE = 16
@@ -42,7 +42,7 @@ def _source_of(program: str) -> str:
 
 
 class Gateway:
-    def __init__(self, seat: Seat) -> None:
+    def __init__(self, seat: AgentContext) -> None:
         self.ledger = Ledger(seat.transcript.begin("gateway", "gateway"))
         self._seat = seat
         self._endpoints = Endpoints(seat.model, seat.settings, self.ledger)

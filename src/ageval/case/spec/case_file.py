@@ -13,7 +13,7 @@ from ageval.case.spec.mocks import Mocks
 from ageval.case.spec.settings import CaseModel, Execution
 from ageval.checks.base import ToolName
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
-from ageval.documents import Abbreviated, Invalid, Spec, first_repeat
+from ageval.documents import Invalid, ShorthandSpec, Spec, first_repeat
 from ageval.patterns import ArgumentsPattern
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -82,7 +82,7 @@ class Step(Spec):
         return data
 
 
-class DenyRule(Abbreviated):
+class DenyRule(ShorthandSpec):
     shorthand = "name"
 
     name: ToolName

@@ -8,7 +8,7 @@ from pydantic import model_validator
 
 from ageval.case.spec.fields import File, Name, one_of, refuse_empty
 from ageval.case.spec.messages import Builder, GivenMessage
-from ageval.documents import Abbreviated, Invalid, Spec
+from ageval.documents import Invalid, ShorthandSpec, Spec
 
 Builtin = Literal["skill", "bash"]
 
@@ -25,7 +25,7 @@ class SystemPrompt(Spec):
         return self
 
 
-class SkillEntry(Abbreviated):
+class SkillEntry(ShorthandSpec):
     shorthand = "name"
 
     name: Name

@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, PlainValidator, ValidationInfo
 
-from ageval.case.home import Home
+from ageval.case.home import CaseRoot
 from ageval.checks.base import Scope
 from ageval.documents import Invalid
 
 
 @dataclass(frozen=True, kw_only=True)
 class CaseScope(Scope):
-    home: Home
+    home: CaseRoot
     files: dict[Path, None] = field(default_factory=dict)
     """Gathers the files that the case names."""
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 
 from ageval.case.spec.fields import OwnFile, one_of, refuse_near_misses
 from ageval.checks.files import WorkspacePath
-from ageval.documents import Abbreviated, Invalid, Spec
+from ageval.documents import Invalid, ShorthandSpec, Spec
 from ageval.errors import suggest
 from ageval.patterns import OPERATORS, Pattern
 
@@ -59,7 +59,7 @@ class CommandMatch(Spec):
     argline: Annotated[Pattern, AfterValidator(_over_text)] | None = None
 
 
-class Rule(Abbreviated):
+class Rule(ShorthandSpec):
     shorthand = "stdout"
 
     match: CommandMatch | None = None
@@ -142,7 +142,7 @@ class CliMocks(Spec):
         return self.__pydantic_extra__ or {}
 
 
-class MockFile(Abbreviated):
+class MockFile(ShorthandSpec):
     shorthand = "content"
 
     content: str | None = None

@@ -87,7 +87,7 @@ class Translation:
             network=_NETWORKS[table.network],
             user=None,
             workdir=table.workdir,
-            as_built=True,
+            keep_image_defaults=True,
             compose=read_compose(self._folder / folder / _COMPOSE, files, "") if has_compose else None,
             variables=table.env,
             resources=Resources(cpus=table.cpus or None, memory_mb=table.megabytes or None, gpus=table.gpus),

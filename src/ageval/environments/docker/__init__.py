@@ -2,5 +2,8 @@
 
 from ageval.environments.docker.engine import problem
 from ageval.environments.docker.launch import start
+from ageval.environments.protocol import Capabilities, EnvironmentProvider
 
-__all__ = ["problem", "start"]
+PROVIDER = EnvironmentProvider(
+    start=start, problem=problem, capabilities=Capabilities(sandbox=True, images=True, users=True, compose=True)
+)

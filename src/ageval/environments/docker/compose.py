@@ -74,7 +74,7 @@ class Project:
 
     def _find_images(self) -> None:
         main = self._services[MAIN]
-        if not self._spec.as_built or not (main.get("image") or main.get("build")):
+        if not self._spec.keep_image_defaults or not (main.get("image") or main.get("build")):
             main.pop("build", None)
             main["image"] = image_id_for(self._spec)
         if any(base_image.TAG in text for text in self._recipes()):
@@ -124,14 +124,14 @@ class Project:
 
     def _complete_main(self, main: dict[str, Any]) -> None:
         spec = self._spec
-        if spec.as_built:
+        if spec.keep_image_defaults:
             main.setdefault("command", settings.IDLE)
             main |= {"working_dir": spec.workdir} if spec.workdir else {}
         else:
             main |= {"entrypoint": settings.IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
         variables = (
             settings.variables_of(spec, settings.layout_of(spec, main["image"]))
-            if not spec.as_built
+            if not spec.keep_image_defaults
             else spec.variables
         )
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
@@ -143,7 +143,11 @@ class Project:
                     "resources": {"reservations": {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}}
                 }
         guards = settings.guards_of(spec)
-        main |= {key: value for key, value in guards.items() if not (spec.as_built and main.keys() & {key, "deploy"})}
+        main |= {
+            key: value
+            for key, value in guards.items()
+            if not (spec.keep_image_defaults and main.keys() & {key, "deploy"})
+        }
 
     def _run(self, scratch: Path, definition: dict[str, Any], *arguments: str) -> None:
         command = compose_command()

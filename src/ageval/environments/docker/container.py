@@ -60,7 +60,7 @@ class DockerEnvironment:
     def __init__(self, spec: EnvironmentSpec, launched: Launched) -> None:
         self._id = launched.container_id
         self._launched = launched
-        self._as_built = spec.as_built
+        self._as_built = spec.keep_image_defaults
         self._user = self._owner = settings.user_of(spec)
         self._console = Console(launched.console, self._kill_group) if launched.console else None
         self._only_ours_ran = self._console is not None

@@ -41,7 +41,7 @@ def _launch(spec: EnvironmentSpec, image_id: str) -> Launched:
         container_id = api().create_container(**settings.container_settings(spec, image_id, layout))["Id"]
         try:
             streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-            console = None if spec.as_built else api().attach_socket(container_id, params=streams)
+            console = None if spec.keep_image_defaults else api().attach_socket(container_id, params=streams)
             api().start(container_id)
         except BaseException:
             remove_container(container_id)

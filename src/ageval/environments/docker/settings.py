@@ -20,7 +20,7 @@ IDLE = ["sh", "-c", "sleep infinity"]
 
 
 def layout_of(spec: EnvironmentSpec, image_id: str) -> Layout:
-    if spec.as_built:
+    if spec.keep_image_defaults:
         return Layout(ROOT, spec.workdir or api().inspect_image(image_id)["Config"].get("WorkingDir") or "/", "/")
     return Layout(ROOT, str(spec.host_workspace or spec.workdir or f"{ROOT}/workspace"))
 
@@ -55,7 +55,7 @@ def cpus_of(spec: EnvironmentSpec) -> float | None:
 
 
 def variables_of(spec: EnvironmentSpec, layout: Layout) -> dict[str, str]:
-    return dict(spec.variables) if spec.as_built else layout.variables() | dict(spec.variables)
+    return dict(spec.variables) if spec.keep_image_defaults else layout.variables() | dict(spec.variables)
 
 
 def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> dict[str, Any]:
@@ -75,7 +75,7 @@ def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> 
         **guards_of(spec),
     )
     first_process: dict[str, Any] = {"command": IDLE, "working_dir": layout.workspace}
-    if not spec.as_built:
+    if not spec.keep_image_defaults:
         first_process = {"entrypoint": ["sh", "-c", CONSOLE_LOOP], "stdin_open": True, "working_dir": "/"}
     return first_process | {
         "image": image_id,

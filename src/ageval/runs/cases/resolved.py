@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 from ageval.case.case import Case
-from ageval.case.spec.settings import masked
-from ageval.models.names import DEFAULT_MODEL
+from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
 from ageval.models.wire import tool_to_wire
 from ageval.runs.cases.selection import PluginCase
 
 Json = dict[str, Any]
 
 
-def shown_model(model: Mapping[str, Any]) -> Json:
-    return {"name": DEFAULT_MODEL} | masked({key: value for key, value in model.items() if value is not None})
+def shown_model(model: ModelConfig) -> Json:
+    price = {"price": model.price.model_dump()} if model.price else {}
+    return {"name": DEFAULT_MODEL} | masked(model.as_dict() | price)
 
 
 def resolved(case: Case) -> Json:

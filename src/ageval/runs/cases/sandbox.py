@@ -11,12 +11,12 @@ from typing import Literal
 from ageval.case.spec.shell import FsMocks
 from ageval.checks.files import FileCheck
 from ageval.environments.choice import choose_kind
-from ageval.environments.protocol import EnvironmentSpec, Kind, Resources
+from ageval.environments.protocol import EnvironmentSpec, Resources
 from ageval.errors import InputError, Location
 from ageval.records.find import runs_folder
 from ageval.runs.cases.selection import PluginCase
 
-_KINDS: dict[str, Kind] = {"none": "local", "linux-bubblewrap": "bubblewrap"}
+_KINDS: dict[str, str] = {"none": "local", "linux-bubblewrap": "bubblewrap"}
 
 
 class Sandboxes:
@@ -31,7 +31,7 @@ class Sandboxes:
         if not case.uses_bash:
             return EnvironmentSpec("local") if any(isinstance(check, FileCheck) for check in case.checks) else None
         fs = case.spec.mocks.fs or FsMocks()
-        asked: Kind | Literal["auto"] = _KINDS.get(fs.backend, "auto")
+        asked: str | Literal["auto"] = _KINDS.get(fs.backend, "auto")
         if asked == "auto":
             kind = self._auto(live_shell=live)
         else:

@@ -14,10 +14,10 @@ from ageval.case import lift
 from ageval.case.case import Case, PlannedRun
 from ageval.case.doubts import IDLE
 from ageval.case.load import load_case
-from ageval.case.plugins import Plugin, Workspace, collect, plugin_root_above
-from ageval.case.spec.settings import laid_over
+from ageval.case.plugins import Plugin, YamaProject, collect, plugin_root_above
 from ageval.documents import Document
 from ageval.errors import InputError, Location, Problems, blank_flags, suggest
+from ageval.models.config import ModelConfig, merge
 from ageval.models.limits import parse_price
 from ageval.models.script import Script, load_script
 from ageval.secrets import remember_variables
@@ -110,7 +110,7 @@ def _flat_keys(plugin: Plugin) -> Counter[str]:
 
 @dataclass(frozen=True)
 class Selection:
-    workspace: Workspace
+    workspace: YamaProject
     plugins: list[Plugin]
     cases: list[PluginCase]
 
@@ -134,7 +134,7 @@ def select(options: CaseOptions) -> Selection:
             case = load_case(Document.read(path), key, plugin.home)
             if options.strict:
                 problems.add(*(warning for warning in case.warnings if warning.cause == IDLE))
-            case = replace(case, model=laid_over(case.model, overrides)) if overrides else case
+            case = replace(case, model=merge(case.model, overrides))
             own_script = None if options.response_script or options.model or options.base_url else case.response_script
             script = plugin.home.once(load_script, own_script) if own_script else None
             cases[case_id] = PluginCase(case_id, case, plugin, _runs(case, options, overrides), result_dir, script)
@@ -150,10 +150,10 @@ def _load_dotenv(folder: Path) -> None:
     remember_variables()
 
 
-def _plugins(options: CaseOptions) -> tuple[Workspace, list[Plugin]]:
+def _plugins(options: CaseOptions) -> tuple[YamaProject, list[Plugin]]:
     if sum(map(bool, (options.plugin_root, options.plugins, options.all_plugins))) > 1:
         raise InputError.of("--plugin-root, --plugin and --all-plugins exclude each other", fix="give one of them")
-    workspace = Workspace.around(options.folder)
+    workspace = YamaProject.around(options.folder)
     if options.plugins or options.all_plugins:
         return workspace, workspace.plugins_named(options.plugins or None)
     if options.plugin_root:
@@ -162,12 +162,12 @@ def _plugins(options: CaseOptions) -> tuple[Workspace, list[Plugin]]:
         # The workspace is no plugin, so the one that is meant can only be the one that the paths lead into.
         roots = {plugin_root_above((options.folder / path).resolve()) for path in options.paths or [Path()]}
         if len(roots) == 1 and (root := roots.pop()):
-            workspace = Workspace.around(root)
+            workspace = YamaProject.around(root)
             return workspace, [workspace.plugin_at(root)]
     return workspace, [workspace.plugin_at(workspace.root)]
 
 
-def _model_overrides(options: CaseOptions) -> dict[str, Any]:
+def _model_overrides(options: CaseOptions) -> ModelConfig:
     overrides: dict[str, Any] = {}
     if options.model:
         overrides |= {"name": options.model, "price": None}
@@ -176,15 +176,15 @@ def _model_overrides(options: CaseOptions) -> dict[str, Any]:
     if options.base_url:
         overrides["base_url"] = options.base_url
     if options.price:
-        overrides["price"] = parse_price(options.price).model_dump()
-    return overrides
+        overrides["price"] = parse_price(options.price)
+    return ModelConfig.of(**overrides)
 
 
-def _runs(case: Case, options: CaseOptions, overrides: dict[str, Any]) -> tuple[PlannedRun, ...]:
+def _runs(case: Case, options: CaseOptions, overrides: ModelConfig) -> tuple[PlannedRun, ...]:
     plan = case.run_plan()
     if options.model:
         return (PlannedRun(None, case.model, options.repeat or sum(run.times for run in plan)),)
-    return tuple(PlannedRun(run.label, {**run.model, **overrides}, options.repeat or run.times) for run in plan)
+    return tuple(PlannedRun(run.label, merge(run.model, overrides), options.repeat or run.times) for run in plan)
 
 
 def _arm(cases: list[PluginCase], options: CaseOptions) -> list[PluginCase]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ageval.case.outcome import tag_tallies
-from ageval.case.spec.settings import masked, settings_of
 from ageval.case.steps import PlayedStep, check_json, played_steps
+from ageval.models.config import masked
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.attempt import Attempt
 from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
@@ -107,7 +107,7 @@ class RunShape:
 
     def _requests(self, *, whole: bool) -> Iterator[Json]:
         """Unless `whole`, each holds only the messages after the `earlier_messages` that it shares with the last."""
-        settings = settings_of(self._model)
+        settings = self._model.resolve()
         fixed: Json = {"model": settings.name, **masked(settings.options)}
         fixed |= {"api_base": settings.base_url} if settings.base_url else {}
         fixed |= {"tools": list(map(tool_to_wire, self._conversation.tools))} if self._conversation.tools else {}
