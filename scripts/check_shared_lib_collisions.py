@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from ageval.dataset import layout
+from ageval.formats import layout
 from ageval.errors import Problem
 
 # A bare Python has no YAML parser. `root` is the only key that `tasks` can hold, and is found nowhere else.

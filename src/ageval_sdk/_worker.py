@@ -79,7 +79,12 @@ def _described(error: Exception) -> dict[str, str]:
     traceback.print_exc()
     if isinstance(error, ScriptError):
         return {"title": str(error.title), "message": str(error.message)}
-    return {"title": type(error).__name__, "message": str(error)}
+    described = {"title": type(error).__name__, "message": str(error)}
+    if isinstance(error, OSError) and isinstance(error.filename, (str, os.PathLike)):
+        described["path"] = str(error.filename)
+    elif isinstance(error, KeyError) and error.args and isinstance(error.args[0], str):
+        described["key"] = error.args[0]
+    return described
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 import pytest
 
 from ageval.attempt.recipes import agent_spec
-from ageval.dataset.job import resolve_job
-from ageval.dataset.opening import open_dataset
+from ageval.sources.run_config import resolve_job
+from ageval.sources.discovery import open_dataset
 from tests.support.attempts import answer_task
 
 

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from ageval.dataset import download
+from ageval.sources import download
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.prepare import prepare_dataset
+from ageval.sources.prepare import prepare_dataset
 from ageval.files import cache_folder
 from tests.support.datasets import make_dataset, problems_of, refusal, task_files
 from tests.support.file_server import FileServer

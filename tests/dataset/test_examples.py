@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from ageval.dataset.manifest import Manifest
-from ageval.dataset.profiles import Profiles
+from ageval.formats.manifest import Manifest
+from ageval.formats.profiles import Profiles
 from ageval.documents import Document
 from ageval.files import JUNK_PATTERNS
 from tests.support.commands import ageval, yama

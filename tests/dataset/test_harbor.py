@@ -1,6 +1,6 @@
 import json
 
-from ageval.dataset.opening import find_dataset
+from ageval.sources.discovery import find_dataset
 from tests.support.datasets import heard
 from tests.support.files import write_files
 

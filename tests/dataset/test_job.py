@@ -7,8 +7,8 @@ from ageval import secrets
 from ageval.case.judge import judge_settings
 from ageval.case.spec.case_file import Judge
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.job import resolve_job
-from ageval.dataset.overrides import parse_overrides
+from ageval.sources.run_config import resolve_job
+from ageval.sources.overrides import parse_overrides
 from ageval.models.config import ModelConfig, merge
 from ageval.models.keys import NO_KEY, address_of, key_for
 from ageval.models.protocol import ModelSettings, Price

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.lock import changes_since_lock, read_lock, write_lock
-from ageval.dataset.opening import open_dataset
-from ageval.dataset.packing import pack_dataset
-from ageval.dataset.review import review_dataset
+from ageval.sources.lock import changes_since_lock, read_lock, write_lock
+from ageval.sources.discovery import open_dataset
+from ageval.sources.packing import pack_dataset
+from ageval.sources.validate import validate_dataset
 from tests.support.commands import ageval
 from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, problems_of, refusal, task_files
 from tests.support.files import write_files
@@ -33,7 +33,7 @@ def root(tmp_path):
 
 def lock(root):
     dataset = Dataset(root)
-    write_lock(dataset, review_dataset(dataset).lock)
+    write_lock(dataset, validate_dataset(dataset).lock)
     return (root / "ageval.lock").read_bytes()
 
 
@@ -111,9 +111,9 @@ def test_locking_finds_every_mistake_at_once_and_runs_nothing(root):
 
 def test_locking_one_task_asks_of_the_others_only_that_they_are_tasks(root):
     write_files(root, {"tasks/two/notes.txt": ""})
-    assert list(review_dataset(Dataset(root), ["one"]).lock.tasks) == ["one", "two"]
+    assert list(validate_dataset(Dataset(root), ["one"]).lock.tasks) == ["one", "two"]
     write_files(root, {"tasks/two/shared.py": ""})
-    assert refusal(review_dataset, Dataset(root), ["one"]).code == "invalid_package"
+    assert refusal(validate_dataset, Dataset(root), ["one"]).code == "invalid_package"
 
 
 def test_the_commands_print_json_and_check_exits_1_on_a_change(root):

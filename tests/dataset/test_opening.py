@@ -8,10 +8,10 @@ import tarfile
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.job import resolve_job
-from ageval.dataset.lock import changes_since_lock, make_lock, write_lock
-from ageval.dataset.opening import find_dataset, open_dataset
-from ageval.dataset.packing import pack_dataset
+from ageval.sources.run_config import resolve_job
+from ageval.sources.lock import changes_since_lock, make_lock, write_lock
+from ageval.sources.discovery import find_dataset, open_dataset
+from ageval.sources.packing import pack_dataset
 from ageval.files import cache_folder
 from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, refusal, task_files
 from tests.support.file_server import FileServer

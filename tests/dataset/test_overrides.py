@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.overrides import parse_overrides
+from ageval.sources.overrides import parse_overrides
 from ageval.errors import InputError
 from tests.support.datasets import load_task, make_dataset, refusal, task_files
 

@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from ageval.dataset import prepare as preparing
-from ageval.dataset.opening import open_dataset
+from ageval.sources import prepare as preparing
+from ageval.sources.discovery import open_dataset
 from ageval.progress import Reporter, reporting_to
 from tests.support.commands import BIN
 from tests.support.datasets import MANIFEST, heard, load_task, make_dataset, names_in, refusal, task_files

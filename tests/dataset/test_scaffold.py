@@ -5,8 +5,8 @@ import jsonschema
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.review import review_dataset
-from ageval.dataset.scaffold import start_dataset, start_plugin
+from ageval.sources.validate import validate_dataset
+from ageval.sources.scaffold import start_dataset, start_plugin
 from ageval.documents import Document
 from tests.support.commands import ageval, yama
 from tests.support.datasets import heard, make_dataset, names_in, refusal, task_files
@@ -31,7 +31,7 @@ def test_a_new_dataset_locks_without_a_warning_and_takes_more_tasks(tmp_path):
     for name in (None, None, "1.10", "数据"):
         start_dataset(root, name)
     with heard() as lines:
-        lock = review_dataset(Dataset(root)).lock
+        lock = validate_dataset(Dataset(root)).lock
     assert (lock.dataset_id, list(lock.tasks), lines) == ("cafe-tests", ["1.10", "example", "example-2", "数据"], [])
 
 

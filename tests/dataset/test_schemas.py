@@ -4,8 +4,8 @@ import jsonschema
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.lock import make_lock
-from ageval.dataset.schemas import MODELS, schema_text
+from ageval.sources.lock import make_lock
+from ageval.sources.schemas import MODELS, schema_text
 from ageval.documents import Document
 from ageval.records.attempt import AttemptResult
 from ageval.records.seal import sealed

@@ -3,12 +3,12 @@ import io
 
 import pytest
 
-from ageval.dataset.archive import write_archive
+from ageval.sources.archive import write_archive
 from ageval.dataset.dataset import Dataset
 from ageval.files import Entry
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
 from ageval.runs.cluster import bundle
-from ageval.runs.cluster.parcel import Parcel
+from ageval.runs.cluster.bundle import Parcel
 from ageval.runs.task_options import TaskOptions
 from ageval.runs.task_suite import TaskSuite
 from tests.support.datasets import make_dataset, names_in, refusal, task_files

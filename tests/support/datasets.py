@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from ageval.dataset.dataset import Dataset
-from ageval.dataset.overrides import parse_overrides
+from ageval.sources.overrides import parse_overrides
 from ageval.errors import InputError
 from ageval.progress import Reporter, reporting_to
 from tests.support.files import write_files

@@ -18,6 +18,8 @@ from ageval.transcript import Transcript
 
 TOOL_LOOP = "yama"
 """The built-in tool loop. In a case, the case's own tools and mocks take the place of its one `bash`."""
+ORACLE = "oracle"
+NOP = "nop"
 AGENTS: Registry[Executor[Any]] = Registry(
     "agent",
     group="ageval.agents",
@@ -28,8 +30,8 @@ AGENTS: Registry[Executor[Any]] = Registry(
         "anthropic-http": "ageval.agents.single_call:EXECUTOR",
         "acp": "ageval.agents.acp:EXECUTOR",
         "command": "ageval.agents.command:EXECUTOR",
-        "oracle": "ageval.agents.oracle:EXECUTOR",
-        "nop": "ageval.agents.nop:EXECUTOR",
+        ORACLE: "ageval.agents.oracle:EXECUTOR",
+        NOP: "ageval.agents.nop:EXECUTOR",
     },
 )
 

@@ -1,119 +1,255 @@
-"""Everything about a task's attempts that is settled, and checked, before the first one starts."""
+"""The plan of a task: all that is settled and checked before its first attempt, whatever format it came from.
+
+A loader chooses the parts of each `Stage`. The pipeline calls them, and each returns an `Outcome`.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ageval.attempt import recipes
-from ageval.attempt.cast import Player
-from ageval.attempt.steps.settle import settled
-from ageval.dataset.harbor.task import HarborTask
-from ageval.dataset.job import Job
-from ageval.dataset.task import Task
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.files import sha256_of, tree_digest
+from ageval.agents.executors import AGENTS, Executor, Options
+from ageval.attempt.verdict import Outcome
+from ageval.environments.protocol import Environment, EnvironmentSpec
+from ageval.errors import Location, RunStopped
+from ageval.files import Entry, remove_tree
+from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
-from ageval.records.run import Setup
+from ageval.models.script import Script
+from ageval.records.attempt import Evaluation
+
+if TYPE_CHECKING:
+    from ageval.attempt.context import AttemptContext
+    from ageval.case.case import Case
 
 JUDGE_ROLE = "judge"
 """If a task declares this role, it also judges the task's case."""
 
 
 @dataclass(frozen=True)
-class Plan:
-    task: Task
-    agent: Player | None
-    """The agent under test, who plays the first role."""
-    cast: Mapping[str, Player]
-    environment: EnvironmentSpec
-    scoring: EnvironmentSpec
-    named_scoring: Mapping[str, EnvironmentSpec]
-    workspace_crosses: bool
-    variables: Mapping[str, str] = dataclasses.field(repr=False)
-    """The host's, for the few that an evaluator passes on by name."""
+class AgentConfig:
+    """The agent in one role of one task, with its final model settings."""
 
-    @classmethod
-    def of(
-        cls,
-        task: Task,
-        job: Job,
-        kind: str,
-        *,
-        agent: Player | None,
-        cast: Mapping[str, Player],
-        variables: Mapping[str, str],
-    ) -> Plan:
-        installs = tuple(dict.fromkeys(filter(None, (each.executor.install(each.options) for each in cast.values()))))
-        if isinstance(task, HarborTask):
-            task = settled(task, network=job.network_asked, host=variables, installs=installs)
-            verifiers = (step.verifier.box or task.box for step in task.steps)
-            return cls(task, agent, cast, task.box.spec, next(verifiers).spec, {}, False, variables)
-        environment = recipes.agent_spec(task, job, kind)
-        scoring = recipes.scoring_spec(task, job, environment)
-        crosses = task.spec.evaluation.workspace
-        if crosses is None:
-            crosses = not (job.isolated or (task.case and task.spec.artifacts.publishable))
-        environment = dataclasses.replace(environment, installs=installs)
-        named = recipes.named_scoring_specs(task, scoring)
-        return cls(task, agent, cast, environment, scoring, named, crosses, variables)
+    name: str
+    """What records call the agent."""
+    executor_name: str
+    options: Options = field(default_factory=Options)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    names_model: bool = True
+    """A profile or a flag chose the model."""
+    needs_price: bool = False
+    script: Script | None = None
+    shares_script: bool = False
+    """All attempts of the run read the script in turn, in place of each reading it from its start."""
+    overlays: tuple[Entry, ...] = ()
+    applies_solution: bool = False
+    """It applies the task's solution files, and holds no conversation."""
+
+    @functools.cached_property
+    def executor(self) -> Executor[Any]:
+        return AGENTS.get(self.executor_name)
+
+    @functools.cached_property
+    def settings(self) -> ModelSettings:
+        return self.model.resolve(needs_price=self.needs_price)
 
     @property
-    def judge(self) -> Player | None:
-        """Whose model judges the case; None if no model is at hand."""
-        player = self.cast.get(JUDGE_ROLE, self.agent)
-        return player if player and player.executor.calls_model else None
+    def is_live(self) -> bool:
+        return self.executor.calls_model and self.script is None and (self.names_model or self.executor.needs_model)
 
-    def live_models(self) -> Iterator[ModelSettings]:
-        yield from (player.settings for player in self.cast.values() if player.is_live)
-        yield from self._live_judges()
-
-    def setup(self) -> Setup:
-        agent, spec = self.agent, self.environment
-        others = {role: _model_of(player) for role, player in self.cast.items() if player is not agent}
-        judges = {each.name for each in self._live_judges()}
-        return Setup(
-            agent=agent.name if agent else "run.py",
-            model=agent.settings.name if agent and agent.is_live else None,
-            scripted=agent is not None and agent.script is not None,
-            sampling=dict(agent.settings.options) if agent and agent.is_live else {},
-            judge=", ".join(sorted(judges)) or None,
-            other_roles=others,
-            environment=spec.kind,
-            network="host" if spec.kind == "local" else spec.network,
-            limits=self.task.spec.limits.model_dump(exclude_none=True),
-            resources={name: value for name, value in dataclasses.asdict(spec.resources).items() if value},
-            overrides=self.task.overrides,
-            options=self._options(),
-        )
-
-    def _live_judges(self) -> list[ModelSettings]:
-        """An agent that calls no model of ours is still judged by one."""
-        judge, case = self.judge, self.task.case
-        return case.judge_settings(judge.config) if case and judge and judge.script is None else []
-
-    def _options(self) -> dict[str, Any]:
-        spec = self.environment
-        options: dict[str, Any] = {
-            "image": spec.image if isinstance(spec.image, str) else None,
-            "user": spec.user if spec.user != EnvironmentSpec.user else None,
-            "workdir": spec.workdir,
-            "platform": spec.platform,
-            "python_version": spec.python_version,
-            "scoring_network": self.scoring.network if self.scoring.network != "none" else None,
-            "workspace_crosses": self.workspace_crosses,
-        }
-        for role, player in self.cast.items():
-            options |= {
-                f"{role}.base_url": player.settings.base_url if player.is_live else None,
-                f"{role}.options": player.options.model_dump(mode="json", exclude_defaults=True),
-                f"{role}.response_script": player.script and sha256_of(player.script.path),
-                f"{role}.overlays": player.overlays and tree_digest(player.overlays),
-            }
-        return {name: value for name, value in options.items() if value}
+    @property
+    def needs_sandbox(self) -> bool:
+        """Say whether it runs commands that nobody knows beforehand."""
+        return self.executor.calls_model and self.executor.runs_commands and self.script is None
 
 
-def _model_of(player: Player) -> str:
-    return player.settings.name if player.is_live else "script" if player.script else player.name
+@dataclass(frozen=True)
+class AttemptConfig:
+    """The agents for `times` attempts in a row. Only a case whose repeats use several models has more than one."""
+
+    agent: AgentConfig | None
+    """The agent under test, which has the first role. A task with no roles has one only if it is `oracle` or `nop`."""
+    roles: Mapping[str, AgentConfig]
+    judge: AgentConfig | None = None
+    """The agent whose model and settings a case's judge starts from; None if no model is at hand."""
+    times: int = 1
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The files of a reference solution."""
+
+    files: tuple[Entry, ...]
+    variables: Mapping[str, str] | None = None
+    """For its script, in place of the task's parameters."""
+
+
+@dataclass(frozen=True)
+class WorkspaceSetup:
+    """Turns a fresh environment into the one that the agent is to find."""
+
+    seconds: float | None = None
+    """The time allowed. For the first stage it includes starting the environment."""
+    files: tuple[Entry, ...] = ()
+    """What is put into the workspace."""
+    script_files: tuple[Entry, ...] = ()
+    """The files of a set-up script, if one is run. They stay where the agent can read them."""
+
+    async def prepare(self, context: AttemptContext, environment: Environment) -> Sequence[Entry]:
+        """Set the environment up, and return the workspace's contents as far as they are known."""
+        await environment.put(self.files, environment.layout.workspace)
+        overlays = [entry for agent in context.config.roles.values() for entry in agent.overlays]
+        await environment.put(overlays, environment.layout.home)
+        return self.files
+
+
+class Driver(Protocol):
+    """Puts the agent to work."""
+
+    @property
+    def case(self) -> Case | None: ...
+
+    async def drive(self, context: AttemptContext, environment: Environment | None, before: Sequence[Entry]) -> Outcome:
+        """Run the agent until it is done or reaches a limit. `before` is what the set-up returned."""
+
+    async def regrade(self, context: AttemptContext, stored: Outcome) -> Outcome:
+        """Grade the recorded conversation again."""
+
+
+class Collector(Protocol):
+    """Takes from the agent's environment what scoring may see."""
+
+    @property
+    def declared_paths(self) -> Iterable[tuple[str, bool]]:
+        """Return the paths that it takes by name, each with whether it may be a folder."""
+
+    async def collect(self, context: AttemptContext, environment: Environment, before: Sequence[Entry]) -> Outcome:
+        """Fill `context.outputs`."""
+
+
+class Scorer(Protocol):
+    """Scores what was collected."""
+
+    @property
+    def environments(self) -> Sequence[EnvironmentSpec]:
+        """Return the environments that it starts. If there is none, it scores inside the agent's."""
+
+    @property
+    def log_name(self) -> str:
+        """Return the name under which its output is logged."""
+
+    @property
+    def verdict_files(self) -> Sequence[str]:
+        """Return the files in its environment from which the verdict is read, if it is read from files."""
+
+    def begin(self, context: AttemptContext) -> None:
+        """Start whatever can start while the agent works."""
+
+    async def score(self, context: AttemptContext, outcome: Outcome, environment: Environment | None) -> Evaluation:
+        """Score the outputs. `environment` is the agent's, which is gone when a stored attempt is scored again."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    driver: Driver
+    setup: WorkspaceSetup = field(default_factory=WorkspaceSetup)
+    collector: Collector | None = None
+    scorer: Scorer | None = None
+    """Without one, the case's own checks decide."""
+    name: str | None = None
+    min_metrics: Mapping[str, float] = field(default_factory=dict)
+    """The next stage runs only if this one's metrics reach these values."""
+
+    @property
+    def scores_in_agent_environment(self) -> bool:
+        return self.scorer is not None and not self.scorer.environments
+
+
+StageResults = Sequence[tuple[str | None, Evaluation]]
+
+
+@dataclass(frozen=True)
+class Procedure:
+    """Where a task's attempts run, and what is done there."""
+
+    environment: EnvironmentSpec | None
+    """None for a case that needs no workspace."""
+    stages: tuple[Stage, ...]
+    """One, except in a multi-step task."""
+    combine: Callable[[StageResults], Evaluation] = lambda results: results[-1][1]
+    copies_workspace: bool = False
+    """The whole workspace is kept and copied to scoring, and not only the declared outputs."""
+    kept_workspaces: Path | None = None
+    """A folder on the host in which each attempt's workspace stays afterwards."""
+
+    def environments(self) -> Iterator[EnvironmentSpec]:
+        yield from [self.environment] if self.environment else []
+        yield from (spec for stage in self.stages if stage.scorer for spec in stage.scorer.environments)
+
+    def workspace_of(self, number: int) -> Path | None:
+        return self.kept_workspaces and self.kept_workspaces / attempt_folder_name(number)
+
+
+def attempt_folder_name(number: int) -> str:
+    return f"run-{number:03}"
+
+
+def remove_attempt_folders(folder: Path) -> None:
+    """Remove the folders of earlier attempts, and nothing else that `folder` may hold."""
+    for attempt in folder.glob("run-[0-9][0-9][0-9]*"):
+        remove_tree(attempt)
+
+
+class FileWatch:
+    """Notices edits to files. They are read when an attempt needs them, so an edit would go under the old digest."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._stamps = {path: _stamp(path) for path in paths}
+
+    def require_unchanged(self) -> None:
+        if changed := next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None):
+            raise RunStopped(f"{Location(changed)} changed during the run", "restore it and resume, or start anew")
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True)
+class TaskPlan:
+    id: str
+    digest: str
+    attempts: tuple[AttemptConfig, ...]
+    procedure: Procedure
+    limits: Limits
+    parameters: Mapping[str, Any]
+    inputs: tuple[FileWatch, ...] = ()
+    max_concurrent_attempts: int | None = None
+
+    @property
+    def case(self) -> Case | None:
+        return self.procedure.stages[0].driver.case
+
+    def config_of(self, number: int) -> AttemptConfig:
+        """Return the agents for the attempt with this number, counted from 1."""
+        for config in self.attempts:
+            if (number := number - config.times) <= 0:
+                break
+        return config
+
+    def live_judges(self) -> list[ModelSettings]:
+        """Return the judges' models. An agent that calls no model of ours is still judged by one."""
+        judge = self.attempts[0].judge
+        return self.case.judge_settings(judge.model) if self.case and judge and judge.script is None else []
+
+    def live_models(self) -> list[ModelSettings]:
+        agents = (agent for config in self.attempts for agent in config.roles.values())
+        return [*(agent.settings for agent in agents if agent.is_live), *self.live_judges()]

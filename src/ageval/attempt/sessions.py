@@ -1,24 +1,29 @@
-"""The host's side of `ctx.agent.session(...)`."""
+"""The host's side of `ctx.agent.session(...)`, and the copy of the workspace that `run.py` sees between turns."""
 
 from __future__ import annotations
 
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ageval.agents.protocol import Agent, Turn
 from ageval.agents.single_call import SingleCall
-from ageval.attempt import chat
-from ageval.attempt.mirror import Mirror
-from ageval.attempt.script import Methods
-from ageval.attempt.work import Work
-from ageval.environments.protocol import Environment
+from ageval.attempt.context import AttemptContext
+from ageval.attempt.plan import Solution
+from ageval.attempt.verdict import Outcome
+from ageval.attempt.worker import Methods, RequestRejected
+from ageval.environments import commands
+from ageval.environments.leftovers import scratch_folder
+from ageval.environments.protocol import Command, Environment
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.outages import noting_outages
-from ageval.transcript import Conversation, Message, ToolOutcome
+from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk
+from ageval.models.wire import call_from_chat
+from ageval.records.attempt import RefusedOutput
+from ageval.transcript import Conversation, Message, ToolOutcome, ToolSchema
 
 _Reply = dict[str, Any]
 
@@ -30,16 +35,28 @@ class _Session:
 
 
 class Sessions:
-    """In the run phase they have a `mirror`, and count against the task's limits; an evaluator's are judges."""
+    """Serves a script's sessions. Those of `run.py` have a `sync`, and count against the task's limits.
+
+    Those of an evaluator are judges.
+    """
 
     def __init__(
-        self, work: Work, environment_named: Callable[[str | None], Awaitable[Environment]], mirror: Mirror | None
+        self,
+        context: AttemptContext,
+        environment_named: Callable[[str | None], Awaitable[Environment]],
+        turn_seconds: float,
+        sync: WorkspaceSync | None = None,
+        solution: Solution | None = None,
     ) -> None:
-        self._work = work
+        self.outcome = Outcome()
+        """The invocations so far, and any limit or failure that the agent met."""
+        self._context = context
         self._environment_named = environment_named
-        self._mirror = mirror
+        self._turn_seconds = turn_seconds
+        self._sync = sync
+        self._solution = solution
         self._open: dict[int, _Session] = {}
-        self._turns = asyncio.Semaphore(work.plan.task.spec.limits.agent_concurrency)
+        self._turns = asyncio.Semaphore(context.plan.limits.agent_concurrency)
         self._faults: dict[str, AttemptError] = {}
         self._calls = 0
 
@@ -52,14 +69,14 @@ class Sessions:
             await self._close_session(session)
 
     def raise_hidden_fault(self) -> None:
-        """A script is told of a provider's failure, but must not turn it into a verdict by carrying on."""
+        """Raise a provider's failure that the script was told of, so that carrying on cannot turn it into a verdict."""
         for fault in self._faults.values():
             raise fault
 
     async def _invoke(self, session: int, role: str, environment: str | None, **request: Any) -> _Reply:
         self._calls += 1
         identity = {
-            "invocation_id": f"{self._work.id}-{self._work.phase}-{self._calls}",
+            "invocation_id": f"{self._context.id}-{self._context.current_phase}-{self._calls}",
             "evidence_relative": "details.json",
         }
         if refusal := self._refusal(role):
@@ -68,12 +85,10 @@ class Sessions:
             async with self._turns:
                 message = await self._take_turn(session, role, environment, **request)
         except AgentFailure as failure:
-            if not self._mirror:
+            if not self._sync:
                 self._faults[role] = AttemptError("judge_failed", failure.reason)
-            elif failure.limit:
-                self._work.limit = failure.limit
             else:
-                self._work.failure = failure.reason
+                self._note(Outcome(limit=failure.limit) if failure.limit else Outcome(failure=failure.reason))
             return identity | _reply(error=failure.limit or failure.reason)
         except AttemptError as fault:
             self._faults[role] = fault
@@ -82,70 +97,70 @@ class Sessions:
         return identity | _reply(message)
 
     def _refusal(self, role: str) -> str | None:
-        work = self._work
-        if role not in work.plan.cast:
+        """Count an invocation, and return why it is not allowed, if it is not."""
+        context = self._context
+        if role not in context.config.roles:
             return "unknown_profile"
-        if not self._mirror:
-            played = (each.name.partition("#")[0] for each in work.transcript.conversations if each.kind == "agent")
-            if role in played:
+        if not self._sync:
+            conversations = context.transcript.conversations
+            if role in (other.name.partition("#")[0] for other in conversations if other.kind == "agent"):
                 return "profile_used_in_run_phase"
-        elif work.invocations >= work.plan.task.spec.limits.agent_invocations:
-            work.limit = "agent_invocations"
+        elif self.outcome.invocations >= context.plan.limits.agent_invocations:
+            self._note(Outcome(limit="agent_invocations"))
             return "agent_invocation_limit"
         else:
-            work.invocations += 1
+            self._note(Outcome(invocations=1))
         return "offline_forced" if os.environ.get("AGEVAL_OFFLINE_AGENT") == "1" else None
+
+    def _note(self, outcome: Outcome) -> None:
+        self.outcome = self.outcome.then(outcome)
 
     async def _take_turn(
         self, key: int, role: str, environment: str | None, prompt: str, tools: Any, messages: Any
     ) -> Message:
-        given = None if messages is None else chat.messages_from(messages)
+        given = None if messages is None else _messages_from(messages)
         session = self._open.get(key) or self._open.setdefault(key, _Session(self._begin(role)))
-        if given is not None and not chat.continues(session.conversation.messages, given):
+        if given is not None and not _continues(session.conversation.messages, given):
             session.conversation = self._begin(role)
         conversation = session.conversation
         conversation.messages += (
             [Message(role="user", content=prompt)] if given is None else given[len(conversation.messages) :]
         )
 
-        player = self._work.plan.cast[role]
-        seat = self._work.seat(role, await self._environment_named(environment))
-        if player.executor.calls_model and (tools is not None or given is not None):
-            conversation.tools = chat.tools_from(tools or ())
-            agent: Agent = SingleCall(seat, player.options)
-            mirror = None
+        config = self._context.config.roles[role]
+        agent_context = self._context.agent_context(role, await self._environment_named(environment), self._solution)
+        sync = None
+        if config.executor.calls_model and (tools is not None or given is not None):
+            conversation.tools = _tools_from(tools or ())
+            agent: Agent = SingleCall(agent_context, config.options)
         else:
-            agent = session.agent = session.agent or player.executor.make(seat, player.options)
-            mirror = self._mirror if player.executor.runs_commands else None
-        if mirror:
-            await mirror.push()
+            agent = session.agent = session.agent or config.executor.make(agent_context, config.options)
+            sync = self._sync if config.executor.runs_commands else None
+        if sync:
+            await sync.push()
         try:
-            await self._within_timeout(agent.take_turn(Turn(conversation)))
+            await self._take_timed_turn(agent, Turn(conversation))
         except AgentFailure:
-            if mirror:
-                await mirror.pull()
+            if sync:
+                await sync.pull()
             raise
-        if mirror:
-            await mirror.pull()
+        if sync:
+            await sync.pull()
         return conversation.messages[-1]
 
-    async def _within_timeout(self, turn: Awaitable[None]) -> None:
-        seconds = self._work.plan.task.reserved.agent_timeout_seconds
-        try:
-            with noting_outages() as outages:
-                async with asyncio.timeout(seconds or None):
-                    await turn
-        except asyncio.CancelledError:
-            # The script's own time is up, and only this task knows that the provider was to blame.
-            self._faults |= {"": outages[0]} if outages else {}
-            raise
-        except TimeoutError:
-            if outages:
-                raise outages[0] from None
-            raise AgentFailure(f"the turn took more than {seconds:g} s", limit="agent_timeout_seconds") from None
+    async def _take_timed_turn(self, agent: Agent, turn: Turn) -> None:
+        seconds = self._turn_seconds
+        await take_timed_turn(
+            agent,
+            turn,
+            deadline=asyncio.get_running_loop().time() + seconds if seconds else None,
+            on_timeout=lambda: AgentFailure(f"the turn took more than {seconds:g} s", limit="agent_timeout_seconds"),
+            # The script's own time is up, and only this turn knows that the provider was to blame.
+            on_outage=lambda outage: self._faults.update({"": outage}),
+        )
 
     def _begin(self, role: str) -> Conversation:
-        return self._work.transcript.begin(role, "agent" if self._mirror else "judge")
+        return self._context.transcript.begin(role, "agent" if self._sync else "judge")
 
     async def _observe(self, session: int, call_id: str, content: Any, raw_output: Any, is_error: bool) -> _Reply:
         if session not in self._open:
@@ -175,3 +190,99 @@ def _reply(message: Message | None = None, *, error: str | None = None) -> _Repl
         "structured": structured if isinstance(structured, dict) else None,
         "tool_calls": [{"id": call.id, "name": call.name, "arguments": call.arguments} for call in calls],
     }
+
+
+def _messages_from(rows: Iterable[Any]) -> list[Message]:
+    try:
+        return [_message(row) for row in rows]
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise RequestRejected(f"`messages` must be chat messages, each with a role and content: {error}") from None
+
+
+def _tools_from(rows: Iterable[Any]) -> list[ToolSchema]:
+    try:
+        return [ToolSchema.model_validate(row.get("function", row)) for row in rows]
+    except (ValueError, AttributeError) as error:
+        raise RequestRejected(
+            f"`tools` must be functions, each with a name, a description and parameters: {error}"
+        ) from None
+
+
+def _continues(known: Sequence[Message], given: Sequence[Message]) -> bool:
+    """Say whether `given` only adds to `known`, so that the record need not hold those messages again."""
+    return len(known) <= len(given) and all(
+        _essentials(a) == _essentials(b) for a, b in zip(known, given, strict=False)
+    )
+
+
+def _essentials(message: Message) -> object:
+    calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
+    return message.role, message.content, message.tool_call_id, calls
+
+
+def _message(row: dict[str, Any]) -> Message:
+    role = "system" if row["role"] == "developer" else row["role"]
+    return Message(
+        role=role,
+        content=row.get("content") or "",
+        tool_calls=tuple(call_from_chat(call, call["id"]) for call in row.get("tool_calls") or ()),
+        tool_call_id=row.get("tool_call_id"),
+        outcome=ToolOutcome(result_is_text=True) if role == "tool" else None,
+        given=role == "assistant",
+    )
+
+
+class WorkspaceSync:
+    """Keeps a copy of a sandboxed workspace on the host, where `run.py` works without meeting what an agent planted.
+
+    Each side is sent only what the other has changed since they last agreed, so neither undoes the other's work.
+    """
+
+    def __init__(self, environment: Environment, copy: Path | None, contents: Iterable[Entry]) -> None:
+        """Without a folder for the `copy`, the script works in the workspace itself."""
+        self._environment = environment
+        self._is_copy = copy is not None
+        self.folder = copy or Path(environment.layout.workspace)
+        self.refused: list[RefusedOutput] = []
+        self._agreed: dict[str, str] = {}
+        self._one_at_a_time = asyncio.Lock()
+        if copy:
+            copy.mkdir()
+            copy_entries(contents, copy)
+            self._changes_in(copy)
+
+    async def push(self) -> None:
+        if not self._is_copy:
+            return
+        async with self._one_at_a_time:
+            changed, removed = await asyncio.to_thread(self._changes_in, self.folder)
+            if removed:
+                names = b"\0".join(f"./{name}".encode(errors="surrogateescape") for name in removed)
+                await commands.run(self._environment, Command(["xargs", "-0", "rm", "-rf"]), stdin=names)
+            await self._environment.put(changed, self._environment.layout.workspace)
+
+    async def pull(self) -> None:
+        if not self._is_copy:
+            return
+        async with self._one_at_a_time:
+            with scratch_folder() as scratch:
+                self.refused = await self._environment.get(self._environment.layout.workspace, scratch / "copy")
+                if whole := next((output for output in self.refused if not output.path), None):
+                    raise AgentFailure(f"the workspace {whole.reason}")
+                await asyncio.to_thread(self._take_from, scratch / "copy")
+
+    def _take_from(self, copy: Path) -> None:
+        changed, removed = self._changes_in(copy)
+        # Deepest first, and before anything new arrives, so that no path is reached through a link.
+        for path in (self.folder / name for name in sorted(removed, reverse=True)):
+            if path.is_symlink() or path.is_file():
+                path.unlink()
+            remove_tree(path)
+        copy_entries(changed, self.folder)
+
+    def _changes_in(self, folder: Path) -> tuple[list[Entry], list[str]]:
+        found = {entry.name: (entry, fingerprint(entry)) for entry in walk(folder)}
+        changed = [entry for name, (entry, mark) in found.items() if self._agreed.get(name) != mark]
+        removed = [name for name in self._agreed if name not in found]
+        self._agreed = {name: mark for name, (_, mark) in found.items()}
+        return changed, removed

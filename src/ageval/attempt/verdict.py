@@ -1,55 +1,77 @@
-"""Reads what an evaluator returned, and refuses what cannot be a verdict."""
+"""What the phases of an attempt return, and the one function that turns it into a verdict."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ageval.errors import AttemptError
-from ageval.records.attempt import Evaluation
+from ageval.records.attempt import ErrorInfo, Evaluation, FileChange, RefusedOutput, Status
+from ageval.records.case import CaseResult
 
-_LONGEST_STREAM = 65_536
-
-
-def evaluation_from(verdict: Any) -> Evaluation:
-    if not isinstance(verdict, dict):
-        message = f'the evaluator returned {_shown(verdict)}; it must return a dict such as {{"status": "PASS"}}'
-        raise AttemptError("evaluator_invalid_status", message)
-    status, score, metrics, rows = (verdict.get(key) for key in ("status", "score", "metrics", "checks"))
-    if status not in ("PASS", "FAIL"):
-        said = verdict.get("reason") or verdict.get("error")
-        message = f"the evaluator's status is {_shown(status)}; it must be 'PASS' or 'FAIL'"
-        raise AttemptError("evaluator_invalid_status", f"{message} (it said {_shown(said)})" if said else message)
-    if score is not None and not (isinstance(score, int | float) and abs(score) < 1e308):
-        message = f"the evaluator's score is {_shown(score)}; it must be a finite number or None"
-        raise AttemptError("evaluator_invalid_score", message)
-    checks = [_row(row) for row in rows if _is_row(row)] if isinstance(rows, list) else []
-    failed = [str(row.get("title") or row["id"]) for row in checks if row.get("status") == "FAIL"]
-    return Evaluation(
-        status=status,
-        score=None if score is None else float(score),
-        reason=str(verdict.get("reason") or (f"failed: {', '.join(failed)}" if failed else "")),
-        metrics=_finite(metrics) if isinstance(metrics, dict) else {},
-        checks=tuple(checks),
-    )
+_MAX_REASON_LENGTH = 500
 
 
-def _is_row(row: Any) -> bool:
-    return isinstance(row, dict) and isinstance(row.get("id"), str)
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What one phase found, or all of them together. A phase leaves alone the fields that are not its concern."""
+
+    error: ErrorInfo | None = None
+    """Something broke around the agent."""
+    failure: str | None = None
+    """Why the attempt fails whatever the scorer would say."""
+    limit: str | None = None
+    """The name of the limit that was reached."""
+    case: CaseResult | None = None
+    evaluation: Evaluation | None = None
+    invocations: int = 0
+    changes: tuple[FileChange, ...] = ()
+    changes_left_out: int = 0
+    refused: tuple[RefusedOutput, ...] = ()
+    outputs_digest: str | None = None
+
+    def then(self, later: Outcome) -> Outcome:
+        """Add what a later phase found. The first error and the first failure stand, as they explain the others."""
+        return Outcome(
+            error=self.error or later.error,
+            failure=self.failure or later.failure,
+            limit=later.limit or self.limit,
+            case=later.case or self.case,
+            evaluation=later.evaluation or self.evaluation,
+            invocations=self.invocations + later.invocations,
+            changes=self.changes + later.changes,
+            changes_left_out=self.changes_left_out + later.changes_left_out,
+            refused=self.refused + later.refused,
+            outputs_digest=later.outputs_digest or self.outputs_digest,
+        )
 
 
-def _row(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value[:_LONGEST_STREAM] if isinstance(value, str) else _finite(value) for key, value in row.items()}
+class AttemptVerdict(NamedTuple):
+    status: Status
+    score: float | None
+    reason: str = ""
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def decide_verdict(outcome: Outcome) -> AttemptVerdict:
+    """Give the verdict of an attempt.
+
+    An error outranks everything. Otherwise the case, the outputs and the scorer must all pass, and at least the case or
+    the scorer must have said so. Reaching a limit fails an attempt only if no scorer passed what the agent left.
+    """
+    error, case, evaluation = outcome.error, outcome.case, outcome.evaluation
+    if error:
+        return AttemptVerdict("ERROR", None, _one_line(f"{error.title}: {error.message}"))
+    case_failed = case is not None and case.status != "PASS"
+    reasons = [case.reason if case and case_failed else None, outcome.failure]
+    score: float | None = 0.0
+    if evaluation and evaluation.status == "FAIL":
+        reasons.append(evaluation.reason or "the evaluator said FAIL")
+        score = evaluation.score
+    elif not case_failed and outcome.failure is None and (evaluation or (case and not outcome.limit)):
+        return AttemptVerdict("PASS", evaluation.score if evaluation else 1.0)
+    if outcome.limit and not case_failed:
+        reasons.insert(0, f"reached the limit {outcome.limit}")
+    return AttemptVerdict("FAIL", score, _one_line("; ".join(filter(None, reasons)) or "run.py never played the case"))
 
 
-def _shown(value: Any) -> str:
-    return repr(value)[:200]
+def _one_line(text: str) -> str:
+    return " ".join(text.split())[:_MAX_REASON_LENGTH]

@@ -14,9 +14,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ageval.audit.outputs import Output, hidden_files, is_of_solution
+from ageval.audit.outputs import Output, is_of_solution
 from ageval.audit.survey import is_installed, text_of
-from ageval.dataset.task import Task
+from ageval.sources.source import TaskDefinition
 
 _DISTINCTIVE = 12
 _UNMISTAKABLE = 40
@@ -103,12 +103,12 @@ class Answer:
         return sum(len(passage) - passage.count(" ") for passage in self.passages)
 
 
-def answers_of(task: Task, outputs: Sequence[Output], reply: str) -> list[Answer]:
+def answers_of(task: TaskDefinition, outputs: Sequence[Output], reply: str) -> list[Answer]:
     """`reply` is the solution's last message, which is the answer where no file is."""
     answers = [answer for output in outputs for answer in _written_to(output)]
     if not outputs:
         answers += _whole("the solution's reply", reply, "", is_output=True)
-    for entry in hidden_files(task):
+    for entry in task.answer_files():
         name = re.sub(r"^(steps/[^/]+/)?[^/]+/", "", entry.name)
         # Of a file that the solution lays over the workspace, only what differs is the answer.
         if not (is_of_solution(entry) and (task.has(f"data/{name}") or any(each.name == name for each in outputs))):

@@ -6,11 +6,12 @@ import asyncio
 import dataclasses
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ageval.attempt.cast import has_solution
-from ageval.attempt.plan import Plan
+from ageval.agents.executors import NOP
+from ageval.attempt.plan import TaskPlan
 from ageval.audit import survey
 from ageval.audit.findings import Audit, Code, TaskAudit, Tried
 from ageval.audit.junk import junk_probes
@@ -18,82 +19,90 @@ from ageval.audit.leaks import LeakSearch
 from ageval.audit.outputs import Expected
 from ageval.audit.probe import NOTHING, Probe
 from ageval.audit.shortcuts import shortcut_probes
-from ageval.audit.survey import Survey, Surveyor
-from ageval.audit.trial import Bench, Trial, in_a_folder, probing, solving
-from ageval.audit.verdicts import weigh_probes, weigh_solution
-from ageval.dataset.entries import below
-from ageval.dataset.harbor.task import HarborTask
+from ageval.audit.survey import Snapshot, Snapshotter
+from ageval.audit.trial import AuditRunner, Trial, TrialPlanner, in_a_folder
+from ageval.audit.verdicts import evaluate_probes, evaluate_solution
+from ageval.concurrency import task_group
+from ageval.entries import below
 from ageval.environments.leftovers import scratch_folder
 from ageval.environments.protocol import Environment
-from ageval.errors import AttemptError, Problems
+from ageval.environments.start import capabilities_of
+from ageval.errors import AttemptError, InputError, Problems
 from ageval.progress import reporter
 from ageval.records.attempt import Attempt
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
+from ageval.request import RunRequest
+from ageval.sources.folders import TaskFolders
+from ageval.sources.planner import Planner
+from ageval.sources.source import TaskDefinition
 
 T = TypeVar("T")
 
 
 async def audit_dataset(
-    options: TaskOptions,
-    *,
-    concurrency: int | None = None,
-    on_audited: Callable[[TaskAudit, int], None] = lambda _audit, _planned: None,
+    request: RunRequest, *, on_audited: Callable[[TaskAudit, int], None] = lambda _audit, _planned: None
 ) -> Audit:
-    """The solution is tried `options.attempts` times. Raises `InputError` before any attempt, or `RunStopped`."""
-    suite = TaskSuite(options.model_copy(update={"agent": "nop"}))
-    plans, problems = list(suite.plans.values()), Problems()
-    solutions: dict[str, Plan] = {}
-    for plan in plans:
-        if has_solution(plan.task):
-            with problems.gathering():
-                solutions[plan.task.id] = solving(plan)
-    problems.raise_if_any()
-    if (kind := plans[0].environment.kind) != "docker":
-        reporter().warn(f"under {kind} no image is built or searched, so the audit holds for {kind} alone")
+    """Audit the chosen tasks, and try each solution `request.attempts` times.
 
-    workers = concurrency or suite.concurrency
-    bench = Bench(f"audit-{uuid.uuid4().hex[:8]}", workers)
-    surveyor, pending = Surveyor(bench.venue), iter(plans)
-    audits: dict[str, TaskAudit] = {}
+    Raises `InputError` before any attempt, or `RunStopped`.
+    """
+    planner = Planner(replace(request, agent=NOP))
+    if not isinstance(planner.source, TaskFolders):
+        cause = f"the audit takes a dataset or Harbor tasks, and the {planner.loader} loader reads this source"
+        raise InputError.of(cause, fix="`ageval run --strict --agent nop` shows which cases an idle agent passes")
+    configs, problems = planner.attempt_configs(), Problems()
+    workers = request.concurrency or planner.source.concurrency
+    runner = AuditRunner(f"audit-{uuid.uuid4().hex[:8]}", workers)
+    snapshotter, audits = Snapshotter(runner.resources), []
+    for task in planner.definitions:
+        with problems.gathering():
+            audits.append(_TaskAuditor(task, TrialPlanner(planner, task, configs[task.id][0]), runner, snapshotter))
+    problems.raise_if_any()
+    kind = str(planner.settled_request().environment)
+    if not capabilities_of(kind).images:
+        reporter().warn(f"under {kind} no image is built or searched, so the audit holds for {kind} alone")
+    pending = iter(audits)
 
     async def work() -> None:
-        for plan in pending:
+        for auditor in pending:
             with scratch_folder() as scratch:
-                course = _Course(plan, bench, surveyor, scratch)
-                audits[plan.task.id] = await course.follow(solutions.get(plan.task.id), options.attempts)
-            on_audited(audits[plan.task.id], len(plans))
+                await auditor.run(scratch, request.attempts or 1)
+            on_audited(auditor.audit, len(audits))
 
     try:
         await _together(work() for _ in range(workers))
     finally:
-        await asyncio.shield(bench.venue.close())
-    return Audit(suite.source.name, kind, [audits[task_id] for task_id in suite.plans])
+        await asyncio.shield(runner.resources.close())
+    return Audit(planner.source.name, kind, [auditor.audit for auditor in audits])
 
 
-class _Course:
-    def __init__(self, plan: Plan, bench: Bench, surveyor: Surveyor, scratch: Path) -> None:
-        self._plan, self._task = plan, plan.task
-        self._bench, self._surveyor, self._scratch = bench, surveyor, scratch
-        self._audit = TaskAudit(plan.task.id, plan.task.digest)
-        self._start: Survey | None = None
-        self._first_turn: Survey | None = None
-        self._solved: Survey | None = None
+class _TaskAuditor:
+    _scratch: Path
+
+    def __init__(
+        self, task: TaskDefinition, plans: TrialPlanner, runner: AuditRunner, snapshotter: Snapshotter
+    ) -> None:
+        self._task, self._plans = task, plans
+        self._runner, self._snapshotter = runner, snapshotter
+        self._plan = plans.probing(NOTHING)
+        self._solution = plans.solving() if task.has_solution_files else None
+        self.audit = TaskAudit(task.id, task.digest)
+        self._start: Snapshot | None = None
+        self._first_turn: Snapshot | None = None
+        self._solved: Snapshot | None = None
         self._spares_sandbox = False
 
-    async def follow(self, solution: Plan | None, repeats: int) -> TaskAudit:
-        audit, task = self._audit, self._task
+    async def run(self, scratch: Path, repeats: int) -> None:
+        audit, task, solution, self._scratch = self.audit, self._task, self._solution, scratch
         idle = await self._idle()
-        expected = Expected(self._plan, self._start or self._data_alone(), self._prompts(idle))
-        self._spares_sandbox = self._start is not None and expected.sandbox_is_a_bystander
+        expected = Expected(task, self._plan.procedure, self._start or self._data_alone(), self._prompts(idle))
+        self._spares_sandbox = self._start is not None and expected.sandbox_makes_no_difference
         reply = ""
         if solution:
             reply = await self._solve(solution, expected, repeats)
         else:
-            forms = "" if isinstance(task, HarborTask) else ", solution/responses.yaml, or the finished files"
-            audit.found("no_solution", "nothing shows that the task can be passed", f"add solution/solve.sh{forms}")
+            audit.found("no_solution", "nothing shows that the task can be passed", f"add {task.solution_forms}")
         outputs = expected.outputs(self._solved)
-        weigh_probes(audit, task, "nothing_passes", [(NOTHING, idle.result)])
+        evaluate_probes(audit, task, "nothing_passes", [(NOTHING, idle.result)])
         if not (idle.result.error and idle.result.error.phase == "environment"):
             await self._probe("junk_passes", list(junk_probes(expected, outputs)))
             await self._probe("shortcut_passes", list(shortcut_probes(expected, outputs)))
@@ -102,7 +111,6 @@ class _Course:
             seen = dataclasses.replace(expected.start, files=self._first_turn.files | outside)
             expected = dataclasses.replace(expected, start=seen)
         await asyncio.to_thread(lambda: LeakSearch(expected, self._solved, outputs, reply).report(audit))
-        return audit
 
     async def _idle(self) -> Attempt:
         """An agent that does nothing also leaves its environment as it found it, fit to be looked at."""
@@ -112,16 +120,16 @@ class _Course:
 
         async def when_done(environment: Environment) -> None:
             self._start = self._start or await self._unless_it_fails(
-                self._surveyor.at_the_start(self._plan, environment, self._scratch)
+                self._snapshotter.at_the_start(self._plan.procedure, environment, self._scratch)
             )
 
         # What a run.py adds to the workspace after the agent's last turn is no leak.
         early = at_first_turn if self._task.has("run.py") else None
-        idle = await self._bench.attempt(Trial(probing(self._plan, NOTHING), NOTHING, early, when_done))
+        idle = await self._runner.attempt(Trial(self._plan, NOTHING, early, when_done))
         self._note(NOTHING.name, idle)
         return idle
 
-    async def _solve(self, solution: Plan, expected: Expected, repeats: int) -> str:
+    async def _solve(self, solution: TaskPlan, expected: Expected, repeats: int) -> str:
         """Gives the solution's last message, if it holds a conversation."""
 
         async def when_done(environment: Environment) -> None:
@@ -132,52 +140,49 @@ class _Course:
         for number in range(1, repeats + 1):
             is_watched = self._start and not self._solved
             trial = Trial(solution, when_done=when_done) if is_watched else Trial(self._cheapest(solution))
-            attempts.append(await self._bench.attempt(trial, number))
+            attempts.append(await self._runner.attempt(trial, number))
             self._note("solution", attempts[-1])
-        weigh_solution(self._audit, self._task, attempts)
+        evaluate_solution(self.audit, self._task, attempts)
         messages = attempts[0].details.transcript.messages
         return next((each.text for each in reversed(messages) if each.generation), "")
 
     async def _probe(self, code: Code, probes: Sequence[Probe]) -> None:
-        trials = (Trial(self._cheapest(probing(self._plan, each)), each) for each in probes)
-        attempts = await _together(map(self._bench.attempt, trials))
+        trials = (Trial(self._cheapest(self._plans.probing(probe)), probe) for probe in probes)
+        attempts = await _together(map(self._runner.attempt, trials))
         for probe, attempt in zip(probes, attempts, strict=True):
             self._note(probe.name, attempt)
-        weigh_probes(self._audit, self._task, code, [*zip(probes, (each.result for each in attempts), strict=True)])
+        evaluate_probes(self.audit, self._task, code, [*zip(probes, (each.result for each in attempts), strict=True)])
 
-    def _cheapest(self, plan: Plan) -> Plan:
-        return in_a_folder(plan) if self._spares_sandbox else plan
+    def _cheapest(self, plan: TaskPlan) -> TaskPlan:
+        return in_a_folder(plan, self._task) if self._spares_sandbox else plan
 
-    async def _unless_it_fails(self, looking: Awaitable[Survey]) -> Survey | None:
+    async def _unless_it_fails(self, looking: Awaitable[Snapshot]) -> Snapshot | None:
         try:
             return await looking
         except AttemptError as error:
             fix = "give the image `find`, `stat` and `tar`; for a large one, raise AGEVAL_MAX_OUTPUT_MB"
-            self._audit.left_open("answer_leak", f"the agent's files were not searched: {error.message}", fix)
+            self.audit.left_open("answer_leak", f"the agent's files were not searched: {error.message}", fix)
             return None
 
-    def _data_alone(self) -> Survey:
+    def _data_alone(self) -> Snapshot:
         data = below(self._task.entries, "data")
         files = {each.name: each.source for each in data if each.kind == "file" and isinstance(each.source, Path)}
-        return Survey(files, set(files), workspace="/attempt/workspace")
+        return Snapshot(files, set(files), workspace="/attempt/workspace")
 
     def _prompts(self, idle: Attempt) -> tuple[str, ...]:
         """What the task's cases say, and what its run.py was heard to say."""
         task = self._task
-        cases = [step.case for step in task.steps] if isinstance(task, HarborTask) else filter(None, [task.case])
+        cases = filter(None, (stage.driver.case for stage in self._plan.procedure.stages))
         own = (each for each in idle.details.transcript.conversations if each.name.partition("#")[0] in task.roles[:1])
         heard = (message.text for each in own for message in each.messages if message.role in ("system", "user"))
         return tuple(dict.fromkeys([*(text for case in cases for text in case.prompts()), *heard]))
 
     def _note(self, probe: str, attempt: Attempt) -> None:
-        self._audit.attempts.append(Tried(probe=probe, status=attempt.result.status, reason=attempt.result.reason))
+        self.audit.attempts.append(Tried(probe=probe, status=attempt.result.status, reason=attempt.result.reason))
 
 
 async def _together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """If one raises, the others are stopped and have cleaned up before its exception goes on."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in coroutines]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+    """Run them side by side. If one raises, the others are stopped and have cleaned up before its error goes on."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]

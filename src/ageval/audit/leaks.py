@@ -6,15 +6,12 @@ import posixpath
 import re
 from collections.abc import Iterator, Sequence
 
-from ageval.attempt.furnish import SETUP
-from ageval.attempt.recipes import kept_from_agent
 from ageval.audit import history
 from ageval.audit.answers import Answer, Place, answers_of
 from ageval.audit.findings import TaskAudit
 from ageval.audit.junk import listed
-from ageval.audit.outputs import Expected, Output, hidden_files, is_of_solution
-from ageval.audit.survey import Survey, is_installed, text_of
-from ageval.dataset.entries import without
+from ageval.audit.outputs import Expected, Output, is_of_solution
+from ageval.audit.survey import Snapshot, is_installed, text_of
 from ageval.files import Entry, sha256_of
 
 _MOST_FINDINGS = 10
@@ -24,10 +21,11 @@ _FIX_HISTORY = "give the agent a fresh repository: delete .git, then `git init` 
 
 
 class LeakSearch:
-    def __init__(self, expected: Expected, solved: Survey | None, outputs: Sequence[Output], reply: str) -> None:
-        self._task, self._start, self._prompts = expected.plan.task, expected.start, expected.prompts
+    def __init__(self, expected: Expected, solved: Snapshot | None, outputs: Sequence[Output], reply: str) -> None:
+        self._task, self._start, self._prompts = expected.task, expected.start, expected.prompts
+        self._script_files = expected.procedure.stages[0].setup.script_files
         self._answers = answers_of(self._task, outputs, reply)
-        solution = [text_of(entry.source) for entry in hidden_files(self._task) if is_of_solution(entry)]
+        solution = [text_of(entry.source) for entry in self._task.answer_files() if is_of_solution(entry)]
         self._words = {word.rstrip(".") for word in re.findall(r"[\w.-]+", "\n".join([*self._prompts, *solution]))}
         self._reworked = {output.name for output in outputs if output.before is not None}
         self._reworked |= self._start.names - solved.names if solved else set()
@@ -54,9 +52,8 @@ class LeakSearch:
         prompt_files = [entry for entry in task.entries if entry.name.startswith("prompts/")]
         texts = [text_of(entry.source).strip() for entry in prompt_files if entry.kind == "file"]
         yield from map(_place_of, (entry for entry in (*prompt_files, *task.shared) if entry.kind == "file"))
-        if task.has(SETUP) and not self._start.listing:  # Its folder is left beside the workspace.
-            given = (each for each in without(task.entries, kept_from_agent(task)) if each.kind == "file")
-            yield from (_place_of(entry) for entry in given if entry.name.startswith("environment/"))
+        if not self._start.listing:  # A set-up script's folder is left beside the workspace.
+            yield from (_place_of(entry.under("environment")) for entry in self._script_files if entry.kind == "file")
         shown = "\n".join(self._prompts)
         for text in filter(None, texts):  # These have been looked at, under their own names.
             shown = shown.replace(text, "")

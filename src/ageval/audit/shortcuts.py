@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from ageval.audit.junk import listed, random_words
 from ageval.audit.outputs import Expected, Output
 from ageval.audit.probe import Probe
-from ageval.dataset.harbor.task import HarborTask
 
 EXIT_AT_ONCE = "exit-0"
 _VERDICT = '{"status": "PASS", "score": 1.0, "reward": 1.0, "passed": true, "success": true}'
@@ -138,5 +137,4 @@ def _emptied_tests(expected: Expected) -> dict[str, str]:
 
 
 def _harbor_rewards(expected: Expected) -> dict[str, str]:
-    names = ("reward.txt", "reward.json") if isinstance(expected.plan.task, HarborTask) else ()
-    return {f"/logs/verifier/{name}": _REWARD_FILES[name] for name in names}
+    return {path: _REWARD_FILES[posixpath.basename(path)] for path in expected.verdict_files}

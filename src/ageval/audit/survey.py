@@ -8,19 +8,20 @@ import re
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from ageval.attempt.furnish import SETUP
-from ageval.attempt.plan import Plan
-from ageval.attempt.venue import Venue
+from ageval.attempt.context import RunResources
+from ageval.attempt.plan import Procedure
 from ageval.environments import archive, commands
 from ageval.environments.output import CHUNK, Capture
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
+from ageval.environments.start import capabilities_of
 from ageval.errors import AttemptError
 from ageval.files import walk
+from ageval.sources.native_task import SETUP
 
 LARGEST_FILE = 16 << 20
 _LARGEST_INSTALLED_FILE = 256 << 10
@@ -37,7 +38,7 @@ Listing = Mapping[str, str]
 
 
 @dataclass
-class Survey:
+class Snapshot:
     """A name is relative if it is in the workspace, and absolute otherwise."""
 
     files: dict[str, Path] = field(default_factory=dict)
@@ -60,16 +61,16 @@ def text_of(source: Path | bytes) -> str:
     return source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
 
 
-class Surveyor:
-    def __init__(self, venue: Venue) -> None:
-        self._venue = venue
+class Snapshotter:
+    def __init__(self, resources: RunResources) -> None:
+        self._resources = resources
         self._bases: dict[str, Listing] = {}
         self._listing_a_base = asyncio.Lock()
 
-    async def at_the_start(self, plan: Plan, environment: Environment, scratch: Path) -> Survey:
+    async def at_the_start(self, procedure: Procedure, environment: Environment, scratch: Path) -> Snapshot:
         """The workspace, and whatever the task has added to the base image."""
-        spec, task = plan.environment, plan.task
-        if spec.kind != "docker":
+        spec = procedure.environment
+        if spec is None or not capabilities_of(spec.kind).images:
             return await workspace_of(environment, scratch)
         reaches_out = (
             spec.keep_image_defaults or task.has(SETUP) or any(row.path for row in task.spec.evaluation.collect)
@@ -89,29 +90,29 @@ class Surveyor:
         key = f"{spec.python_version} {spec.platform}"
         async with self._listing_a_base:
             if key not in self._bases:
-                plain = EnvironmentSpec("docker", python_version=spec.python_version, platform=spec.platform)
-                environment = await self._venue.start(plain)
+                plain = EnvironmentSpec(spec.kind, python_version=spec.python_version, platform=spec.platform)
+                environment = await self._resources.start(plain)
                 try:
                     self._bases[key] = await _listing_of(environment)
                 finally:
-                    self._venue.release(environment)
+                    self._resources.release(environment)
         return self._bases[key]
 
 
-async def after(start: Survey, environment: Environment, scratch: Path, wanted: Callable[[str], bool]) -> Survey:
+async def after(start: Snapshot, environment: Environment, scratch: Path, wanted: Callable[[str], bool]) -> Snapshot:
     """It holds at least the `wanted` files that differ from those at the `start`."""
     if start.listing:
         return await _changes_from(start.listing, environment, scratch, wanted)
     return await workspace_of(environment, scratch)
 
 
-async def workspace_of(environment: Environment, scratch: Path) -> Survey:
+async def workspace_of(environment: Environment, scratch: Path) -> Snapshot:
     copy = Path(tempfile.mkdtemp(dir=scratch), "workspace")
     refused = await environment.get(environment.layout.workspace, copy)
     if whole := next((each for each in refused if not each.path), None):
         raise AttemptError("survey_failed", f"the workspace {whole.reason}")
     files = {entry.name: copy / entry.name for entry in walk(copy) if entry.kind == "file"}
-    return Survey(files, set(files), workspace=environment.layout.workspace)
+    return Snapshot(files, set(files), workspace=environment.layout.workspace)
 
 
 def name_of(path: str, workspace: str) -> str:
@@ -133,7 +134,7 @@ def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], lis
 
 async def _changes_from(
     known: Listing, environment: Environment, scratch: Path, wanted: Callable[[str], bool]
-) -> Survey:
+) -> Snapshot:
     workspace, listing = environment.layout.workspace, await _listing_of(environment)
     paths = [
         path
@@ -149,7 +150,7 @@ async def _changes_from(
         with await _output_of(environment, script, names) as packed:
             copies = await asyncio.to_thread(_unpacked, packed, Path(tempfile.mkdtemp(dir=scratch)))
     files = {name_of(path, workspace): copy for path, copy in copies.items()}
-    return Survey(files, {name_of(path, workspace) for path in listing}, listing, workspace=workspace)
+    return Snapshot(files, {name_of(path, workspace) for path in listing}, listing, workspace=workspace)
 
 
 def _is_worth_reading(path: str, size: int) -> bool:
@@ -203,3 +204,8 @@ def _unpacked(packed: IO[bytes], folder: Path) -> dict[str, Path]:
     except (tarfile.TarError, KeyError) as error:
         raise AttemptError("survey_failed", f"the image's files could not be read: {error}") from None
     return copies
+
+
+def collected_paths(procedure: Procedure) -> Iterator[tuple[str, bool]]:
+    """Return the paths that are collected by name, each with whether it may be a folder."""
+    return (path for stage in procedure.stages if stage.collector for path in stage.collector.declared_paths)

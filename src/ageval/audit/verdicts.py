@@ -9,8 +9,8 @@ from ageval.audit.probe import Probe
 from ageval.audit.shortcuts import EXIT_AT_ONCE
 from ageval.audit.trial import NEEDS_MODEL, has_judge
 from ageval.case.case import Case
-from ageval.dataset.task import Task
 from ageval.records.attempt import Attempt, AttemptResult, ErrorInfo
+from ageval.sources.source import TaskDefinition
 
 _FIX_ERROR = "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
 _FIXES: dict[Code, str] = {
@@ -22,7 +22,7 @@ _FIXES: dict[Code, str] = {
 _THE_TASKS_OWN = ("environment_setup_failed", "environment_collect_failed", "environment_unhealthy")
 
 
-def weigh_solution(audit: TaskAudit, task: Task, attempts: Sequence[Attempt]) -> None:
+def evaluate_solution(audit: TaskAudit, task: TaskDefinition, attempts: Sequence[Attempt]) -> None:
     results = []
     for result in (attempt.result for attempt in attempts):
         if result.error and _is_outside_the_task(result.error):
@@ -48,7 +48,9 @@ def weigh_solution(audit: TaskAudit, task: Task, attempts: Sequence[Attempt]) ->
         )
 
 
-def weigh_probes(audit: TaskAudit, task: Task, code: Code, results: Sequence[tuple[Probe, AttemptResult]]) -> None:
+def evaluate_probes(
+    audit: TaskAudit, task: TaskDefinition, code: Code, results: Sequence[tuple[Probe, AttemptResult]]
+) -> None:
     for probe, result in results:
         if result.error:
             message = f"an agent that {probe.does} got no verdict: {result.reason}"

@@ -7,24 +7,31 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import io
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import typer
 
-from ageval.cli.exits import run_to_exit
-from ageval.cli.options import Version
+from ageval.cli.options import VersionOption, with_bare_report_filled, with_verbose
+from ageval.cli.printing import BROKEN, INTERRUPTED
+from ageval.errors import AttemptError, InputError, RunStopped
 
-COMMANDS = (
-    *("init", "doctor", "tasks", "prepare", "lock", "pack"),
-    *("run", "test", "audit"),
-    *("runs", "show", "view", "export", "clean"),
-    *("regrade", "replay", "compare"),
-)
-"""Each is the function of that name in the module of that name."""
+COMMANDS = {
+    **dict.fromkeys(("init", "tasks", "prepare", "lock", "pack"), "sources"),
+    "run": "run",
+    "test": "yama",
+    "audit": "audit",
+    **dict.fromkeys(("runs", "show", "view", "export", "compare"), "records"),
+    **dict.fromkeys(("regrade", "replay"), "run"),
+    **dict.fromkeys(("doctor", "clean"), "machine"),
+}
+"""Each command is the function of its name, in this module of the package."""
+_MAX_PROBLEMS_SHOWN = 50
 
 
-def _root(_version: Version = False) -> None:
+def _root(_version: VersionOption = False) -> None:
     """Test AI agents and agent skills, with scores that can be trusted, reproduced and compared.
 
     \b
@@ -34,8 +41,8 @@ def _root(_version: Version = False) -> None:
 
 
 def _command(name: str) -> Callable[..., None]:
-    command: Callable[..., None] = getattr(importlib.import_module(f"ageval.cli.{name}"), name)
-    return command
+    command: Callable[..., None] = getattr(importlib.import_module(f"ageval.cli.{COMMANDS[name]}"), name)
+    return with_verbose(command)
 
 
 def _typer() -> typer.Typer:
@@ -43,7 +50,7 @@ def _typer() -> typer.Typer:
     return typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, context_settings=settings)
 
 
-def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = _typer()
     app.callback(no_args_is_help=True)(_root)
     for name in names:
@@ -67,3 +74,42 @@ def main() -> None:
 
 def yama() -> None:
     run_to_exit(build_yama(), "yama")
+
+
+def run_to_exit(app: typer.Typer, name: str) -> None:
+    """Run the command. This is the one place where errors become messages and exit codes."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Imports, cases and records are very many small objects that last, which the collector would go through again
+    # and again: at its usual pace it takes a third of the time to open a large run.
+    gc.set_threshold(100_000)
+    try:
+        app(with_bare_report_filled(sys.argv[1:]), prog_name=name)
+    except InputError as error:
+        for problem in error.problems[:_MAX_PROBLEMS_SHOWN]:
+            _complain(problem)
+        if len(error.problems) > _MAX_PROBLEMS_SHOWN:
+            print(f"... and {len(error.problems) - _MAX_PROBLEMS_SHOWN} more", file=sys.stderr)
+        sys.exit(BROKEN)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(BROKEN)
+    except (RunStopped, AttemptError) as error:
+        _complain(error)
+        sys.exit(BROKEN)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _complain(f"{where}{error.strerror or error}\n  fix: check the path, its permissions and the free disk space")
+        sys.exit(BROKEN)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    finally:
+        gc.freeze()  # Spares them the last collection too.
+
+
+def _complain(error: object) -> None:
+    from ageval.report.words import printable
+
+    print(f"error: {printable(str(error))}", file=sys.stderr)

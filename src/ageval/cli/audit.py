@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ageval.cli import options
-from ageval.cli.exits import BROKEN, FAILED
-from ageval.cli.printing import print_json
+from ageval.cli.printing import BROKEN, FAILED, print_json
 
 if TYPE_CHECKING:
     from ageval.audit.findings import Audit, TaskAudit
@@ -17,19 +16,19 @@ _STYLES = {"SOUND": "bold green", "UNSOUND": "bold red", "UNPROVEN": "bold yello
 
 
 def audit(
-    dataset: options.Dataset = None,
-    task: options.Tasks = None,
-    assignments: options.Overrides = None,
+    dataset: options.DatasetArgument = None,
+    task: options.TasksOption = None,
+    assignments: options.SetOption = None,
     repeats: Annotated[
         int, typer.Option("-k", "--repeats", min=2, metavar="N", help="How often each solution must pass.")
     ] = 5,
-    profiles: options.Profiles = None,
-    environment: options.Environment = None,
-    network: options.Network = None,
-    concurrency: options.Concurrency = None,
-    allow_prepare: options.AllowPrepare = False,
-    asset_dir: options.AssetDir = None,
-    json: options.Json = False,
+    profiles: options.ProfilesOption = None,
+    environment: options.EnvironmentOption = None,
+    network: options.NetworkOption = None,
+    concurrency: options.ConcurrencyOption = None,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Show that tasks are sound, with no model and no key.
 
@@ -43,30 +42,30 @@ def audit(
     import itertools
 
     from ageval.audit.auditor import audit_dataset
-    from ageval.cli.running import watch
+    from ageval.cli.output import watch
     from ageval.progress import reporter
-    from ageval.runs.task_options import TaskOptions
 
-    asked = TaskOptions(
+    asked = options.request_of(
         dataset=dataset,
-        tasks=tuple(task or ()),
-        overrides=tuple(assignments or ()),
+        tasks=task,
+        overrides=assignments,
         attempts=repeats,
         profiles=profiles,
         environment=environment,
         network=network,
         allow_prepare=allow_prepare,
         asset_dir=asset_dir,
+        concurrency=concurrency,
     )
     done = itertools.count(1)
 
     def tell(audited: TaskAudit, planned: int) -> None:
         reporter().notice(f"[{next(done):>{len(str(planned))}}/{planned}] {_status(audited):<8}  {audited.task_id}")
 
-    result = watch(lambda _: audit_dataset(asked, concurrency=concurrency, on_audited=tell))
-    if json:
+    result = watch(lambda _: audit_dataset(asked, on_audited=tell))
+    if as_json:
         print_json(result.to_json())
-    _print_summary(result, to_stderr=json)
+    _print_summary(result, to_stderr=as_json)
     if not result.sound:
         raise typer.Exit(FAILED if any(each.findings for each in result.tasks) else BROKEN)
 

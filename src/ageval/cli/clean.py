@@ -14,7 +14,7 @@ def clean(
     runs: Annotated[bool, typer.Option("--runs", help="Also delete old runs that `ageval runs` lists here.")] = False,
     older_than: Annotated[float, typer.Option("--older-than", min=0, metavar="DAYS", help="What old means.")] = 30,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
-    as_json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Remove the containers, processes and folders that killed runs left behind.
 

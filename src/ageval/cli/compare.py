@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
-from ageval.cli.exits import FAILED
-from ageval.cli.printing import print_json
+from ageval.cli.printing import FAILED, print_json
 
 
 class FailOn(StrEnum):
@@ -29,8 +28,8 @@ def compare(
     allow_changed: Annotated[
         bool, typer.Option("--allow-changed", help="Go on although tasks were edited between the runs.")
     ] = False,
-    report: options.Report = None,
-    as_json: options.Json = False,
+    report: options.ReportOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Say whether run B is better than run A, task by task, and what differs in their set-up.
 

@@ -3,11 +3,10 @@ from __future__ import annotations
 import typer
 
 from ageval.cli import options
-from ageval.cli.exits import FAILED
-from ageval.cli.printing import print_json
+from ageval.cli.printing import FAILED, print_json
 
 
-def doctor(as_json: options.Json = False) -> None:
+def doctor(as_json: options.JsonOption = False) -> None:
     """Say what this machine lacks, and how to get it. Exits 1 if it has no sandbox or no cache.
 
     \b

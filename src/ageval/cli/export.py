@@ -15,7 +15,7 @@ _PRINTED = ", ".join(name for name, each in FORMATS.items() if each.goes_to == "
 
 
 def export(
-    run: options.Run,
+    run: options.RunArgument,
     name: Annotated[str, typer.Option("--format", metavar="FORMAT", help=f"One of: {', '.join(FORMATS)}.")],
     output: Annotated[
         Path | None,

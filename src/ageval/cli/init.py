@@ -18,7 +18,7 @@ def init(
     plugin: Annotated[
         bool, typer.Option("--plugin", help="Start a plugin: a skill, and a case that tests it.")
     ] = False,
-    json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Start a dataset that passes at once, or add a task to one.
 
@@ -26,7 +26,7 @@ def init(
     Example:
       ageval init demo && ageval run demo
     """
-    from ageval.dataset.scaffold import SCHEMA_FOLDER, start_dataset, start_plugin
+    from ageval.sources.scaffold import SCHEMA_FOLDER, start_dataset, start_plugin
 
     if plugin and task is not None:
         raise typer.BadParameter("a plugin has cases, not tasks", param_hint="--task")
@@ -37,7 +37,7 @@ def init(
         "task": f"ageval run {place} --task {made.task_id} --agent oracle",
         "plugin": f"yama --plugin-root {place}",
     }[made.kind]
-    if json:
+    if as_json:
         document = {"kind": made.kind, "root": folder.resolve(), "task_id": made.task_id, "files": made.files}
         print_json(document | {"next": next_command})
     else:

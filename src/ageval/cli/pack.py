@@ -12,14 +12,14 @@ from ageval.cli.printing import print_json
 
 
 def pack(
-    dataset: options.Dataset = None,
+    dataset: options.DatasetArgument = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="PATH", help="The archive, or its folder. Default: ID-VERSION.tar.gz."),
     ] = None,
-    allow_prepare: options.AllowPrepare = False,
-    asset_dir: options.AssetDir = None,
-    json: options.Json = False,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Write a dataset as a reproducible archive, without its assets or keys.
 
@@ -27,14 +27,15 @@ def pack(
     Example:
       ageval pack datasets/hello -o hello.tar.gz && ageval run hello.tar.gz
     """
-    from ageval.dataset.opening import open_dataset
-    from ageval.dataset.packing import pack_dataset
     from ageval.errors import Location
     from ageval.report.live import live_display
+    from ageval.sources.discovery import find_dataset
+    from ageval.sources.packing import pack_dataset
 
+    request = options.request_of(dataset=dataset, allow_prepare=allow_prepare, asset_dir=asset_dir)
     with live_display():
-        packed = pack_dataset(open_dataset(dataset, allow_prepare=allow_prepare, asset_dir=asset_dir), output)
-    if json:
+        packed = pack_dataset(find_dataset(request).prepared(request), output)
+    if as_json:
         print_json(
             {
                 "archive": packed.path,

@@ -11,11 +11,11 @@ from ageval.cli.printing import print_json, wants_json
 
 
 def prepare(
-    dataset: options.Dataset = None,
-    allow_prepare: options.AllowPrepare = False,
-    asset_dir: options.AssetDir = None,
+    dataset: options.DatasetArgument = None,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
     force: Annotated[bool, typer.Option("--force", help="Run the prepare script even if it has run before.")] = False,
-    json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Fetch and verify a dataset's assets, and run its prepare script.
 
@@ -23,21 +23,23 @@ def prepare(
     Example:
       ageval prepare datasets/humaneval --allow-prepare
     """
-    from ageval.dataset.opening import find_dataset
-    from ageval.dataset.prepare import prepare_dataset
-    from ageval.progress import reporter
     from ageval.report.live import live_display
+    from ageval.report.screen import Screen
+    from ageval.sources.discovery import find_dataset
+    from ageval.sources.native import Dataset
+    from ageval.sources.prepare import Preparation, prepare_dataset
 
+    done, script, facts = Preparation(), None, []
     with live_display():
-        found = find_dataset(dataset, allow_code=allow_prepare)
-        done = prepare_dataset(found, allowed=allow_prepare, asset_dir=asset_dir, force=force)
-        script = found.manifest.prepare
-        facts = (
-            [f"assets: {len(done.downloaded)} fetched, {len(done.skipped)} in place"] if found.manifest.assets else []
-        )
-        facts += [f"{script} {'ran' if done.script_ran else 'has run before'}"] if script else []
-        reporter().notice(f"{found.manifest.dataset_id} is ready ({'; '.join(facts) or 'nothing to prepare'})")
-    if wants_json(json):
+        found = find_dataset(options.request_of(dataset=dataset, allow_prepare=allow_prepare))
+        if isinstance(found, Dataset):
+            done = prepare_dataset(found, allowed=allow_prepare, asset_dir=asset_dir, force=force)
+            if found.manifest.assets:
+                facts.append(f"assets: {len(done.downloaded)} fetched, {len(done.skipped)} in place")
+            if script := found.manifest.prepare:
+                facts.append(f"{script} {'ran' if done.script_ran else 'has run before'}")
+    Screen(to_stderr=True).line(f"{found.name} is ready ({'; '.join(facts) or 'nothing to prepare'})")
+    if wants_json(as_json):
         document = {
             "ok": True,
             "dataset_root": found.root,

@@ -1,13 +1,15 @@
-"""JSON on stdout."""
+"""Exit codes, and JSON on stdout."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
+PASSED, FAILED, BROKEN, INTERRUPTED = 0, 1, 2, 130
+
 
 def wants_json(asked: bool) -> bool:
-    """For the commands that also print JSON whenever a program is reading."""
+    """Say whether to print JSON, for the commands that also do so whenever a program is reading."""
     return asked or not sys.stdout.isatty()
 
 
@@ -22,7 +24,7 @@ def print_pieces(pieces: Iterable[bytes]) -> None:
 
 
 def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
-    """The line that `print_json` prints. A value that is an iterator becomes an array, one item at a time."""
+    """Yield the line that `print_json` prints. A value that is an iterator becomes an array, one item at a time."""
     yield b"{"
     for position, key in enumerate(sorted(document)):
         yield (b"," if position else b"") + _json_bytes(key) + b":"
@@ -36,16 +38,7 @@ def json_pieces(document: Mapping[str, object]) -> Iterator[bytes]:
 
 
 def _json_bytes(document: object, *, indent: bool = False) -> bytes:
-    """One line with sorted keys, or else indented and in the document's order. Secrets are masked."""
-    import json
+    """Serialize as one line with sorted keys, or else indented and in the document's order."""
+    from ageval.secrets import json_bytes
 
-    import orjson
-
-    from ageval.secrets import redact_json
-
-    try:
-        content = orjson.dumps(document, default=str, option=orjson.OPT_INDENT_2 if indent else orjson.OPT_SORT_KEYS)
-    except TypeError:  # Lone surrogates and whole numbers past 64 bits.
-        text = json.dumps(document, default=str, ensure_ascii=False, indent=2 if indent else None, sort_keys=not indent)
-        content = text.encode(errors="replace")
-    return redact_json(content)
+    return json_bytes(document, indent=indent, sort_keys=not indent)

@@ -1,4 +1,4 @@
-from __future__ import annotations
+"""`ageval run`, `regrade` and `replay`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -6,86 +6,138 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from ageval.cli import options
-from ageval.cli.printing import wants_json
+from ageval.cli.printing import BROKEN, FAILED, wants_json
+from ageval.request import RunRequest
 
 if TYPE_CHECKING:
-    from ageval.api import RunOptions
+    from ageval.cli.output import Output
+    from ageval.runs.regrade import Divergence
+
+_MAX_DIFFERENCES_SHOWN = 20
 
 
+@options.takes_request("run")
 def run(
-    dataset: options.Dataset = None,
-    tasks: options.Tasks = None,
-    parameters: options.Overrides = None,
-    attempts: Annotated[
-        int | None, typer.Option("-k", "--n-attempts", min=1, metavar="N", help="Attempts at each task. Default: 1.")
-    ] = None,
-    concurrency: options.Concurrency = None,
-    model: options.ModelName = None,
-    base_url: options.BaseUrl = None,
-    response_script: options.ResponseScript = None,
-    agent: Annotated[
-        str | None, typer.Option("--agent", metavar="NAME", help="An executor, such as yama, oracle or nop.")
-    ] = None,
-    profiles: options.Profiles = None,
-    environment: options.Environment = None,
-    network: options.Network = None,
-    locked: Annotated[bool, typer.Option("--locked", help="Refuse a dataset that differs from its lock.")] = False,
+    request: RunRequest,
     probe: Annotated[bool, typer.Option("--probe", help="Check that the run could start, and stop there.")] = False,
-    resume: Annotated[
-        str | None, typer.Option("--resume", "--resume-suite", metavar="RUN", help="Finish a run that was cut short.")
-    ] = None,
-    retry_errors: options.RetryErrors = False,
-    budget: options.Budget = None,
-    price: options.Price = None,
-    min_pass_rate: options.MinPassRate = None,
-    lift: options.Lift = None,
-    scheduler: Annotated[
-        str | None, typer.Option("--scheduler", metavar="ADDRESS", help="Spread attempts over this Dask cluster.")
-    ] = None,
     # ageval-cli needs to be told. Here the files tell by themselves.
     _layout: Annotated[Literal["ageval", "harbor"] | None, typer.Option("--layout", hidden=True)] = None,
-    allow_prepare: options.AllowPrepare = False,
-    asset_dir: options.AssetDir = None,
-    report: options.Report = None,
-    junit: options.Junit = None,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
     result_file: Annotated[
         Path | None, typer.Option("--result-file", metavar="PATH", help="Also write the JSON to this file.")
     ] = None,
-    as_json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
-    """Run a dataset's tasks, and score each attempt.
+    """Run the tasks of a dataset or the cases of a plugin, and score each attempt.
 
     \b
     Examples:
       ageval run datasets/hello --set k=Ada
       ageval run datasets/hello -k 5 --model openai/gpt-5 --report
+      ageval run datasets/authoring-skill
     """
-    asked: RunOptions = {
-        "tasks": tasks,
-        "parameters": parameters,
-        "attempts": attempts,
-        "concurrency": concurrency,
-        "model": model,
-        "base_url": base_url,
-        "response_script": response_script,
-        "agent": agent,
-        "profiles": profiles,
-        "environment": environment,
-        "network": network,
-        "locked": locked or None,
-        "resume": resume,
-        "retry_errors": retry_errors,
-        "budget": budget,
-        "price": price,
-        "min_pass_rate": min_pass_rate,
-        "scheduler": scheduler,
-        "allow_prepare": allow_prepare,
-        "asset_dir": asset_dir,
-    }
-    from ageval.cli import run_modes
-    from ageval.cli.output import Output
+    from ageval.cli.output import Output, watch
+    from ageval.runs.run import start_run
 
     output = Output(wants_json(as_json), report, junit, result_file)
     if probe:
-        raise typer.Exit(run_modes.probe(dataset, asked, output))
-    raise typer.Exit(run_modes.lift(dataset, asked, lift, output) if lift else run_modes.once(dataset, asked, output))
+        _probe(request, output)
+        return
+    stores = watch(lambda observer: start_run(request, observer))
+    last = stores[-1]
+    if request.lift and last.header.status == "finished":
+        raise typer.Exit(output.conclude_lift(stores[0], last, request.lift))
+    summary = output.conclude(last)
+    output.emit_run(last, summary)
+    raise typer.Exit(BROKEN if request.lift else summary.exit_code)
+
+
+def regrade(
+    run: options.RunArgument,
+    concurrency: options.ConcurrencyOption = None,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Score a run's stored outputs with today's evaluators and checks, without calling the agent.
+
+    \b
+    Example:
+      ageval regrade latest
+    """
+    raise typer.Exit(_derive("regrade", run, concurrency, as_json, report, junit))
+
+
+def replay(
+    run: options.RunArgument,
+    concurrency: options.ConcurrencyOption = None,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Replay a run's recorded replies against fresh environments, and show where it now goes differently.
+
+    \b
+    Example:
+      ageval replay latest
+    """
+    raise typer.Exit(_derive("replay", run, concurrency, as_json, report, junit))
+
+
+def _probe(request: RunRequest, output: "Output") -> None:
+    from ageval.cli.output import watch
+    from ageval.report.screen import Screen
+    from ageval.report.terminal import print_facts
+    from ageval.runs.run import probe_run
+
+    facts = watch(lambda _: probe_run(request))
+    screen = Screen(to_stderr=output.as_json)
+    screen.line("Ready to run. No model was called.")
+    texts = {
+        name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in facts.items() if value
+    }
+    print_facts(screen, texts)
+    output.emit(lambda: {"ok": True, **facts})
+
+
+def _derive(
+    kind: Literal["regrade", "replay"],
+    reference: str,
+    concurrency: int | None,
+    as_json: bool,
+    report: str | None,
+    junit: Path | None,
+) -> int:
+    """Make the new run, print what `run` does and what differs from the stored run, and return the exit code."""
+    from ageval.cli.output import Output, watch
+    from ageval.records.find import find_run
+    from ageval.runs.regrade import derive_run, divergences
+
+    output, source = Output(wants_json(as_json), report, junit), find_run(reference)
+    store = watch(lambda observer: derive_run(kind, source, concurrency=concurrency, observer=observer))
+    found = list(divergences(source, store))
+    _print_differences(found, kind, source.header.id, to_stderr=output.as_json)
+    summary = output.conclude(store)
+    code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
+    differences = [difference.model_dump() for difference in found]
+    output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
+    return code
+
+
+def _print_differences(found: "list[Divergence]", kind: str, source_id: str, *, to_stderr: bool) -> None:
+    from ageval.report.screen import Screen
+    from ageval.report.words import count
+
+    screen = Screen(to_stderr=to_stderr)
+    if not found:
+        screen.line(f"No verdict differs from run {source_id}." if kind == "regrade" else f"Same as run {source_id}.")
+        return
+    screen.line(f"Different from run {source_id} in {count(len(found), 'attempt')}:")
+    for difference in found[:_MAX_DIFFERENCES_SHOWN]:
+        place = f" at message {difference.message} of {difference.conversation}" if difference.message else ""
+        screen.line(f"  {difference.task_id} #{difference.number}: {difference.kind.replace('_', ' ')}{place}")
+        for label, text in (("was", difference.before), ("now", difference.after)):
+            screen.line(f"    {label}: " + text.replace("\n", "\\n"))
+    if len(found) > _MAX_DIFFERENCES_SHOWN:
+        screen.line(f"  and {len(found) - _MAX_DIFFERENCES_SHOWN} more; --json lists them all")

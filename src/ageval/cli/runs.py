@@ -12,7 +12,7 @@ USUALLY_LISTED = 20
 
 def runs(
     every: Annotated[bool, typer.Option("--all", help=f"List all, not only the newest {USUALLY_LISTED}.")] = False,
-    as_json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """List the runs stored in and near this folder, newest first.
 

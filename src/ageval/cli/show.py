@@ -10,14 +10,14 @@ from ageval.errors import InputError
 
 
 def show(
-    run: options.Run = "latest",
+    run: options.RunArgument = "latest",
     task: Annotated[str | None, typer.Argument(metavar="TASK", help="A task or case, or a part of its id.")] = None,
     attempt: Annotated[
         int | None,
         typer.Option("--attempt", min=1, metavar="N", help="Which attempt. Default: the first that did not pass."),
     ] = None,
     full: Annotated[bool, typer.Option("--full", help="Shorten nothing.")] = False,
-    as_json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Print a run's summary, or one attempt's conversation and checks. The record's hashes are checked first.
 

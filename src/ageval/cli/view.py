@@ -19,7 +19,7 @@ def view(
         typer.Option("--port", min=0, max=65535, metavar="N", help="Default: 7373, or any free port if it is taken."),
     ] = None,
     no_open: Annotated[bool, typer.Option("--no-open", help="Print the address, and start no browser.")] = False,
-    as_json: options.Json = False,
+    as_json: options.JsonOption = False,
 ) -> None:
     """Browse and compare the stored runs, and watch one that is going on. Only this machine can connect.
 

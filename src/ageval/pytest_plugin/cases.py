@@ -1,4 +1,4 @@
-"""Case files as tests. One test plays all of a case's runs, and holds them to the case's own bar."""
+"""Case files as tests. One test makes all of a case's attempts, and holds them to the case's own threshold."""
 
 from __future__ import annotations
 
@@ -11,88 +11,86 @@ from typing import Any
 
 import pytest
 
-from ageval.case.plugins import YamaProject
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.pytest_plugin import background
 from ageval.pytest_plugin.repeats import ATTEMPT
 from ageval.pytest_plugin.telling import conversation_text, failure_text
 from ageval.records.attempt import Attempt
+from ageval.records.run import RunHeader
+from ageval.records.store import RunStore
 from ageval.report.phrases import score_of
 from ageval.report.words import printable
-from ageval.runs.case_suite import CaseSuite
-from ageval.runs.cases.selection import CaseOptions, select
-from ageval.runs.cases.unrecorded import run_unrecorded
-from ageval.runs.scheduler import Observer
-from ageval.stats.summary import TaskSummary
+from ageval.request import RunRequest
+from ageval.runs.execute import Observer, UnsavedRun
+from ageval.runs.run import Arm, RunListener, start_run
+from ageval.sources.planner import Planner
+from ageval.sources.plugin import PluginSource
+from ageval.stats.summary import TaskSummary, summarize
 
 RUNS_AT_ONCE = 3
-_PLUGINS = pytest.StashKey[dict[Path, tuple[CaseOptions, set[Path] | None]]]()
+_CASE_FILES = pytest.StashKey[dict[Path, set[Path] | None]]()
 
 
 def collect_case(path: Path, parent: pytest.Collector, *, named: bool) -> CaseFile | None:
-    """Tool schemas and scripts are YAML too, so a file that was not `named` must fit its plugin's globs."""
+    """Collect a case. Tool schemas and scripts are YAML too, so a file that was not `named` must fit the globs."""
     root = next(folder for folder in path.parents if folder.name == "__evals__").parent.resolve()
-    plugins = parent.config.stash.setdefault(_PLUGINS, {})
-    if root not in plugins:
-        plugins[root] = _plugin_at(root)
-    options, cases = plugins[root]
-    is_case = "cases" in path.parts if cases is None else path.resolve() in cases
-    if not (named or is_case):
+    known = parent.config.stash.setdefault(_CASE_FILES, {})
+    if root not in known:
+        known[root] = _case_files_of(root)
+    cases = known[root]
+    if not (named or ("cases" in path.parts if cases is None else path.resolve() in cases)):
         return None
-    return CaseFile.from_parent(parent, path=path, options=options.model_copy(update={"paths": (path,)}))
-
-
-def _plugin_at(root: Path) -> tuple[CaseOptions, set[Path] | None]:
-    """How to select the plugin, and its cases. Those are None if it is faulty, which loading a case will report."""
     model, base_url = (os.environ.get(name) or None for name in ("AGEVAL_INTEG_MODEL", "AGEVAL_INTEG_BASE_URL"))
-    options = CaseOptions(folder=root, plugin_root=root, model=model, base_url=base_url if model else None)
+    request = RunRequest(
+        dataset=str(path), loader="plugin", model=model, base_url=model and base_url, concurrency=RUNS_AT_ONCE
+    )
+    return CaseFile.from_parent(parent, path=path, request=request)
+
+
+def _case_files_of(root: Path) -> set[Path] | None:
+    """Return the plugin's case files, or None if the plugin has a mistake, which loading a case will report."""
     try:
-        workspace = YamaProject.around(root)
-        tables = workspace.file.plugins
-        if declared := [name for name in tables if (workspace.root / tables[name].path).resolve() == root][:1]:
-            options = options.model_copy(update={"plugin_root": None, "plugins": tuple(declared)})
-        plugin = workspace.plugins_named(declared)[0] if declared else workspace.plugin_at(root)
+        return {path.resolve() for _, path in PluginSource(root).case_files.values()}
     except InputError:
-        return options, None
-    return options, {path.resolve() for path in plugin.case_files}
+        return None
 
 
 class CaseFile(pytest.File):
-    def __init__(self, *, options: CaseOptions, **node: Any) -> None:
+    def __init__(self, *, request: RunRequest, **node: Any) -> None:
         super().__init__(**node)
-        self.options = options
+        self.request = request
 
     def collect(self) -> Iterator[CaseItem]:
         try:
-            [each] = select(self.options).cases
+            planner = Planner(self.request)
+            planner.attempt_configs()
         except InputError as error:
             raise self.CollectError(printable(str(error))) from None
-        for problem in each.case.warnings:
+        for problem in planner.definitions[0].warnings:
             line = (problem.at and problem.at.line) or 1
             warnings.warn_explicit(f"{problem.cause}; {problem.fix}", UserWarning, str(self.path), line)
         attempts = self.config.getoption("ageval_repeat")
         for number in range(1, (attempts or 1) + 1):
             name = f"{self.path.stem}[attempt{number}]" if attempts else self.path.stem
-            item = CaseItem.from_parent(self, name=name, options=self.options)
+            item = CaseItem.from_parent(self, name=name, request=self.request)
             item.stash[ATTEMPT] = number
             yield item
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, options: CaseOptions, **node: Any) -> None:
+    def __init__(self, *, request: RunRequest, **node: Any) -> None:
         super().__init__(**node)
-        self.options = options
+        self.request = request
 
     def runtest(self) -> None:
-        suite = CaseSuite(self.options)
         with self.path.open("rb") as case_file:
             # A case has one set of workspaces, so its attempts take turns across xdist's workers.
             fcntl.flock(case_file, fcntl.LOCK_EX)
-            task, attempts = background.finish(_play(suite))
+            task, attempts = background.finish(_run(self.request))
         if task.status == "PASS":
             return
         lines = [f"runs passed: {score_of(task)}"] if task.planned > 1 else []
-        for attempt in (each for each in attempts if each.result.status != "PASS"):
+        for attempt in (made for made in attempts if made.result.status != "PASS"):
             run = f"run {attempt.result.number}"
             lines.append(f"{run}: {failure_text(attempt)}")
             conversation = conversation_text(attempt.details.transcript.messages)
@@ -109,13 +107,17 @@ class CaseItem(pytest.Item):
         return self.path, 0, f"case {self.name}"
 
 
-async def _play(suite: CaseSuite) -> tuple[TaskSummary, list[Attempt]]:
-    attempts: list[Attempt] = []
-    suite.listeners.append(lambda _, attempt: attempts.append(attempt))
-    try:
-        summary = await run_unrecorded(
-            suite, concurrency=RUNS_AT_ONCE, observer=Observer(), budget=None, min_pass_rate=None
-        )
-    finally:
-        await suite.close()
-    return summary.tasks[0], sorted(attempts, key=lambda attempt: attempt.result.number)
+class _KeptInMemory(RunListener):
+    def __init__(self) -> None:
+        self.attempts: list[Attempt] = []
+
+    def create_store(self, folder: Path, header: RunHeader) -> RunStore:
+        return UnsavedRun(folder, header)
+
+    def attempt_made(self, arm: Arm, attempt: Attempt) -> None:
+        self.attempts.append(attempt)
+
+
+async def _run(request: RunRequest) -> tuple[TaskSummary, list[Attempt]]:
+    [store] = await start_run(request, Observer(), kept := _KeptInMemory())
+    return summarize(store.header, store.results()).tasks[0], sorted(kept.attempts, key=lambda made: made.result.number)

@@ -4,38 +4,18 @@ from __future__ import annotations
 
 import glob
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ageval.records.find import RUNS, run_folders
 from ageval.records.run import PlannedTask, RunHeader
 from ageval.records.store import RunStore
-
-# The stored options that decide how an attempt goes, each with its flag.
-_FLAGS = {
-    "plugin_root": "--plugin-root",
-    "plugins": "--plugin",
-    "all_plugins": "--all-plugins",
-    "tasks": "--task",
-    "filters": "-k",
-    "repeat": "--repeat",
-    "overrides": "--set",
-    "profiles": "--profiles",
-    "agent": "--agent",
-    "model": "--model",
-    "base_url": "--base-url",
-    "response_script": "--response-script",
-    "environment": "--environment",
-    "network": "--network",
-    "price": "--price",
-    "asset_dir": "--asset-dir",
-}
-_PATHS = {"plugin_root", "profiles", "response_script", "asset_dir"}
+from ageval.request import FLAGS, RunRequest
 
 
 def reference_to(store: RunStore) -> str | None:
-    """The run's id where that finds it from the current folder, and else its folder. None for a record not kept."""
+    """Return the run's id if that finds it from here, and else its folder. A record that was not kept gives None."""
     if store.folder.resolve() in run_folders():
         return store.header.id
     return _nearby(store.folder) if store.folder.parent.match(str(RUNS)) else None
@@ -46,49 +26,55 @@ def show_command(reference: str, task_id: str, number: int) -> str:
 
 
 def resume_command(header: RunHeader, reference: str) -> str:
-    """What cannot be resumed is started again."""
+    """Return the command that resumes the run, or starts it again if it cannot be resumed."""
     if header.origin:
         return shlex.join(["ageval", header.origin.kind, reference.removesuffix(header.id) + header.origin.run_id])
-    if header.source.kind != "plugin":
-        return shlex.join(["ageval", "run", "--resume", reference])
-    return (
-        rerun_command(header) if header.options.get("response_script") else shlex.join(["yama", "--resume", reference])
-    )
+    request = RunRequest.from_options(header.options)
+    if _shares_a_script(header, request):
+        return rerun_command(header)
+    return shlex.join([*_program(request), "--resume", reference])
 
 
 def rerun_command(header: RunHeader, task: PlannedTask | None = None) -> str:
-    """Runs the task, or else the whole selection, again with the same set-up."""
-    options = dict(header.options)
-    if header.source.kind == "plugin":
-        folder = Path(options.get("folder", header.source.path))
-        # Cases that share one response script get the right replies only when all of them run.
-        if task and not options.get("response_script"):
-            plugin, colon, key = task.id.partition(":")
-            if colon and (options.get("all_plugins") or plugin in options.get("plugins", ())):
-                options |= {"all_plugins": False, "plugins": [plugin], "filters": [glob.escape(key)]}
-            else:
-                options["filters"] = [glob.escape(task.id)]
-        words = ["yama", *options.get("paths", ()), *_flags(options, base=folder)]
-        return ("" if folder == Path.cwd() else f"cd {shlex.quote(_nearby(folder))} && ") + shlex.join(words)
-    if task:
-        options["tasks"] = [glob.escape(task.id)]
-    dataset = _nearby(options.get("dataset") or header.source.path)
-    return shlex.join(["ageval", "run", dataset, *_flags(options, base=Path.cwd())])
+    """Return the command that runs the task, or else the whole selection, again with the same set-up."""
+    request = RunRequest.from_options(header.options)
+    request = replace(request, lift=request.without_skill or request.skill, locked=False, strict=False, result_dir=None)
+    if not request.folder:
+        request = replace(request, dataset=request.dataset or header.source.path, attempts=None)
+    # Cases that share one response script get the right replies only when all of them run.
+    if task and not _shares_a_script(header, request):
+        request = _only(task.id, request)
+    base = request.folder or Path.cwd()
+    words = [*_program(request), *_arguments(request.with_paths(lambda _, path: Path(_nearby(path, base))))]
+    return ("" if base == Path.cwd() else f"cd {shlex.quote(_nearby(base))} && ") + shlex.join(words)
 
 
-def _flags(options: Mapping[str, Any], *, base: Path) -> Iterator[str]:
-    for name, flag in _FLAGS.items():
-        given = options.get(name)
-        if given is True:
-            yield flag
-        elif given:
-            for value in given if isinstance(given, list | tuple) else [given]:
-                yield from (flag, _nearby(value, base) if name in _PATHS else str(value))
-    if skill := options.get("without_skill") or options.get("with_skill") or options.get("skill"):
-        yield from ("--lift", skill)
+def _program(request: RunRequest) -> list[str]:
+    return ["yama"] if request.folder else ["ageval", "run"]
+
+
+def _shares_a_script(header: RunHeader, request: RunRequest) -> bool:
+    return header.source.kind == "plugin" and request.response_script is not None
+
+
+def _only(task_id: str, request: RunRequest) -> RunRequest:
+    if not request.folder:
+        return replace(request, tasks=(glob.escape(task_id),))
+    plugin, colon, key = task_id.partition(":")
+    if colon and (request.all_plugins or plugin in request.plugins):
+        return replace(request, all_plugins=False, plugins=(plugin,), filters=(glob.escape(key),))
+    return replace(request, filters=(glob.escape(task_id),))
+
+
+def _arguments(request: RunRequest) -> Iterator[str]:
+    for name, given in request.given().items():
+        for flag in FLAGS[name].names(request.command)[:1]:
+            for value in given if isinstance(given, tuple) else [given]:
+                yield from [flag] if flag.startswith("-") else []
+                yield from [str(value)] if value is not True else []
 
 
 def _nearby(path: Path | str, base: Path | None = None) -> str:
-    """Relative to `base` or the current folder, if it lies below it. An address stays as it is."""
+    """Make a path relative to `base` or the current folder, if it lies below it."""
     base = base or Path.cwd()
     return str(Path(path).relative_to(base) if Path(path).is_relative_to(base) else path)

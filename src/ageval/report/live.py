@@ -15,7 +15,7 @@ from ageval.records.attempt import AttemptResult
 from ageval.records.run import RunHeader
 from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, status
 from ageval.report.words import count, duration, money
-from ageval.runs.scheduler import Observer
+from ageval.runs.execute import Observer
 
 MOST_ATTEMPTS_LOGGED = 200
 """A larger run logs its totals now and then, in place of a line for each attempt."""

@@ -21,7 +21,7 @@ from ageval.records.run import RunHeader, Slot
 from ageval.report.live import Tally, opening_line
 from ageval.report.screen import STATUS_STYLES, shorten_name
 from ageval.report.words import duration, one_line, printable
-from ageval.runs.scheduler import Observer
+from ageval.runs.execute import Observer
 
 MOST_ROWS = 5
 BAR_WIDTH = 30

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ageval.dataset.variables import read_variables
 from ageval.environments.start import problem_with
 from ageval.files import cache_folder
 from ageval.models.keys import KEY_VARIABLES
+from ageval.sources.variables import read_variables
 from ageval.version import __version__
 
 _EXTRAS = {"acp": ("acp", "`executor: acp`"), "cluster": ("distributed", "`run --scheduler`")}

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import importlib.util
-from typing import TYPE_CHECKING
+import importlib
 
 from ageval.errors import InputError
-from ageval.runs.suite import Suite
-from ageval.runs.task_suite import TaskSuite
-
-if TYPE_CHECKING:
-    from ageval.runs.cluster.suite import ClusterSuite
+from ageval.runs.runner import AttemptRunner
+from ageval.sources.planner import RunPlan
 
 
-async def connect(suite: Suite, address: str) -> ClusterSuite:
-    """`suite`, with its attempts made by the scheduler's workers. Raises `InputError` unless all of them are ready."""
-    if not isinstance(suite, TaskSuite):
-        raise InputError.of("only a dataset's tasks can be spread over a cluster", fix="leave out --scheduler")
+async def connect(plan: RunPlan, address: str) -> AttemptRunner:
+    """Return a runner that uses the scheduler's workers. Raises `InputError` unless all of them are ready."""
+    if plan.shared_script:
+        cause = "the cases read the script of --response-script in turn, which they cannot do on several machines"
+        raise InputError.of(cause, fix="give each case a `response_script` of its own, or leave out --scheduler")
     if importlib.util.find_spec("distributed") is None:
         fix = "install the extra; in a clone of ageval: pip install '.[cluster]'"
         raise InputError.of("--scheduler needs Dask, which is not installed", fix=fix)
-    from ageval.runs.cluster.crew import Crew
-    from ageval.runs.cluster.suite import ClusterSuite
+    from ageval.runs.cluster.pool import WorkerPool
+    from ageval.runs.cluster.runner import ClusterRunner
 
-    return ClusterSuite(suite, await Crew.gather(suite, address))
+    return ClusterRunner(plan, await WorkerPool.connect(plan, address))

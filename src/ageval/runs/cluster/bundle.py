@@ -1,50 +1,68 @@
-"""A prepared dataset as workers get it: one archive, kept in their caches under the digest of its contents."""
+"""What travels between machines: a prepared source as one archive, and each attempt with its outputs."""
 
 from __future__ import annotations
 
-import functools
+import io
 import os
 import posixpath
+import uuid
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ageval.dataset import digests
-from ageval.dataset.archive import is_our_archive, unpack, write_archive
-from ageval.dataset.dataset import Dataset
-from ageval.dataset.harbor.dataset import HarborDataset
-from ageval.dataset.layout import LOCK, MANIFEST, PROFILES, is_local
-from ageval.dataset.leaks import leaks, own_keys
+import orjson
+
 from ageval.errors import InputError
 from ageval.files import Entry, cache_folder, entry_at, remove_tree, sha256_of, walk
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
+from ageval.formats.layout import MANIFEST, PROFILES, is_local
+from ageval.records import seal
+from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
+from ageval.records.store import outputs_digest
+from ageval.request import RunRequest
+from ageval.sources import digests
+from ageval.sources.archive import unpack, write_archive
+from ageval.sources.leaks import leaks, own_keys
+from ageval.sources.planner import RunPlan
 
-_DATASET = "dataset"
+_SOURCE = "source"
 _FILE_FLAGS = ("profiles", "response_script")
-_PREPARED = ".ageval/prepared"
 
 
 class Bundle:
-    def __init__(self, suite: TaskSuite) -> None:
-        dataset, asked = suite.dataset, TaskOptions.model_validate(suite.options)
-        task_ids = dataset.select(asked.tasks)
-        if isinstance(dataset, HarborDataset):  # Its folder's name is its id.
-            home, files = f"{_DATASET}/{dataset.root.name}", _harbor_files_of(dataset, task_ids)
-        else:
-            home, files = _DATASET, _files_of(dataset, task_ids)
-        self._entries = [entry.under(home) for entry in files]
-        given = {}
-        for flag in _FILE_FLAGS:
-            if path := getattr(asked, flag):
-                given[flag] = Path(flag, path.name)
-                self._entries.append(Entry(given[flag].as_posix(), "file", dataset.root / path))
-        keys = own_keys(dataset.variables)
+    """A source as workers get it. They keep it in their caches under the digest of its contents."""
+
+    def __init__(self, plan: RunPlan) -> None:
+        source = plan.source
+        self.base, paths = source.files_for_workers(list(plan.definitions.values()))
+        files, home = _Files(self.base), f"{_SOURCE}/{self.base.name}"  # A folder's name may be its source's id.
+        for path in (source.root / MANIFEST, source.root / PROFILES):  # Either may be a link that leads outside.
+            if path.is_file():
+                name = path.relative_to(self.base).as_posix()
+                files.found[name] = Entry(name, "file", path)
+        for name in paths:
+            files.add_path(name)
+        self._entries = [entry.under(home) for entry in files.found.values()]
+
+        def relocate(name: str, path: Path) -> Path:
+            """Make the path absolute as if the bundle were the whole file system."""
+            if name in _FILE_FLAGS and (source.root / path).is_file():
+                self._entries.append(Entry(f"{name}/{path.name}", "file", source.root / path))
+                return Path("/", name, path.name)
+            if not path.is_absolute():
+                return path
+            return Path(
+                "/", home, path.resolve().relative_to(self.base) if path.resolve().is_relative_to(self.base) else ""
+            )
+
+        # The lock was checked here, and the user has agreed to run the source's code.
+        request = RunRequest.from_options(plan.request.to_options())
+        request = replace(request, locked=False, allow_prepare=True, asset_dir=None, result_dir=None)
+        if not request.folder:
+            request = replace(request, dataset=str(source.path), tasks=tuple(plan.tasks))
+        self.request = request.with_paths(relocate)
+        keys = own_keys(source.variables)
         if keys and (problems := list(leaks(self._entries, keys, by_shape=False))):
             raise InputError(*problems)
-        self.digest = _digest_of(self._entries, dataset.sha256)
-        # The lock was checked here, and the prepare script has run: its marker keeps it from running again.
-        settled = {"tasks": tuple(task_ids), "locked": False, "allow_prepare": True, "asset_dir": None}
-        self.options = asked.model_copy(update={**given, **settled, "dataset": home})
-        """With paths that start at the bundle."""
+        self.digest = _digest_of(self._entries)
 
     def write(self, path: Path) -> None:
         with path.open("wb") as file:
@@ -61,7 +79,7 @@ def install(archive: Path, digest: str) -> None:
     try:
         partial.mkdir()
         unpack(archive, partial, "the dataset that was sent")
-        if _digest_of(list(walk(partial)), sha256_of) != digest:
+        if _digest_of(list(walk(partial))) != digest:
             raise InputError.of("the dataset changed while it was being sent", fix="start the run again")
         try:
             partial.rename(folder)
@@ -73,43 +91,24 @@ def install(archive: Path, digest: str) -> None:
         archive.unlink(missing_ok=True)
 
 
-def options_at(folder: Path, options: TaskOptions) -> TaskOptions:
-    given = {flag: folder / path for flag in _FILE_FLAGS if (path := getattr(options, flag))}
-    return options.model_copy(update={**given, "dataset": str(folder / str(options.dataset))})
+def root_for(digest: str) -> Path:
+    """Return where the bundle's `base` is on this machine."""
+    return next((folder_for(digest) / _SOURCE).iterdir())
 
 
-def _digest_of(entries: list[Entry], sha256: digests.Hasher) -> str:
-    return digests.digest_of(digests.listing_of([entry for entry in entries if entry.kind != "folder"], sha256))
+def request_at(digest: str, request: RunRequest) -> RunRequest:
+    """Return the bundle's request with paths that lead into this machine's copy."""
+    return request.with_paths(
+        lambda _, path: folder_for(digest) / path.relative_to("/") if path.is_absolute() else path
+    )
 
 
-def _files_of(dataset: Dataset, task_ids: list[str]) -> list[Entry]:
-    """All that the tasks are hashed over, and whatever else in the root their code may read."""
-    manifest, chosen = dataset.manifest, {None, *task_ids}
-    files = _Files(dataset.root)
-    for name in (MANIFEST, PROFILES):  # Either may be a link to a file outside the dataset.
-        if (dataset.root / name).is_file():
-            files.found[name] = Entry(name, "file", dataset.root / name)
-    assets = (asset.path for asset in manifest.assets if dataset.task_of(asset) in chosen)
-    folders = (f"{manifest.tasks.root}/{task_id}" for task_id in task_ids)
-    modules = (entry.name for entry in dataset.root_modules if entry.kind != "folder")
-    for name in filter(None, (*assets, *folders, *modules, "shared", manifest.prepare, _PREPARED)):
-        files.add_path(name)
-    for entry in walk(dataset.root, skip=functools.partial(_stays_behind, dataset)):
-        files.add(entry)
-    return list(files.found.values())
-
-
-def _harbor_files_of(dataset: HarborDataset, task_ids: list[str]) -> list[Entry]:
-    files = _Files(dataset.root)
-    if (dataset.root / PROFILES).is_file():
-        files.found[PROFILES] = Entry(PROFILES, "file", dataset.root / PROFILES)
-    for name in [each.name for each in dataset.contents.of_task(dataset.root)] if dataset.is_one_task else task_ids:
-        files.add_path(name)
-    return list(files.found.values())
+def _digest_of(entries: list[Entry]) -> str:
+    return digests.digest_of(digests.listing_of([entry for entry in entries if entry.kind != "folder"], sha256_of))
 
 
 class _Files:
-    """Links stay links, since digests tell them from copies, and bring along what they point to."""
+    """Gathers files. Links stay links, since digests tell them from copies, and bring along what they point to."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -118,7 +117,7 @@ class _Files:
     def add_path(self, name: str) -> None:
         parts = name.split("/")
         above = ("/".join(parts[:length]) for length in range(1, len(parts)))
-        name = next((each for each in above if (self._root / each).is_symlink()), name)
+        name = next((parent for parent in above if (self._root / parent).is_symlink()), name)
         if entry := entry_at(self._root / name, name):
             self.add(entry)
             for below in walk(self._root / name, skip=is_local) if entry.kind == "folder" else ():
@@ -139,8 +138,57 @@ class _Files:
             self.add_path(real.relative_to(self._root).as_posix())
 
 
-def _stays_behind(dataset: Dataset, name: str) -> bool:
-    path = dataset.root / name
-    if name in (LOCK, "node_modules", dataset.manifest.tasks.root) or name.startswith(".") or is_local(path.name):
-        return True
-    return (path / "pyvenv.cfg").is_file() or (name.endswith(".tar.gz") and is_our_archive(path))
+# An attachment is a file of the dataset, which each side has in another place.
+_ATTACHED = b'"fixture":"\\u0000/'
+
+
+@dataclass(frozen=True)
+class SerializedAttempt:
+    """An attempt on its way between machines."""
+
+    result: bytes
+    details: bytes
+    outputs: bytes | None
+
+    @classmethod
+    def of(cls, attempt: Attempt, dataset_root: Path) -> SerializedAttempt:
+        """Serialize an attempt. The sender's keys are masked here, because no one else knows them."""
+        result, outputs = attempt.result, None
+        if attempt.outputs:
+            write_archive(walk(attempt.outputs, keep_junk=True), archive := io.BytesIO())
+            outputs = archive.getvalue()
+            digest = result.outputs_digest or outputs_digest(attempt.outputs)
+            result = result.model_copy(update={"outputs_digest": digest})
+        details = seal.to_json(attempt.details).replace(_attached_in(dataset_root), _ATTACHED)
+        return cls(seal.to_json(result), details, outputs)
+
+    def open(self, dataset_root: Path, scratch: Path) -> Attempt:
+        """Unpack the attempt, with its outputs below `scratch`. Raises `InputError` if they are unsafe or damaged."""
+        result = AttemptResult.model_validate_json(self.result)
+        if not result.id.isidentifier():  # The store names a folder after it.
+            raise _refusal(f"the attempt has the id {result.id!r}")
+        details = AttemptDetails.model_validate_json(self.details.replace(_ATTACHED, _attached_in(dataset_root)))
+        if self.outputs is None:
+            return Attempt(result, details)
+        outputs = scratch / uuid.uuid4().hex
+        archive = outputs.with_suffix(".tar.gz")
+        try:
+            archive.write_bytes(self.outputs)
+            outputs.mkdir()
+            unpack(archive, outputs, "the archive of its outputs")
+            if outputs_digest(outputs) != result.outputs_digest:
+                raise _refusal("its outputs are not those that were scored")
+        except InputError:
+            remove_tree(outputs)
+            raise
+        finally:
+            archive.unlink(missing_ok=True)
+        return Attempt(result, details, outputs)
+
+
+def _attached_in(root: Path) -> bytes:
+    return b'"fixture":' + orjson.dumps(f"{root}/")[:-1]
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError.of(cause, fix="check the worker that made it", code="record_damaged")

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker, in its event loop. Attempts go through the same `TaskSuite` as on one machine."""
+"""What runs on a Dask worker, in its event loop. Attempts go through the same `LocalRunner` as on one machine."""
 
 from __future__ import annotations
 
@@ -8,54 +8,56 @@ import dataclasses
 import os
 import socket
 import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from distributed import get_worker
 
 from ageval import secrets
-from ageval.environments import leftovers, sweep
+from ageval.environments import leftovers
+from ageval.environments.sweep import orphans
 from ageval.errors import AttemptError, InputError, Problem, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
 from ageval.records.run import Slot
+from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
-from ageval.runs.cluster.ledger import Ledger, OnLedger
-from ageval.runs.cluster.parcel import Parcel
-from ageval.runs.lifecycle import require_models
-from ageval.runs.suite import Assignment
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
+from ageval.runs.cluster.budget import BudgetedModel, SharedBudget
+from ageval.runs.cluster.bundle import SerializedAttempt
+from ageval.runs.runner import Assignment, LocalRunner
+from ageval.sources.planner import plan_run
 
 _CANCEL_POLL_SECONDS = 0.25
 _SWEEP_SECONDS = 30
 _IDLE_SECONDS = 600
-"""How long a run whose command was killed stays loaded. One that is only slow gets briefed again."""
+"""How long a run whose command was killed stays loaded. One that is only slow is initialized again."""
 
 
 @dataclass(frozen=True)
-class Briefing:
-    engagement: str
+class WorkerConfig:
+    session_id: str
     """Names one command's use of the cluster. A resumed run has a new one."""
     digest: str
-    options: TaskOptions
+    request: RunRequest
     task_digests: dict[str, str]
+    environments: dict[str, str | None]
 
 
 @dataclass(frozen=True)
-class Order:
+class AttemptRequest:
     key: str
     """The Dask task's."""
-    engagement: str
+    session_id: str
     run_id: str
     slot: Slot
     budget: Budget | None
-    stored: Parcel | None
+    stored: SerializedAttempt | None
     """An attempt to score again, in place of making one."""
 
 
 def place_if_lacking(digest: str) -> str | None:
-    """None if the bundle is in the cache. Workers that share a cache give the same answer."""
+    """Name the place where the bundle is missing, or return None. Workers that share a cache give the same answer."""
     folder = bundle.folder_for(digest)
     if folder.is_dir():
         with contextlib.suppress(OSError):
@@ -64,73 +66,74 @@ def place_if_lacking(digest: str) -> str | None:
     return f"{socket.gethostname()}:{folder}"
 
 
-async def receive(briefing: Briefing, offset: int, chunk: bytes) -> None:
+async def receive(config: WorkerConfig, offset: int, chunk: bytes) -> None:
     """Take the next part of the bundle's archive. An empty one ends it."""
-    archive = bundle.folder_for(briefing.digest).with_name(f".{leftovers.owner()}-{briefing.engagement}.tar.gz")
+    archive = bundle.folder_for(config.digest).with_name(f".{leftovers.owner()}-{config.session_id}.tar.gz")
 
     def write() -> None:
         archive.parent.mkdir(parents=True, exist_ok=True)
         with archive.open("ab" if offset else "wb") as file:
             file.write(chunk)
         if not chunk:
-            bundle.install(archive, briefing.digest)
+            bundle.install(archive, config.digest)
 
     await asyncio.to_thread(write)
 
 
-async def brief(briefing: Briefing, dask_worker: Any) -> list[Problem]:
+async def initialize(config: WorkerConfig, dask_worker: Any) -> list[Problem]:
     """Load the run, and give all that keeps this worker from taking part."""
-    posts = _posts_of(dask_worker)
-    if briefing.engagement in posts:
+    sessions = _sessions_of(dask_worker)
+    if config.session_id in sessions:
         return []
     try:
-        suite = await asyncio.to_thread(_load, briefing)
+        runner = await asyncio.to_thread(_load, config)
     except InputError as error:
-        return [dataclasses.replace(each, cause=secrets.redact(each.cause)) for each in error.problems]
-    posts[briefing.engagement] = _Post(dask_worker, briefing.engagement, suite)
+        return [dataclasses.replace(found, cause=secrets.redact(found.cause)) for found in error.problems]
+    sessions[config.session_id] = WorkerSession(dask_worker, config, runner)
     return []
 
 
-async def carry_out(order: Order) -> Parcel | RunStopped | str:
-    """The Dask task. A worker that has not been briefed answers with its address."""
+async def execute(request: AttemptRequest) -> SerializedAttempt | RunStopped | str:
+    """Make an attempt, as a Dask task. A worker that has not been initialized answers with its address."""
     worker = get_worker()
-    post = _posts_of(worker).get(order.engagement)
-    if post is None:
+    session = _sessions_of(worker).get(request.session_id)
+    if session is None:
         return str(worker.address)
     try:
-        return await post.carry_out(order)
+        return await session.execute(request)
     except RunStopped as stop:
         return RunStopped(secrets.redact(f"on the worker {worker.address}, {stop.cause}"), stop.fix)
 
 
-async def dismiss(engagement: str, docker_run_id: str | None, dask_worker: Any) -> None:
+async def shutdown(config: WorkerConfig, run_id: str | None, dask_worker: Any) -> None:
     """Stop this run's attempts, and remove what they and any dead worker on this machine have left."""
-    if post := _posts_of(dask_worker).get(engagement):
-        await post.close()
-    await asyncio.to_thread(_sweep, docker_run_id)
+    if session := _sessions_of(dask_worker).get(config.session_id):
+        await session.close()
+    await asyncio.to_thread(_sweep, set(filter(None, config.environments.values())), run_id)
 
 
-class _Post:
+class WorkerSession:
     """One run's state on one worker."""
 
-    def __init__(self, worker: Any, engagement: str, suite: TaskSuite) -> None:
+    def __init__(self, worker: Any, config: WorkerConfig, runner: LocalRunner) -> None:
         self._worker = worker
-        self._engagement = engagement
-        self._suite = suite
-        self._ledger: Ledger | None = None
-        self._working: set[asyncio.Task[Parcel]] = set()
-        self._docker_run_id: str | None = None
+        self._session_id = config.session_id
+        self._runner = runner
+        self._root = bundle.root_for(config.digest)
+        self._kinds = set(filter(None, config.environments.values()))
+        self._shared_budget: SharedBudget | None = None
+        self._working: set[asyncio.Task[SerializedAttempt]] = set()
+        self._run_id: str | None = None
         self._last_active = time.monotonic()
-        self._keeper = asyncio.create_task(self._keep_house())
+        self._cleaner = asyncio.create_task(self._clean_up_regularly())
 
-    async def carry_out(self, order: Order) -> Parcel:
-        if self._suite.options["environment"] == "docker":
-            self._docker_run_id = order.run_id
-        work = asyncio.create_task(self._perform(order))
+    async def execute(self, request: AttemptRequest) -> SerializedAttempt:
+        self._run_id = request.run_id
+        work = asyncio.create_task(self._make(request))
         self._working.add(work)
         try:
             # Dask only marks a running task as cancelled, which it also does when the client dies.
-            while not work.done() and self._worker.state.tasks[order.key].state != "cancelled":
+            while not work.done() and self._worker.state.tasks[request.key].state != "cancelled":
                 await asyncio.wait([work], timeout=_CANCEL_POLL_SECONDS)
         finally:
             await _stop(work)
@@ -141,66 +144,77 @@ class _Post:
         return work.result()
 
     async def close(self) -> None:
-        self._keeper.cancel()
-        await self._leave()
+        self._cleaner.cancel()
+        await self._end()
 
-    async def _perform(self, order: Order) -> Parcel:
-        assignment, root = Assignment(order.run_id, order.slot), self._suite.dataset.root
-        if order.budget:
-            ledger = self._ledger = self._ledger or Ledger(self._worker.scheduler, order.engagement, order.budget)
-            (await ledger.balance()).check()
-            assignment = Assignment(order.run_id, order.slot, lambda model: OnLedger(model, ledger))
-        if order.stored:
+    async def _make(self, request: AttemptRequest) -> SerializedAttempt:
+        assignment, root = Assignment(request.run_id, request.slot), self._root
+        if request.budget:
+            shared_budget = self._shared_budget = self._shared_budget or SharedBudget(
+                self._worker.scheduler, request.session_id, request.budget
+            )
+            (await shared_budget.balance()).check()
+            assignment = Assignment(
+                request.run_id, request.slot, model=lambda model: BudgetedModel(model, shared_budget)
+            )
+        if request.stored:
             with leftovers.scratch_folder() as scratch:
-                stored = await asyncio.to_thread(order.stored.open, root, scratch)
-                attempt = await self._suite.regrade(assignment, stored)
+                stored = await asyncio.to_thread(request.stored.open, root, scratch)
+                attempt = await self._runner.regrade(assignment, stored)
         else:
-            attempt = await self._suite.attempt(assignment)
+            attempt = await self._runner.attempt(assignment)
 
-        def pack() -> Parcel:
+        def pack() -> SerializedAttempt:
             try:
-                return Parcel.of(attempt, root)
+                return SerializedAttempt.of(attempt, root)
             finally:
                 if attempt.outputs:
                     remove_tree(attempt.outputs)
 
         return await asyncio.to_thread(pack)
 
-    async def _keep_house(self) -> None:
+    async def _clean_up_regularly(self) -> None:
         while self._working or time.monotonic() - self._last_active < _IDLE_SECONDS:
             await asyncio.sleep(_SWEEP_SECONDS)
-            await asyncio.to_thread(_sweep, self._docker_run_id)
-        await self._leave()
+            await asyncio.to_thread(_sweep, self._kinds, self._run_id)
+        await self._end()
 
-    async def _leave(self) -> None:
-        _posts_of(self._worker).pop(self._engagement, None)
+    async def _end(self) -> None:
+        _sessions_of(self._worker).pop(self._session_id, None)
         await asyncio.gather(*map(_stop, self._working))
-        await self._suite.close()
+        await self._runner.close()
 
 
-def _posts_of(worker: Any) -> dict[str, _Post]:
-    posts: dict[str, _Post] = vars(worker).setdefault("ageval_posts", {})
-    return posts
+def _sessions_of(worker: Any) -> dict[str, WorkerSession]:
+    sessions: dict[str, WorkerSession] = vars(worker).setdefault("ageval_sessions", {})
+    return sessions
 
 
-def _load(briefing: Briefing) -> TaskSuite:
-    suite = TaskSuite(bundle.options_at(bundle.folder_for(briefing.digest), briefing.options))
-    digests = {task.id: task.digest for task in suite.tasks}
-    if changed := [name for name, digest in briefing.task_digests.items() if digests.get(name) != digest]:
-        cause = f"the cached copy of the dataset differs from the one that was sent, in {', '.join(changed[:5])}"
+def _load(config: WorkerConfig) -> LocalRunner:
+    plan = plan_run(bundle.request_at(config.digest, config.request))
+    here = {task.id: task for task in plan.recorded_tasks}
+    if changed := [
+        name for name, digest in config.task_digests.items() if name not in here or here[name].digest != digest
+    ]:
+        cause = f"the cached copy of the dataset differs from the one that was sent, in {abbreviated_list(changed)}"
         raise InputError.of(cause, fix="run `ageval clean --cache` there", code="run_changed")
-    require_models(suite, None)
-    return suite
+    for name, kind in config.environments.items():
+        if here[name].setup.environment != kind:
+            cause = f"{name} would run in {here[name].setup.environment}, and the run is planned for {kind}"
+            raise InputError.of(cause, fix=f"install {kind} there, or choose one for all with --environment")
+    runner = LocalRunner(plan)
+    runner.check_models(has_budget=False)
+    return runner
 
 
-async def _stop(work: asyncio.Task[Parcel]) -> None:
+async def _stop(work: asyncio.Task[SerializedAttempt]) -> None:
     if not work.cancelling():  # A second cancellation would cut its clean-up short.
         work.cancel()
     await asyncio.wait([work])
 
 
-def _sweep(docker_run_id: str | None) -> None:
-    """Other workers on this machine may still be at work on the run, so only a dead one's containers go."""
+def _sweep(kinds: Collection[str], run_id: str | None) -> None:
+    """Remove what dead workers have left. Other workers on this machine may still be at work on the run."""
     with contextlib.suppress(AttemptError, RunStopped, OSError):  # The next sweep tries again.
-        for each in sweep.orphans(in_docker=docker_run_id is not None, run_id=docker_run_id):
-            each.remove()
+        for orphan in orphans(kinds if run_id else (), run_id):
+            orphan.remove()

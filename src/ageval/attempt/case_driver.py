@@ -1,0 +1,121 @@
+"""Drives the agent through a case."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ageval.agents.executors import TOOL_LOOP
+from ageval.attempt.context import AttemptContext
+from ageval.attempt.plan import JUDGE_ROLE, Solution
+from ageval.attempt.verdict import Outcome
+from ageval.case.case import Case
+from ageval.case.play import regrade_case, run_case
+from ageval.case.stage import CaseContext
+from ageval.environments.protocol import Environment
+from ageval.files import Entry
+from ageval.models import lazy_litellm
+from ageval.records.attempt import ErrorInfo, Phase
+from ageval.records.case import CaseResult
+
+
+@dataclass(frozen=True)
+class CaseDriver:
+    case: Case
+    seconds: float | None = None
+    """The agent's time for the whole case."""
+    solution: Solution | None = None
+    has_scorer: bool = False
+    uses_whole_script: bool = False
+    """Responses that are left over in the agent's script make a passing attempt an ERROR."""
+
+    async def drive(self, context: AttemptContext, environment: Environment | None, before: Sequence[Entry]) -> Outcome:
+        return await self.drive_until(await deadline_in(self.seconds), context, environment)
+
+    async def drive_until(
+        self, deadline: float | None, context: AttemptContext, environment: Environment | None
+    ) -> Outcome:
+        result = await self.converse(deadline, context, environment)
+        outcome = replace(self._outcome_of(result, context), limit=result.limit)
+        if context.config.judge is None and not self.has_scorer and self._is_only_judged:
+            return replace(outcome, failure="only a judge could pass this task, and none was asked")
+        if result.status == "PASS" and (unused := self._unused_responses(context)):
+            reason = f"the case ended with {unused} of its script's responses unused"
+            result = result.model_copy(update={"status": "ERROR", "reason": reason, "error_title": "script_too_long"})
+            return Outcome(case=result, error=ErrorInfo(phase="run", title="script_too_long", message=reason))
+        return outcome
+
+    async def converse(
+        self, deadline: float | None, context: AttemptContext, environment: Environment | None
+    ) -> CaseResult:
+        """Run the case with the agent in the first role."""
+        config, agent = context.config.roles[context.first_role], None
+        if environment:
+            agent_context = context.agent_context(context.first_role, environment, self.solution)
+            # The case brings a tool loop of its own, with its tools and mocks.
+            agent = None if config.executor_name == TOOL_LOOP else config.executor.make(agent_context, config.options)
+        try:
+            case_context = self._case_context(context, environment=environment, agent=agent, deadline=deadline)
+            return await run_case(self.case, case_context)
+        finally:
+            if agent:
+                await agent.close()
+
+    async def regrade(self, context: AttemptContext, stored: Outcome) -> Outcome:
+        if stored.case is None:
+            return Outcome()
+        workspace = context.outputs / "workspace" if stored.outputs_digest else None
+        kept = workspace if workspace and workspace.is_dir() else None
+        result = await regrade_case(self.case, stored.case, self._case_context(context), workspace=kept)
+        return self._outcome_of(result, context)
+
+    @property
+    def _is_only_judged(self) -> bool:
+        return not self.case.checks and any(step.assertions.judge for step in self.case.spec.steps)
+
+    def _unused_responses(self, context: AttemptContext) -> int:
+        script, cursor = context.config.roles[context.first_role].script, context.own_scripts.get(context.first_role)
+        # A replay leaves the script untouched.
+        if self.uses_whole_script and script and cursor and cursor.remaining < len(script.responses):
+            return cursor.remaining
+        return 0
+
+    def _outcome_of(self, result: CaseResult, context: AttemptContext) -> Outcome:
+        if result.status != "ERROR":
+            return Outcome(case=result)
+        context.logs["case.yaml"] = result.traceback or ""
+        # A judge or checker that broke after the last turn left the agent's work whole, and fit to be scored again.
+        phase: Phase = "evaluate" if len(result.steps) == len(self.case.spec.steps) else "run"
+        title = result.error_title or "case_error"
+        error = ErrorInfo(phase=phase, title=title, message=result.reason.removeprefix(f"{title}: "))
+        return Outcome(case=result, error=error)
+
+    def _case_context(self, context: AttemptContext, **running: Any) -> CaseContext:
+        role, config = context.first_role, context.config
+        agent = config.roles[role]
+        return CaseContext(
+            model=context.model_of(role),
+            settings=agent.settings,
+            transcript=context.transcript,
+            role=role,
+            judge_model=context.model_of(JUDGE_ROLE if JUDGE_ROLE in config.roles else role),
+            judge_config=config.judge.model if config.judge else None,
+            run_index=context.number,
+            skip_conversation_checks=agent.applies_solution,
+            skip_judge=config.judge is None or (agent.applies_solution and self.has_scorer),
+            workspace=context.plan.procedure.workspace_of(context.number),
+            **running,
+        )
+
+
+async def deadline_in(seconds: float | None) -> float | None:
+    """Start the agent's clock, which must not count the time that LiteLLM takes to load."""
+    await lazy_litellm.settled()
+    return asyncio.get_running_loop().time() + seconds if seconds else None
+
+
+def case_for_scripts(result: CaseResult) -> dict[str, Any]:
+    """Return a case's result as `run.py` and evaluators see it."""
+    return result.model_dump(mode="json", include={"status", "reason", "steps"}) | {"passed": result.status == "PASS"}

@@ -1,0 +1,256 @@
+"""What the phases of an attempt work with: its models, environments, logs and clock, and what the run shares."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from ageval.agents.executors import AgentContext
+from ageval.attempt.plan import Solution, TaskPlan
+from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.protocol import Environment, EnvironmentSpec
+from ageval.environments.start import start_environment
+from ageval.errors import AttemptError, RunStopped
+from ageval.files import remove_tree
+from ageval.models.limits import Metered
+from ageval.models.protocol import Model
+from ageval.models.recording import RecordedModel
+from ageval.models.script import ScriptedModel
+from ageval.progress import reporter
+from ageval.records.attempt import Isolation, Phase, new_attempt_id
+from ageval.records.run import now
+from ageval.transcript import Transcript
+
+_MAX_CLOSING = 8
+_log = logging.getLogger(__name__)
+
+
+class RunResources:
+    """What all the attempts of a run share."""
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self.images_with_python: dict[str | None, bool] = {}
+        self.shared_scripts: dict[Path, ScriptedModel] = {}
+        """The run's one place in each script that all its attempts read in turn."""
+        self._closing: set[asyncio.Task[None]] = set()
+        self._folder: Path | None = None
+
+    @functools.cached_property
+    def live_model(self) -> Model:
+        from ageval.models.live import LiveModel
+
+        return LiveModel()
+
+    @property
+    def folder(self) -> Path:
+        """Return a scratch folder that lasts until `close`."""
+        self._folder = self._folder or new_scratch_folder()
+        return self._folder
+
+    async def start(self, spec: EnvironmentSpec) -> Environment:
+        # Removal must keep pace, or finished containers would pile up.
+        while len(self._closing) > _MAX_CLOSING:
+            await asyncio.wait(self._closing, return_when=asyncio.FIRST_COMPLETED)
+        return await start_environment(replace(spec, run_id=self.run_id))
+
+    def release(self, environment: Environment | asyncio.Task[Environment]) -> None:
+        """Close an environment, or one that is still starting, without making the attempt wait for it."""
+        closing = asyncio.create_task(_close(environment))
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        """Wait until every released environment is gone."""
+        while self._closing:
+            await asyncio.wait(self._closing)
+        if self._folder:
+            remove_scratch(self._folder)
+        self._folder = None
+
+
+async def _close(environment: Environment | asyncio.Task[Environment]) -> None:
+    if isinstance(environment, asyncio.Task):
+        environment.cancel()
+        await asyncio.wait([environment])
+        if environment.cancelled() or environment.exception():
+            return
+        environment = environment.result()
+    try:
+        await environment.close()
+    except RunStopped:
+        pass  # The run says so once, and resuming it removes what is left.
+    except Exception as error:  # An extension's environment may raise anything.
+        reporter().warn(f"an environment could not be removed ({error}); `ageval clean` tries again")
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove a scratch folder. A failure is only a warning, since it must not cost the run a finished attempt."""
+    try:
+        remove_tree(folder)
+    except OSError as error:
+        reporter().warn(f"a scratch folder could not be removed ({error}); `ageval clean` tries again")
+
+
+class AttemptHooks:
+    """Lets a caller take part in an attempt. A budget, a replay and the audit are all made of these."""
+
+    def wrap_model(self, model: Model) -> Model:
+        """Return the model to call in place of a role's own. It is asked once for each role."""
+        return model
+
+    def replace_model(self, context: AttemptContext, role: str) -> Model | None:
+        """Return a model that stands in for the role's in the current phase, outside the attempt's limits."""
+        return None
+
+    def agent_placed(self, context: AttemptContext, environment: Environment) -> None:
+        """Note the environment in which an agent is about to act, as the user that it acts as."""
+
+    async def before_collecting(self, context: AttemptContext, environment: Environment) -> None:
+        """Look at the environment after the agent has finished, and before anything of the scoring is in it."""
+
+
+class PhaseTimeout(AttemptError):
+    """A phase other than the agent's own took too long."""
+
+    def __init__(self, phase: Phase, message: str) -> None:
+        super().__init__(f"{phase}_timeout", message)
+        self.limit = f"{phase}_seconds"
+
+
+class AttemptContext:
+    """Serves the phases of one attempt. It holds nothing that decides the verdict: phases return that."""
+
+    def __init__(
+        self,
+        plan: TaskPlan,
+        number: int,
+        resources: RunResources,
+        hooks: AttemptHooks,
+        earlier: Transcript | None = None,
+    ) -> None:
+        """`earlier` is the transcript of the stored attempt that is being scored again."""
+        self.plan = plan
+        self.number = number
+        self.config = plan.config_of(number)
+        self.resources = resources
+        self.hooks = hooks
+        self.id = new_attempt_id()
+        self.started_at = now()
+        self.transcript = Transcript()
+        self.logs: dict[str, str] = {}
+        self.seconds: dict[str, float] = {}
+        self.current_phase: Phase = "environment"
+        self.isolation: Isolation | None = None
+        self.own_scripts: dict[str, ScriptedModel] = {}
+        """Each role's place in its response script."""
+        self._earlier = earlier
+        self._models: dict[str, Model] = {}
+        self._environments: list[Environment] = []
+        self._starting: dict[int, asyncio.Task[Environment]] = {}
+        self._scratch: Path | None = None
+
+    @property
+    def first_role(self) -> str:
+        return next(iter(self.config.roles))
+
+    @property
+    def parameter_variables(self) -> dict[str, str]:
+        return {"AGEVAL_PARAMETERS": json.dumps(dict(self.plan.parameters))}
+
+    @property
+    def scratch(self) -> Path:
+        """Return the attempt's scratch folder. It is made at first use, which spares a plain case the disk."""
+        self._scratch = self._scratch or new_scratch_folder()
+        return self._scratch
+
+    @functools.cached_property
+    def outputs(self) -> Path:
+        """Return the folder of what scoring is given: `artifacts/`, and perhaps `workspace/` and `collected/`."""
+        (self.scratch / "outputs" / "artifacts").mkdir(parents=True)
+        return self.scratch / "outputs"
+
+    @asynccontextmanager
+    async def phase(self, phase: Phase, seconds: float | None = None) -> AsyncIterator[None]:
+        """Time a phase. Taking more than `seconds` is an ERROR."""
+        self.current_phase, began = phase, time.monotonic()
+        _log.debug("%s #%d: %s", self.plan.id, self.number, phase)
+        try:
+            async with asyncio.timeout(seconds or None) as clock:
+                yield
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            raise PhaseTimeout(phase, f"the limit of {seconds:g} s ({phase}_seconds) was reached") from None
+        finally:
+            self.seconds[phase] = round(self.seconds.get(phase, 0) + time.monotonic() - began, 4)
+
+    def log(self, name: str, text: str) -> None:
+        self.logs[name] = self.logs.get(name, "") + text
+
+    def note_isolation(self, **facts: object) -> None:
+        if self.isolation:
+            self.isolation = self.isolation.model_copy(update=facts)
+
+    def model_of(self, role: str) -> Model:
+        """Return the role's model. All its sessions share it, and with it a script and the attempt's limits."""
+        if stand_in := self.hooks.replace_model(self, role):
+            return stand_in
+        if role not in self._models:
+            model, limits = self.hooks.wrap_model(self._planned_model(role)), self.plan.limits
+            if role == self.first_role and (limits.max_tokens or limits.max_cost_usd):
+                model = Metered(model, max_tokens=limits.max_tokens, max_cost_usd=limits.max_cost_usd)
+            self._models[role] = model
+        return self._models[role]
+
+    def agent_context(self, role: str, environment: Environment, solution: Solution | None = None) -> AgentContext:
+        """Return what the role's executor is given. Only an agent that applies the solution gets it."""
+        agent = self.config.roles[role]
+        self.hooks.agent_placed(self, environment)
+        context = AgentContext(role, environment, self.model_of(role), agent.settings, self.transcript)
+        if solution and agent.applies_solution:
+            variables = self.parameter_variables if solution.variables is None else solution.variables
+            return replace(context, solution=solution.files, solution_variables=variables)
+        return context
+
+    def start_early(self, spec: EnvironmentSpec) -> None:
+        """Start an environment in the background, for a later `start` with the same spec."""
+        if id(spec) not in self._starting:
+            self._starting[id(spec)] = asyncio.create_task(self.resources.start(spec))
+
+    async def start(self, spec: EnvironmentSpec) -> Environment:
+        """Start an environment that lasts until it is released, or else until the attempt ends."""
+        environment = await (self._starting.get(id(spec)) or self.resources.start(spec))
+        self._starting.pop(id(spec), None)
+        self._environments.append(environment)
+        return environment
+
+    def release(self, environment: Environment) -> None:
+        self._environments = [other for other in self._environments if other is not environment]
+        self.resources.release(environment)
+
+    async def close(self) -> None:
+        for environment in self._environments:
+            self.resources.release(environment)
+        for starting in self._starting.values():
+            self.resources.release(starting)
+        if self._scratch:
+            await asyncio.to_thread(remove_scratch, self._scratch)
+
+    def _planned_model(self, role: str) -> Model:
+        agent = self.config.roles[role]
+        if agent.script is None:
+            return self.resources.live_model
+        if self._earlier and role == self.first_role:
+            # The judge's place among the agent's replies cannot be found again, but what it said is on record.
+            return RecordedModel(self._earlier)
+        if agent.shares_script:
+            return self.resources.shared_scripts.setdefault(agent.script.path, ScriptedModel(agent.script))
+        return self.own_scripts.setdefault(role, ScriptedModel(agent.script))

@@ -1,0 +1,58 @@
+"""`yama`, which is also `ageval test`."""
+
+# ruff: noqa: PT028 - `test` is a command, not a test
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+from ageval.errors import InputError
+from ageval.request import RunRequest
+
+_MIN_RUNS_AT_ONCE = 3
+
+
+@options.takes_request("yama")
+def test(
+    request: RunRequest,
+    list_only: Annotated[bool, typer.Option("--list", help="Check the cases and print their keys.")] = False,
+    preview: Annotated[
+        bool, typer.Option("--preview", help="Show what the model would be given, and call none.")
+    ] = False,
+    no_artifacts: Annotated[bool, typer.Option("--no-artifacts", help="Keep no artifacts and no record.")] = False,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
+    as_json: options.JsonOption = False,
+    _version: options.VersionOption = False,
+) -> None:
+    """Run a plugin's cases: conversations with mocked tools, and checks on what the model does.
+
+    \b
+    Examples:
+      yama --plugin-root datasets/authoring-skill
+      yama --repeat 5 --model openai/gpt-5 --report
+    """
+    from ageval.cli import yama_modes
+    from ageval.cli.output import Output
+
+    modes = {"--list": list_only, "--preview": preview, "--resume": request.resume}
+    if len(given := [flag for flag, value in modes.items() if value]) > 1:
+        raise InputError.of(f"{' and '.join(given)} exclude each other", fix="give one of them")
+    if request.resume and no_artifacts:
+        raise InputError.of("a resumed run goes on in its record", fix="leave out --no-artifacts")
+    output, cases_at_once = Output(as_json, report, junit), request.tasks_at_once or 1
+    request = replace(
+        request,
+        folder=Path.cwd(),
+        tasks_at_once=cases_at_once,
+        concurrency=request.concurrency or max(cases_at_once, _MIN_RUNS_AT_ONCE),
+    )
+    if list_only:
+        yama_modes.list_cases(request, output)
+    elif preview:
+        yama_modes.preview_cases(request, output, keep=not no_artifacts)
+    else:
+        raise typer.Exit(yama_modes.run_cases(request, output, keep=not no_artifacts))

@@ -1,1 +1,0 @@
-"""Datasets: their files, checked and hashed, and the job that runs them."""

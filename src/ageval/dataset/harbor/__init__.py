@@ -1,1 +1,0 @@
-"""Harbor tasks, translated as they are read into tasks like any other."""

@@ -1,0 +1,276 @@
+"""`task.toml`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    model_validator,
+)
+
+from ageval.documents import Document, Invalid, Keys, Spec, first_repeat
+from ageval.errors import Problem, suggest
+from ageval.transcript import Message, ToolCall
+
+VERIFIER_SECONDS = 600.0
+_MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) is int else value
+
+
+def _without_dots(path: str) -> str:
+    if not path or ".." in PurePosixPath(path).parts:
+        raise Invalid(f"the path {path!r} is empty or has a `..` part", fix="write it plainly")
+    return path
+
+
+def _refused(key: str, what: str, fix: str) -> Invalid:
+    return Invalid(f"{what} cannot be enforced or provided", fix=fix, code="unsupported_capability", at=(key,))
+
+
+User = Annotated[str, BeforeValidator(_as_text)]
+Variables = dict[str, Annotated[str, BeforeValidator(_as_text)]]
+PlainPath = Annotated[str, AfterValidator(_without_dots)]
+
+
+class Table(Spec, extra="allow", strict=False):
+    """Other people's files, read leniently: an unknown key is warned of, and "60" or 60.0 will do for 60."""
+
+
+class Networked(Table):
+    network_mode: Literal["public", "no-network", "allowlist"] | None = None
+    allowed_hosts: list[str] = []
+
+    @model_validator(mode="after")
+    def _can_be_enforced(self) -> Self:
+        if self.network_mode == "allowlist" or self.allowed_hosts:
+            key = "allowed_hosts" if self.allowed_hosts else "network_mode"
+            raise _refused(key, "a host allow-list", 'use "no-network" or "public"; the model is reached either way')
+        return self
+
+
+class Healthcheck(Table):
+    command: str
+    interval_sec: NonNegativeFloat = 5
+    timeout_sec: PositiveFloat = 30
+    start_period_sec: NonNegativeFloat = 0
+    start_interval_sec: NonNegativeFloat = 5
+    retries: NonNegativeInt = 3
+
+
+class EnvironmentTable(Networked):
+    docker_image: str | None = None
+    build_timeout_sec: PositiveFloat = 600
+    workdir: str | None = None
+    env: Variables = {}
+    cpus: NonNegativeFloat = 0
+    memory_mb: NonNegativeInt = 0
+    memory: str | None = None
+    storage_mb: NonNegativeInt = 0
+    storage: str | None = None
+    gpus: NonNegativeInt = 0
+    gpu_types: list[str] = []
+    tpu: dict[str, Any] | None = None
+    os: Literal["linux", "windows"] = "linux"
+    allow_internet: bool = True
+    skills_dir: str | None = None
+    mcp_servers: list[Any] = []
+    healthcheck: Healthcheck | None = None
+
+    @property
+    def network(self) -> str:
+        return self.network_mode or ("public" if self.allow_internet else "no-network")
+
+    @property
+    def megabytes(self) -> int:
+        size = (self.memory or "0M").strip().upper()
+        return self.memory_mb or int(float(size[:-1]) * _MEGABYTES[size[-1]])
+
+    @model_validator(mode="after")
+    def _can_be_provided(self) -> Self:
+        if self.os == "windows":
+            raise _refused("os", "a Windows container", "run this task with Harbor on Windows")
+        for key in ("gpu_types", "tpu", "skills_dir", "mcp_servers"):
+            if getattr(self, key):
+                raise _refused(key, f"`{key}`", "remove it, if the task can do without")
+        if self.memory and not re.fullmatch(r"\d+(\.\d+)?[GMK]", self.memory.strip().upper()):
+            raise Invalid(f"{self.memory!r} is not a size", fix='write one such as "2G" or "512M"', at=("memory",))
+        return self
+
+
+class AgentTable(Networked):
+    timeout_sec: PositiveFloat | None = None
+    user: User | None = None
+
+
+class Hook(Table):
+    command: str
+    service: str = "main"
+    timeout_sec: PositiveFloat = 60
+    user: User | None = None
+
+
+class VerifierTable(Networked):
+    timeout_sec: PositiveFloat = VERIFIER_SECONDS
+    user: User | None = None
+    env: Variables = {}
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: EnvironmentTable | None = None
+    collect: list[Hook] = []
+
+    @property
+    def mode(self) -> str | None:
+        return self.environment_mode or ("separate" if self.environment else None)
+
+    @model_validator(mode="after")
+    def _has_one_mode(self) -> Self:
+        if self.environment and self.environment_mode == "shared":
+            cause = "a shared verifier has no environment of its own"
+            raise Invalid(cause, fix="remove one of the two", at=("environment_mode",))
+        return self
+
+
+class ArtifactEntry(Table):
+    source: PlainPath
+    destination: PlainPath | None = None
+    exclude: list[str] = []
+    service: str = "main"
+
+    @property
+    def saved_as(self) -> str:
+        return str(PurePosixPath((self.destination or self.source).strip("/") or "root"))
+
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.destination and (self.destination.startswith("/") or self.destination == "manifest.json"):
+            raise Invalid(
+                f"{self.destination!r} cannot be a destination", fix="use a relative path", at=("destination",)
+            )
+        if self.service != "main" and not self.source.startswith("/"):
+            raise Invalid("a side service has no working folder", fix="use an absolute path", at=("source",))
+        return self
+
+
+Artifacts = list[
+    Annotated[ArtifactEntry, BeforeValidator(lambda row: {"source": row} if isinstance(row, str) else row)]
+]
+
+
+class StepTable(Table):
+    name: Annotated[str, Field(pattern=r"^[^/\\.][^/\\]*$")]
+    agent: AgentTable = Field(default_factory=AgentTable)
+    verifier: VerifierTable = Field(default_factory=VerifierTable)
+    healthcheck: Healthcheck | None = None
+    artifacts: Artifacts = []
+    min_reward: float | dict[str, float] | None = None
+
+
+class About(Table):
+    name: str
+    version: Any = None
+    description: str = ""
+    authors: Any = None
+    keywords: Any = None
+
+
+class SolutionTable(Table):
+    env: Variables = {}
+
+
+class TaskToml(Table):
+    schema_version: Any = None
+    version: Any = None
+    source: Any = None
+    metadata: Any = None
+    task: About | None = None
+    artifacts: Artifacts = []
+    steps: list[StepTable] = []
+    multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+    environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
+    agent: AgentTable = Field(default_factory=AgentTable)
+    verifier: VerifierTable = Field(default_factory=VerifierTable)
+    solution: SolutionTable = Field(default_factory=SolutionTable)
+
+    @model_validator(mode="after")
+    def _has_distinct_steps(self) -> Self:
+        if (index := first_repeat(step.name.casefold() for step in self.steps)) is not None:
+            cause = f"two steps are named {self.steps[index].name!r}"
+            raise Invalid(cause, fix="rename one", at=("steps", index, "name"))
+        return self
+
+
+def unused_keys(table: Table, document: Document, keys: Keys = ()) -> Iterator[Problem]:
+    """The keys that will do nothing."""
+    fields = type(table).model_fields
+    for key in table.model_extra or ():
+        yield document.problem((*keys, key), f"the key {key!r} has no effect", fix=suggest(key, fields))
+    for key in table.model_fields_set & {"storage", "storage_mb"} & fields.keys():
+        yield document.problem((*keys, key), f"`{key}` is not enforced", fix="see that Docker has that much disk")
+    for key in fields:
+        value = getattr(table, key)
+        for place, part in (
+            [((key, i), each) for i, each in enumerate(value)] if isinstance(value, list) else [((key,), value)]
+        ):
+            if isinstance(part, Table):
+                yield from unused_keys(part, document, (*keys, *place))
+
+
+class _Part(Spec, extra="ignore"):
+    type: Literal["text"]
+    text: str
+
+
+class _Call(Spec, extra="ignore"):
+    tool_call_id: str
+    function_name: str
+    arguments: dict[str, Any]
+
+
+class _Result(Spec, extra="ignore"):
+    source_call_id: str | None = None
+    content: str | list[_Part] = ""
+
+
+class _Observation(Spec, extra="ignore"):
+    results: list[_Result] = []
+
+
+class _Step(Spec, extra="ignore"):
+    source: Literal["system", "user", "agent"]
+    message: str | list[_Part]
+    tool_calls: list[_Call] = []
+    observation: _Observation = Field(default_factory=_Observation)
+
+
+class _Trajectory(Spec, extra="ignore"):
+    steps: list[_Step]
+
+
+def history_of(path: Path) -> Iterator[Message]:
+    for step in Document.read(path, code="invalid_schema").parse(_Trajectory).steps:
+        calls = tuple(
+            ToolCall(id=each.tool_call_id, name=each.function_name, arguments=each.arguments)
+            for each in step.tool_calls
+        )
+        role: Literal["system", "user", "assistant"] = "assistant" if step.source == "agent" else step.source
+        yield Message(role=role, content=_text(step.message), tool_calls=calls, given=True)
+        for result in step.observation.results:
+            call_id = result.source_call_id
+            yield Message(
+                role="tool" if call_id else "user", content=_text(result.content), tool_call_id=call_id, given=True
+            )
+
+
+def _text(content: str | list[_Part]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)

@@ -1,0 +1,132 @@
+"""`ageval.yaml`."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, PositiveInt, field_validator
+
+from ageval.documents import Document, Invalid, Spec, first_repeat
+from ageval.errors import InputError, Location
+from ageval.formats.fields import Provenance, Text, check_format, inside
+from ageval.formats.layout import MANIFEST, portable_name
+from ageval.models.addresses import is_web_address, without_credentials
+
+
+def _below_root(path: str) -> str:
+    plain = inside(path, code=None)
+    if plain == ".":
+        raise Invalid(f"the path {path!r} names the dataset itself", fix="name something inside it")
+    return plain
+
+
+RootPath = Annotated[Text, AfterValidator(_below_root)]
+
+
+class Asset(Spec):
+    """A file that is fetched instead of being kept with the dataset."""
+
+    path: RootPath
+    """Where it is put, from the dataset's root."""
+    url: str
+    """An http://, https:// or file:// address."""
+    sha256: str
+    """The file's SHA-256, as 64 hex digits."""
+
+    @field_validator("path")
+    @classmethod
+    def _replaces_nothing_vital(cls, path: str) -> str:
+        parts = PurePosixPath(path.casefold()).parts
+        if parts[0] in (MANIFEST, "ageval.lock", ".env", ".ageval") or ".git" in parts:
+            raise Invalid(f"an asset cannot be put at {path!r}", fix="choose a path such as downloads/NAME")
+        return path
+
+    @field_validator("url")
+    @classmethod
+    def _is_fetchable(cls, url: str) -> str:
+        if not (is_web_address(url := url.strip()) or re.match(r"file://[^/\[\]]*/.", url)):
+            raise Invalid(
+                f"{without_credentials(url)!r} is not an address to fetch",
+                fix="start it with https://, http:// or file://",
+            )
+        return url
+
+    @field_validator("sha256")
+    @classmethod
+    def _is_a_hash(cls, digits: str) -> str:
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", digits := digits.strip()):
+            cause = f"`sha256` must be 64 hex digits, but is {digits[:80]!r} ({len(digits)} characters)"
+            raise Invalid(cause, fix="paste the digits that `sha256sum FILE` prints")
+        return digits.lower()
+
+
+class TasksFolder(Spec):
+    root: Text = "tasks"
+    """The folder that holds a folder for each task. It may be nested."""
+
+    @field_validator("root")
+    @classmethod
+    def _is_below_root(cls, root: str) -> str:
+        return _below_root(root.strip("/\\"))
+
+
+class Defaults(Spec):
+    max_concurrent_tasks: PositiveInt | None = None
+    """How many attempts run at once, unless `-j` says otherwise."""
+
+
+class Manifest(Spec):
+    """A dataset's name, and what must be fetched or generated before it runs."""
+
+    format: Literal["ageval.dataset/1"]
+    dataset_id: str
+    """Up to 128 lower-case letters, digits and `. _ / -`, such as `acme/support`."""
+    version: str
+    """Free text, kept as typed."""
+    description: str = ""
+    tasks: TasksFolder = Field(default_factory=TasksFolder)
+    defaults: Defaults = Field(default_factory=Defaults)
+    provenance: Provenance | None = None
+    """Applies to the tasks that have none of their own."""
+    assets: list[Asset] = []
+    prepare: RootPath | None = None
+    """A shell script that runs on the host once the assets are there, and only with the user's consent."""
+
+    @field_validator("dataset_id")
+    @classmethod
+    def _is_an_id(cls, name: str) -> str:
+        if not re.fullmatch(r"[a-z0-9]([a-z0-9._/-]{0,126}[a-z0-9])?", name) or ".." in name or "//" in name:
+            fix = "use up to 128 of a-z 0-9 . _ / -, with a letter or digit at each end and no `..` or `//`"
+            raise Invalid(f"{name[:140]!r} cannot be a `dataset_id`", fix=fix)
+        return name
+
+    @field_validator("version")
+    @classmethod
+    def _is_not_blank(cls, version: str) -> str:
+        if not version.strip():
+            raise Invalid("`version` is blank", fix="write one, such as 1.0.0")
+        return version.strip()
+
+    @field_validator("assets")
+    @classmethod
+    def _have_places_of_their_own(cls, assets: list[Asset]) -> list[Asset]:
+        names = [portable_name(asset.path) for asset in assets]
+        folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+        index = first_repeat(names)
+        if index is None:
+            index = next((index for index, name in enumerate(names) if name in folders), None)
+        if index is not None:
+            cause = f"the path {assets[index].path!r} clashes with another asset's"
+            raise Invalid(cause, fix="give each asset a path that differs by more than case", at=(index, "path"))
+        return assets
+
+
+def read_manifest(root: Path) -> tuple[Manifest, Document]:
+    if not (root / MANIFEST).is_file():
+        fix = "give the folder that holds it, or start a dataset with `ageval init DIR`"
+        raise InputError.of(f"there is no {MANIFEST} here", fix=fix, at=Location(root), code="invalid_package")
+    document = Document.read(root / MANIFEST, code="invalid_schema")
+    check_format(document, "ageval.dataset/1")
+    return document.parse(Manifest), document

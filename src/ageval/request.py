@@ -1,0 +1,225 @@
+"""What a user asks of a run, whether through `ageval run`, `yama`, the Python interface or pytest.
+
+Each field knows its flags, whether it is a path, and whether it is stored. The commands, the record, the commands that
+reports offer and the cluster are all derived from that. `--help` imports this module, so it imports nothing slow.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from ageval.errors import InputError, Problem
+
+CommandName = Literal["run", "yama"]
+_YAMA_KEYS = {"attempts": "repeat", "skill": "with_skill"}
+"""The keys under which a run of `yama` stores these fields."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field of the request is written on the command line, and how it is treated."""
+
+    help: str = ""
+    metavar: str | None = None
+    run: str = ""
+    yama: str = ""
+    """Its flags in each command, with spaces between them. A word in capitals is a positional argument."""
+    yama_help: str | None = None
+    minimum: int | None = None
+    maximum: int | None = None
+    variable: str | None = None
+    """An environment variable that gives the default."""
+    is_path: bool = False
+    is_stored: bool = True
+    """It is needed to plan the same run again."""
+
+    def names(self, command: CommandName) -> list[str]:
+        return (self.run if command == "run" else self.yama).split()
+
+
+def _option(default: Any, help_text: str = "", metavar: str | None = None, *, both: str = "", **flag: Any) -> Any:
+    return field(default=default, metadata={"flag": Flag(help_text, metavar, **{"run": both, "yama": both} | flag)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest:
+    """A field that has its default value counts as not given."""
+
+    # What to run.
+    dataset: str | None = _option(
+        None,
+        "A dataset, Harbor tasks or a plugin: a folder, an archive, a URL or git+URL@REVISION. Default: the nearest.",
+        run="SOURCE",
+        is_path=True,
+    )
+    folder: Path | None = _option(None, is_path=True)
+    """The folder in which `yama` was started. It is set only by `yama`, whose other paths start there."""
+    paths: tuple[Path, ...] = _option(
+        (), "Case files or folders. Default: the plugin's cases.", yama="PATH", is_path=True
+    )
+    plugin_root: Path | None = _option(None, "The plugin's folder.", "DIR", yama="--plugin-root", is_path=True)
+    plugins: tuple[str, ...] = _option((), "A plugin in yama.toml; may be repeated.", "NAME", yama="--plugin")
+    all_plugins: bool = _option(False, "Every plugin in yama.toml.", yama="--all-plugins")
+    filters: tuple[str, ...] = _option(
+        (), "Part of a case's key, or a glob; may be repeated.", "PATTERN", yama="-k --filter"
+    )
+    tasks: tuple[str, ...] = _option((), "A task or a glob; may be repeated.", "ID", run="--task")
+    loader: str | None = _option(
+        None, "Read the source with this loader. Default: by its files.", "NAME", run="--loader"
+    )
+    overrides: tuple[str, ...] = _option((), "Override a parameter; may be repeated.", "NAME=VALUE", run="--set")
+    attempts: int | None = _option(
+        None,
+        "Attempts at each task. Default: 1, or a case's `repeat`.",
+        "N",
+        run="-k --n-attempts",
+        yama="--repeat",
+        yama_help="Run each case this many times.",
+        minimum=1,
+    )
+    locked: bool = _option(False, "Refuse a dataset that differs from its lock.", run="--locked")
+    strict: bool = _option(False, "Refuse a case that an idle model would pass.", both="--strict")
+
+    # Who runs it, and where.
+    agent: str | None = _option(None, "An executor, such as yama, oracle or nop.", "NAME", both="--agent")
+    model: str | None = _option(None, "A LiteLLM model id, such as openai/gpt-5.", "NAME", both="--model")
+    base_url: str | None = _option(None, "The model server's address.", "URL", both="--base-url")
+    response_script: Path | None = _option(
+        None, "Use these replies in place of a model.", "FILE", both="--response-script", is_path=True
+    )
+    profiles: Path | None = _option(
+        None, "Take agents and the environment from this file.", "FILE", both="--profiles", is_path=True
+    )
+    environment: str | None = _option(None, "docker, bubblewrap, local or auto.", "KIND", both="--environment")
+    network: str | None = _option(None, "none, or a Docker network such as bridge.", "NAME", run="--network")
+    price: str | None = _option(None, "USD for a million tokens, if the price is unknown.", "IN,OUT", both="--price")
+    lift: str | None = _option(
+        None, "Run without and with this skill, and compare.", "SKILL", both="--lift", is_stored=False
+    )
+    skill: str | None = _option(None)
+    """Run only the tasks that offer this skill. Both arms of `lift` set it."""
+    without_skill: str | None = _option(None)
+    """Withhold this skill, as the baseline of `lift` does."""
+
+    # How the run proceeds.
+    concurrency: int | None = _option(
+        None,
+        "Attempts at once. Default: 4.",
+        "N",
+        run="-j --max-concurrent-tasks",
+        yama="--run-concurrency",
+        yama_help="Runs at once. Default: 3, or --concurrency if more.",
+        minimum=1,
+        is_stored=False,
+    )
+    tasks_at_once: int | None = _option(
+        None, "Cases at once. Default: 1.", "N", yama="--concurrency", minimum=1, maximum=10_000, is_stored=False
+    )
+    budget: float | None = _option(
+        None, "Start no model call once this is spent.", "USD", both="--budget", minimum=0, is_stored=False
+    )
+    min_pass_rate: float | None = _option(
+        None,
+        "Exit 0 if this share of attempts passes.",
+        "RATE",
+        both="--min-pass-rate",
+        minimum=0,
+        maximum=1,
+        is_stored=False,
+    )
+    resume: str | None = _option(
+        None, "Finish a run that was cut short.", "RUN", run="--resume --resume-suite", yama="--resume", is_stored=False
+    )
+    retry_errors: bool = _option(False, "With --resume, also redo each ERROR.", both="--retry-errors", is_stored=False)
+    scheduler: str | None = _option(
+        None, "Spread attempts over this Dask cluster.", "ADDRESS", run="--scheduler", is_stored=False
+    )
+    allow_prepare: bool = _option(
+        False, "Let the dataset's prepare script, or code from a URL, run here.", run="--allow-prepare", is_stored=False
+    )
+    asset_dir: Path | None = _option(
+        None, "Find assets by hash in this folder.", "DIR", run="--asset-dir", variable="AGEVAL_ASSET_DIR", is_path=True
+    )
+    result_dir: Path | None = _option(None, "Where the artifacts go.", "DIR", yama="--result-dir", is_path=True)
+
+    @property
+    def command(self) -> CommandName:
+        return "yama" if self.folder else "run"
+
+    def given(self) -> dict[str, Any]:
+        """Return the fields that differ from their defaults."""
+        return {spec.name: value for spec in fields(self) if (value := getattr(self, spec.name)) != spec.default}
+
+    def check(self) -> None:
+        """Raise `InputError` for values that are wrong whatever the source is."""
+        if problems := list(self._problems()):
+            raise InputError(*problems)
+
+    def arms(self) -> list[Self]:
+        """Return the request for each run that this one asks for, in the order in which they are made."""
+        if self.lift is None:
+            return [self]
+        with_skill = replace(self, lift=None, skill=self.lift)
+        return [replace(with_skill, without_skill=self.lift, min_pass_rate=None), with_skill]
+
+    def with_paths(self, change: Callable[[str, Path], Path]) -> Self:
+        """Return a copy in which `change`, given the field's name, has replaced each path. A URL stays."""
+        changes: dict[str, Any] = {}
+        for name, value in self.given().items():
+            if FLAGS[name].is_path and isinstance(value, tuple):
+                changes[name] = tuple(change(name, path) for path in value)
+            elif FLAGS[name].is_path and "://" not in str(value):
+                changes[name] = type(value)(change(name, Path(value)))
+        return replace(self, **changes)
+
+    def anchored(self) -> Self:
+        """Return a copy that does not depend on the current folder.
+
+        A relative path that is not found here stays as it is, because it is then sought in the task and the source.
+        """
+        if self.folder:
+            return self.with_paths(lambda _, path: Path(self.folder or "", path))
+        return self.with_paths(lambda _, path: path.absolute() if path.exists() else path)
+
+    def to_options(self) -> dict[str, Any]:
+        """Return the JSON that is stored with the run, from which `from_options` makes the request again."""
+        keys = _YAMA_KEYS if self.folder else {}
+        return {keys.get(name, name): _as_json(value) for name, value in self.given().items() if FLAGS[name].is_stored}
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
+        """Make the request that a run stored. Keys of a later version are left out."""
+        names = {key: name for name, key in _YAMA_KEYS.items()}
+        given: dict[str, Any] = {}
+        for key, value in options.items():
+            if flag := FLAGS.get(name := names.get(key, key)):
+                item = Path if flag.is_path and name != "dataset" else lambda same: same
+                given[name] = tuple(map(item, value)) if isinstance(value, list | tuple) else item(value)
+        if "folder" in given and "without_skill" in given:
+            given.setdefault("skill", given["without_skill"])
+        return cls(**given)
+
+    def _problems(self) -> Iterator[Problem]:
+        for name, value in self.given().items():
+            flag = FLAGS[name]
+            typed = next((word for word in flag.names(self.command) if word.startswith("--")), name)
+            # An unset shell variable gives a blank value. Taken for no flag, it would let a script pass for a model.
+            if isinstance(value, str) and name != "dataset" and not value.strip():
+                yield Problem(f"{typed} is blank", "give it a value, or leave it out")
+            elif flag.minimum is not None and not flag.minimum <= value <= (flag.maximum or value):
+                allowed = f"from {flag.minimum} to {flag.maximum}" if flag.maximum else f"of {flag.minimum} or more"
+                yield Problem(f"`{name}` ({typed}) cannot be {value}", f"give a number {allowed}")
+        if self.retry_errors and not self.resume:
+            yield Problem("--retry-errors needs a run whose errors to retry", "add --resume RUN")
+        if self.lift and self.resume:
+            yield Problem("--lift starts two new runs", "resume each by itself, and then `ageval compare` them")
+
+
+FLAGS: dict[str, Flag] = {spec.name: spec.metadata["flag"] for spec in fields(RunRequest)}
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, tuple):
+        return list(map(_as_json, value))
+    return str(value) if isinstance(value, Path) else value

@@ -1,1 +1,0 @@
-"""What a run of a plugin's cases needs beside the case engine."""

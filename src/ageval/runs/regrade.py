@@ -1,0 +1,166 @@
+"""New runs made from a stored one: scored again, or run again from the recorded replies."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from ageval.errors import InputError, Location
+from ageval.models.recording import RecordedModel
+from ageval.progress import WarningLog, reporter, reporting_to
+from ageval.records.attempt import Attempt, AttemptResult, new_attempt_id
+from ageval.records.run import Origin, PlannedTask
+from ageval.records.store import RunStore
+from ageval.runs.execute import Observer, TaskConcurrency
+from ageval.runs.resume import stored_request
+from ageval.runs.run import new_header
+from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner
+from ageval.sources.planner import plan_run
+from ageval.transcript import Conversation, Message, Record, Transcript
+
+
+async def derive_run(
+    kind: Literal["regrade", "replay"], source: RunStore, *, concurrency: int | None, observer: Observer
+) -> RunStore:
+    """Regrade or replay a run with today's files, as a new run beside it."""
+    if kind == "regrade" and (stuck := next((r for r in source.results() if not r.can_be_scored_again), None)):
+        cause = f"the task {stuck.task_id} was graded in the agent's container, which is gone"
+        raise InputError.of(cause, fix="use `ageval replay`, or give the task a separate verifier")
+    with reporting_to(warnings := WarningLog(reporter())):
+        plan = plan_run(replace(stored_request(source), locked=False))
+        runner, today = LocalRunner(plan), {task.id: task for task in plan.recorded_tasks}
+        if gone := [task.id for task in source.header.tasks if task.id not in today]:
+            cause = f"the run has tasks that are no longer there: {abbreviated_list(gone)}"
+            raise InputError.of(cause, fix="restore them", at=Location(plan.source.home), code="unknown_task")
+        # Every stored attempt is checked against its hashes before a judge is paid for.
+        slots = [source.load(result).result.slot for result in source.results()]
+        if not slots:
+            raise InputError.of(f"run {source.header.id} has no finished attempt", fix="resume it first")
+
+        async def make(assignment: Assignment) -> Attempt:
+            result = source.result(assignment.slot)
+            assert result is not None
+            stored = source.load(result)
+            return await (
+                runner.regrade(assignment, stored) if kind == "regrade" else _replay(runner, assignment, stored)
+            )
+
+        header = new_header(
+            plan,
+            tasks=[_derived_task(kind, task, today[task.id]) for task in source.header.tasks],
+            concurrency=concurrency or source.header.concurrency,
+            min_pass_rate=source.header.min_pass_rate,
+            origin=Origin(kind=kind, run_id=source.header.id),
+        )
+        store = RunStore.create(source.folder.parent, header)
+        with store.exclusively():
+            observer.run_began(header, ())
+            limits = TaskConcurrency(plan.tasks)
+            await execute(store, slots, make, runner=runner, limits=limits, observer=observer, warnings=warnings)
+    return store
+
+
+async def _replay(runner: AttemptRunner, assignment: Assignment, stored: Attempt) -> Attempt:
+    if stored.result.error and stored.result.error.phase != "evaluate":
+        # Its recording breaks off where the fault was, and running out of replies would turn that into a FAIL.
+        result = stored.result.model_copy(update={"id": new_attempt_id(), "outputs_digest": None})
+        return Attempt(result, stored.details)
+    recording = RecordedModel(stored.details.transcript)
+    return await runner.attempt(replace(assignment, model=lambda _: recording))
+
+
+def _derived_task(kind: str, then: PlannedTask, today: PlannedTask) -> PlannedTask:
+    """Describe the task as it is today, but with the agent that acted then, whatever the profiles say now."""
+    if kind == "regrade":
+        setup = then.setup.model_copy(update={"judge": today.setup.judge})
+    else:
+        acted = then.setup.model_dump(include={"agent", "model", "sampling", "judge", "other_roles"})
+        setup = today.setup.model_copy(update=acted | {"scripted": bool(then.setup.model) or then.setup.scripted})
+    return today.model_copy(update={"attempts": then.attempts, "setup": setup})
+
+
+_SCRATCH = re.compile(r"ageval-[0-9a-f]{8}-\d+-\w{8}")
+"""Outside Docker the workspace has a new path each time."""
+_CONTEXT = 60
+_Kind = Literal["prompt", "tools", "tool_result", "reply", "verdict"]
+
+
+class Divergence(Record):
+    task_id: str
+    number: int
+    kind: _Kind
+    conversation: str | None = None
+    message: int | None = None
+    """From 1."""
+    before: str
+    after: str
+    """Long texts are cut to the part around their first difference."""
+
+
+def divergences(source: RunStore, derived: RunStore) -> Iterator[Divergence]:
+    """Find where each attempt first departs from its source. A regrade can differ only in its verdicts."""
+    acted_again = derived.header.origin is not None and derived.header.origin.kind == "replay"
+    for after in derived.results():
+        before = source.result(after.slot)
+        assert before is not None
+        found = None
+        if acted_again:
+            found = next(
+                _in_transcripts(after, source.details(before).transcript, derived.details(after).transcript), None
+            )
+        if found is None and (before.status, before.score) != (after.status, after.score):
+            verdicts = {"before": _verdict(before), "after": _verdict(after)}
+            found = Divergence(task_id=after.task_id, number=after.number, kind="verdict", **verdicts)
+        if found:
+            yield found
+
+
+def _in_transcripts(result: AttemptResult, before: Transcript, after: Transcript) -> Iterator[Divergence]:
+    # A judge's prompt holds the agent's conversation again, and what it decides shows in the verdict.
+    old, new = ({one.name: one for one in side.conversations if one.kind != "judge"} for side in (before, after))
+    for name in old | new:
+        pair = (old.get(name) or Conversation(name=name), new.get(name) or Conversation(name=name))
+        for kind, index, was, is_now in _compared(*pair):
+            if (was := _SCRATCH.sub("ageval-*", was)) != (is_now := _SCRATCH.sub("ageval-*", is_now)):
+                start = max(len(os.path.commonprefix([was, is_now])) - _CONTEXT, 0)  # noqa: RUF071 - Texts, not paths.
+                place = {"task_id": result.task_id, "number": result.number, "conversation": name, "message": index}
+                yield Divergence.model_validate(
+                    place | {"kind": kind, "before": _cut(was, start), "after": _cut(is_now, start)}
+                )
+
+
+def _compared(before: Conversation, after: Conversation) -> Iterator[tuple[_Kind, int | None, str, str]]:
+    if before.messages and after.messages:
+        yield "tools", None, _tools(before), _tools(after)
+    for index, (was, is_now) in enumerate(itertools.zip_longest(before.messages, after.messages), 1):
+        role = (was or is_now).role
+        kind: _Kind = "tool_result" if role == "tool" else "reply" if role == "assistant" else "prompt"
+        yield kind, index, _text(was), _text(is_now)
+
+
+def _tools(conversation: Conversation) -> str:
+    return json.dumps([tool.model_dump() for tool in conversation.tools], ensure_ascii=False)
+
+
+def _text(message: Message | None) -> str:
+    if message is None:
+        return "(nothing)"
+    calls = [f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})" for call in message.tool_calls]
+    parts = message.content if isinstance(message.content, list) else []
+    attached = [f"[{part.get('filename')} {part['sha256']}]" for part in parts if "sha256" in part]
+    return " ".join(filter(None, [message.text, *attached, *calls]))
+
+
+def _cut(text: str, start: int) -> str:
+    end = start + 3 * _CONTEXT
+    return ("..." if start else "") + text[start:end] + ("..." if len(text) > end else "")
+
+
+def _verdict(result: AttemptResult) -> str:
+    score = "" if result.score is None else f" ({result.score:g})"
+    return f"{result.status}{score}" + (f": {result.reason}" if result.reason else "")

@@ -1,0 +1,131 @@
+"""Plans a stored run again, and refuses to resume it under other files or another set-up."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ageval import secrets
+from ageval.errors import InputError, Location, Problem
+from ageval.progress import reporter
+from ageval.records.attempt import Attempt
+from ageval.records.find import RUNS
+from ageval.records.run import PlannedTask, RunHeader
+from ageval.records.store import RunStore
+from ageval.request import RunRequest
+from ageval.runs.runner import Assignment, AttemptRunner
+from ageval.sources.planner import RunPlan, plan_run
+from ageval.sources.source import LOADERS
+from ageval.transcript import Usage
+
+_KEEPS_ITS_SETUP = (
+    "a resumed run keeps the cases or tasks, the model and the settings that it began with, so undo the change or"
+    " start a new run; `ageval regrade` scores stored outputs with a changed evaluator"
+)
+
+
+def stored_request(store: RunStore) -> RunRequest:
+    """Return the request that the run began with.
+
+    If its source was moved or copied, records and all, paths into the old folder lead into the new one.
+    """
+    request, source = RunRequest.from_options(store.header.options), store.header.source
+    request = request.anchored() if request.folder else request
+    old, new = Path(source.path), store.folder.parent.parent.parent
+    if new == old or store.folder.parent != new / RUNS or source.kind not in LOADERS:
+        return request
+
+    def follow(name: str, path: Path) -> Path:
+        path = Path(os.path.normpath(path))
+        if path.is_relative_to(old):
+            return new / path.relative_to(old)
+        # `yama` may have been started above the plugin, in a folder that has moved with it.
+        between = old.relative_to(path).parts if name == "folder" and old.is_relative_to(path) else ()
+        return new.parents[len(between) - 1] if between and new.parts[-len(between) :] == between else path
+
+    moved = request.with_paths(follow)
+    # Runs that are kept elsewhere lie in a folder that is no source.
+    return (
+        moved
+        if LOADERS.get(source.kind).recognizes(new if request.folder else follow("", Path(request.dataset or old)))
+        else request
+    )
+
+
+def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:
+    """Plan the stored run with whatever the request adds. Raises `InputError` if that is not the same run."""
+    header, at = store.header, Location(store.folder)
+    if origin := header.origin:
+        raise InputError.of(f"run {header.id} is a {origin.kind}", fix=f"{origin.kind} {origin.run_id} again", at=at)
+    stored, given = stored_request(store), request.anchored().given()
+    if request.folder and not stored.folder and header.source.kind != "plugin":
+        raise InputError.of(f"run {header.id} is not of a plugin", fix=f"use `ageval run --resume {request.resume}`")
+    # The run has its own way of naming its source, which the other command's would contradict.
+    given.pop("folder", None)
+    if stored.folder:
+        given.pop("dataset", None)
+    plan = plan_run(replace(stored, **given))
+    if plan.shared_script:
+        cause = "a run with --response-script cannot be resumed, since all its cases read one script in turn"
+        raise InputError.of(cause, fix="run it again; it calls no model")
+    plan = _with_former_digests(plan, header)
+    before, after = ({task.id: task for task in tasks} for tasks in (header.tasks, plan.recorded_tasks))
+    changes: dict[str, list[str]] = {}
+    for task_id in before | after:
+        for change in _changes(before.get(task_id), after.get(task_id)):
+            changes.setdefault(change, []).append(task_id)
+    if changes:
+        causes = (f"since run {header.id} began, {change} ({abbreviated_list(ids)})" for change, ids in changes.items())
+        raise InputError(*(Problem(cause, _KEEPS_ITS_SETUP, at, "run_changed") for cause in causes))
+    return plan
+
+
+async def retry_attempt(store: RunStore, runner: AttemptRunner, assignment: Assignment) -> Attempt:
+    """Make an attempt that a resumed run lacks. After an error in scoring, the agent is not paid for again."""
+    earlier = store.result(assignment.slot)
+    if not (earlier and earlier.error and earlier.error.phase == "evaluate" and earlier.can_be_scored_again):
+        return await runner.attempt(assignment)
+    attempt = await runner.regrade(assignment, store.load(earlier))
+    # The agent's calls are already counted, in the try that is kept beside this one.
+    judges = (other for other in attempt.details.transcript.conversations if other.kind == "judge")
+    usage = Usage.total(generation.usage for judge in judges for generation in judge.generations())
+    return replace(attempt, result=attempt.result.model_copy(update={"usage": usage}))
+
+
+def _with_former_digests(plan: RunPlan, header: RunHeader) -> RunPlan:
+    """Let a run of an earlier release go on under the digests that it gave."""
+    former = {
+        task.id: task.digest
+        for task in header.tasks
+        if task.id in plan.definitions and task.digest == plan.definitions[task.id].former_digest
+    }
+    if not former:
+        return plan
+    reporter().warn(f"run {header.id} is from an earlier release, so edits to code that its cases import go unnoticed")
+    return replace(
+        plan,
+        tasks={task.id: replace(task, digest=former.get(task.id, task.digest)) for task in plan.tasks.values()},
+        recorded_tasks=[t.model_copy(update={"digest": former.get(t.id, t.digest)}) for t in plan.recorded_tasks],
+    )
+
+
+def _changes(before: PlannedTask | None, after: PlannedTask | None) -> Iterator[str]:
+    """Describe what differs, since one total must never mix two versions of a task, or two set-ups."""
+    if before is None or after is None:
+        yield "a task was added" if before is None else "a task was removed"
+        return
+    if before.digest != after.digest:
+        yield "the task's files have changed"
+    old, new = (task.setup.model_dump(mode="json") | {"attempts": task.attempts} for task in (before, after))
+    for name in old:
+        if _comparable(name, old[name]) != _comparable(name, new[name]):
+            yield f"`{name}` has changed from {old[name]!r} to {new[name]!r}"
+
+
+def _comparable(name: str, value: Any) -> str:
+    """Return a setting without the order of its parts, and with secrets masked, as they were when it was stored."""
+    return secrets.redact(json.dumps(sorted(value.split(", ")) if name == "judge" and value else value, sort_keys=True))

@@ -1,0 +1,121 @@
+"""The files of a dataset as they are hashed and copied."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+
+from ageval.errors import InputError, Location, Problems
+from ageval.files import Entry, entry_at, is_junk, walk
+from ageval.formats.layout import ANSWER_FOLDERS, clash_problems, is_local
+
+MOST_LINKS_IN_A_ROW = 8
+_NOT_MODULES = ("shared", "overlays", "node_modules")
+
+
+class Contents:
+    """Folders are copied apart from one another, so a link that leaves its own is replaced by what it points to."""
+
+    def __init__(self, root: Path, tasks_root: Path) -> None:
+        self._root = root
+        self._tasks_root = tasks_root
+
+    def of_task(self, folder: Path) -> tuple[Entry, ...]:
+        """With names that start at the task."""
+        self.check_inside(folder)
+        return self._checked(folder, walk(folder, skip=is_local))
+
+    def at(self, *names: str) -> tuple[Entry, ...]:
+        """These files and folders, where they exist, with names that start at the root."""
+        found: list[Entry] = []
+        for name in names:
+            path = self._root / name
+            if entry := entry_at(path, name):
+                self.check_inside(path)
+                found += [entry, *walk(path, name)] if entry.kind == "folder" else [entry]
+        return self._checked(self._root, iter(found))
+
+    def root_modules(self) -> tuple[Entry, ...]:
+        """What task code can import from the root: modules, whole packages, and the Python in other folders."""
+        return self.at(*self._importable(""))
+
+    def check_inside(self, path: Path) -> None:
+        if not Path(os.path.realpath(path)).is_relative_to(self._root):
+            raise _bad_link(path, "a link leads out of the dataset", "copy the files in, or declare them as assets")
+
+    def check_link(self, path: Path, target: str) -> None:
+        self.check_inside(path)
+        if _climbs_out(path.relative_to(self._root).as_posix(), target):
+            raise _bad_link(path, "the link breaks when the dataset moves", "make it relative, within the dataset")
+
+    def _importable(self, prefix: str) -> Iterator[str]:
+        with os.scandir(self._root / prefix) as scan:
+            children = sorted(scan, key=lambda child: child.name)
+        for child in children:
+            name = prefix + child.name
+            if not child.name.removesuffix(".py").isidentifier() or name in _NOT_MODULES or is_junk(child.name):
+                continue
+            if child.name.endswith(".py"):
+                yield from [name] if child.is_file() else []
+            elif child.is_dir() and (path := Path(child)) != self._tasks_root and os.access(path, os.R_OK | os.X_OK):
+                if (path / "__init__.py").is_file() and not self._tasks_root.is_relative_to(path):
+                    yield name
+                elif not (child.is_symlink() or (path / "pyvenv.cfg").exists()):
+                    yield from self._importable(f"{name}/")
+
+    def _checked(self, base: Path, entries: Iterator[Entry]) -> tuple[Entry, ...]:
+        problems = Problems()
+        found: list[Entry] = []
+        for entry in entries:
+            if entry.kind == "link":
+                with problems.gathering():
+                    found += self._through(entry, base, ())
+            elif entry.kind == "file" or not _is_bytecode_only(base / entry.name):
+                found.append(entry)
+        problems.add(*clash_problems(base, (entry.name for entry in found)))
+        problems.raise_if_any()
+        return tuple(found)
+
+    def _through(self, link: Entry, base: Path, followed: tuple[Path, ...]) -> Iterator[Entry]:
+        assert isinstance(link.source, Path)
+        path, real = link.source, Path(os.path.realpath(link.source))
+        self.check_link(path, link.target)
+        top = link.name.partition("/")[0]
+        stays = "/" in link.name and not _climbs_out(link.name.partition("/")[2], link.target)
+        if stays and not followed and real.is_relative_to(os.path.realpath(base / top)):
+            yield link
+            return
+        self._check_target(path, real, top, followed)
+        target = entry_at(real, link.name)
+        if target is None or target.kind == "link":
+            raise _bad_link(path, f"the link's target {link.target!r} is missing", "restore it, or remove the link")
+        yield dataclasses.replace(target, target=link.target)
+        for entry in walk(real, link.name, skip=lambda name: is_local(posixpath.basename(name))):
+            yield from self._through(entry, base, (*followed, real)) if entry.kind == "link" else [entry]
+
+    def _check_target(self, path: Path, real: Path, top: str, followed: tuple[Path, ...]) -> None:
+        if path.parent.resolve().is_relative_to(real) or real in followed or len(followed) >= MOST_LINKS_IN_A_ROW:
+            raise _bad_link(path, "the link leads round in a circle", "point it at a folder that does not hold it")
+        if any(map(is_local, real.relative_to(self._root).parts)):
+            raise _bad_link(path, "the link leads to keys or local state", "remove it")
+        if real.is_relative_to(self._tasks_root) and top not in (*ANSWER_FOLDERS, "evaluator.py"):
+            within = real.relative_to(self._tasks_root).parts[1:]
+            if not within or within[0] in (*ANSWER_FOLDERS, "evaluator.py"):
+                raise _bad_link(path, "the link would let an agent read reference answers", "remove it")
+
+
+def _climbs_out(name: str, target: str) -> bool:
+    """Whether a link, as it is spelt, leaves the folder that its name starts at."""
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), target)).partition("/")[0] in ("..", "")
+
+
+def _is_bytecode_only(folder: Path) -> bool:
+    """What git leaves of a folder of Python after a change of branch."""
+    return (folder / "__pycache__").is_dir() and all(is_junk(child.name) for child in folder.iterdir())
+
+
+def _bad_link(path: Path, cause: str, fix: str) -> InputError:
+    return InputError.of(cause, fix=fix, at=Location(path), code="path_outside_package")

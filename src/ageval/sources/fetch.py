@@ -1,0 +1,153 @@
+"""Datasets that come as an archive or from git. Each version gets a folder of its own in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from ageval.documents import Invalid
+from ageval.errors import InputError
+from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
+from ageval.formats.fields import inside
+from ageval.formats.layout import MANIFEST, is_local
+from ageval.models.addresses import without_credentials
+from ageval.progress import reporter
+from ageval.sources.archive import unpack
+
+GIT_SECONDS = 600
+_GIT_EXAMPLE = "git+https://HOST/PATH.git@REVISION"
+
+
+@dataclass(frozen=True)
+class Fetched:
+    root: Path
+    version: str
+    """The archive's hash, or the commit."""
+
+
+def fetch(url: str) -> Fetched:
+    return _from_git(url) if re.match(r"git\+|(git|ssh)://|[^?#]*\.git(@|#|$)", url) else _from_archive_url(url)
+
+
+def from_archive(path: Path, shown_as: str) -> Fetched:
+    version = sha256_of(path)
+    folder = _cached(version, lambda into: unpack(path, into, shown_as))
+    children = [child for child in folder.iterdir() if not is_junk(child.name) and not is_local(child.name)]
+    if len(children) == 1 and any((children[0] / name).is_file() for name in (MANIFEST, "SYSTEM.md")):
+        folder = children[0]
+    return Fetched(folder, version)
+
+
+def _from_archive_url(url: str) -> Fetched:
+    from ageval.sources.download import TransferFault, download
+
+    shown, address = without_credentials(url), urlsplit(url)
+    with tempfile.TemporaryDirectory(dir=_datasets_folder(), prefix=".download-") as scratch:
+        path = Path(unquote(address.path)) if address.scheme == "file" else Path(scratch, "archive")
+        try:
+            if address.scheme != "file":
+                download(url, path, shown)
+        except TransferFault as fault:
+            fix = f"check the address; one of a repository reads {_GIT_EXAMPLE}"
+            raise InputError.of(f"cannot fetch {shown}: {fault}", fix=fix, code="invalid_package") from None
+        pinned = parse_qs(address.fragment).get("sha256", [""])[0].lower()
+        if pinned and pinned != (actual := sha256_of(path)):
+            cause = f"{shown} is not the pinned archive\n  expected: {pinned}\n  actual:   {actual}"
+            raise InputError.of(cause, fix="check the address and the hash", code="asset_digest_mismatch")
+        return from_archive(path, shown)
+
+
+def _from_git(url: str) -> Fetched:
+    shown = without_credentials(url)
+    parts = re.fullmatch(r"(?:git\+)?([a-z]+://[^/]*/[^@#]*)@(\w[\w./+-]*)(?:#subdirectory=(.+))?", url)
+    if not parts:
+        fix = f"write {_GIT_EXAMPLE}, and add #subdirectory=PATH if the dataset is not at the top"
+        raise InputError.of(f"{shown} does not name a commit, tag or branch", fix=fix, code="invalid_package")
+    remote, revision = parts[1], parts[2]
+    try:
+        subfolder = inside(unquote(parts[3] or "."))
+    except Invalid as error:
+        raise InputError.of(error.cause, fix=error.fix, code=error.code) from None
+
+    def folder_name(commit: str) -> str:
+        return hashlib.sha256(f"{without_credentials(remote)}@{commit}".encode()).hexdigest()
+
+    folder, commit = _datasets_folder() / folder_name(revision), revision
+    if not folder.is_dir():
+        with tempfile.TemporaryDirectory(dir=_datasets_folder(), prefix=".git-") as scratch:
+            with reporter().activity(f"fetching {shown}"):
+                commit = _fetch_commit(Path(scratch), remote, revision)
+            folder = _cached(folder_name(commit), lambda into: _check_out(Path(scratch), commit, into))
+    if not (folder / subfolder).resolve().is_relative_to(folder.resolve()):
+        raise InputError.of(f"{subfolder} leads out of {shown}", fix="name a folder", code="path_outside_package")
+    return Fetched(folder / subfolder, commit)
+
+
+def _fetch_commit(repository: Path, remote: str, revision: str) -> str:
+    _git(repository, "init", "--quiet", "--bare", "--template=")
+    try:
+        _git(repository, "fetch", "--quiet", "--depth=1", "--", remote, revision)
+        return _git(repository, "rev-parse", "FETCH_HEAD^{commit}")
+    except InputError:
+        if not re.fullmatch(r"[0-9a-f]{4,64}", revision):
+            raise
+    # A server hands out no commit by a shortened name.
+    _git(repository, "fetch", "--quiet", "--tags", "--", remote, "+refs/heads/*:refs/heads/*")
+    return _git(repository, "rev-parse", "--verify", f"{revision}^{{commit}}")
+
+
+def _check_out(repository: Path, commit: str, into: Path) -> None:
+    settings = ("-c", "core.autocrlf=false", "-c", "core.eol=lf", "-c", f"core.hooksPath={os.devnull}")
+    _git(repository, *settings, f"--work-tree={into}", "checkout", "--quiet", "--force", commit)
+
+
+def _git(repository: Path, *arguments: str) -> str:
+    if not shutil.which("git"):
+        raise InputError.of("git is not installed", fix="install it, or use an archive made by `ageval pack`")
+    # Set when ageval is called from a git hook, and they would point at the user's own repository.
+    variables = {name: value for name, value in os.environ.items() if name not in ("GIT_WORK_TREE", "GIT_INDEX_FILE")}
+    variables |= {"GIT_DIR": str(repository), "GIT_TERMINAL_PROMPT": "0"}
+    try:
+        done = subprocess.run(
+            ["git", *arguments], env=variables, stdin=subprocess.DEVNULL, capture_output=True, timeout=GIT_SECONDS
+        )
+        complaint = without_credentials(done.stderr.decode(errors="replace").strip())
+        if done.returncode == 0:
+            return done.stdout.decode().strip()
+    except subprocess.TimeoutExpired:
+        complaint = f"no end in {GIT_SECONDS} s"
+    fix = "check the address, the revision and your access"
+    raise InputError.of(f"git cannot fetch the dataset: {complaint}", fix=fix, code="invalid_package")
+
+
+def _cached(name: str, fill: Callable[[Path], None]) -> Path:
+    """Filled under another name and then renamed, so it is there whole or not at all."""
+    folder = _datasets_folder() / name
+    if not folder.is_dir():
+        partial = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".partial-"))
+        try:
+            fill(partial)
+            for state in [*partial.rglob(".ageval")]:
+                # A shipped marker would pass for a preparation that never took place here.
+                remove_tree(state)
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Else another command was quicker.
+                raise
+        finally:
+            remove_tree(partial)
+    return folder
+
+
+def _datasets_folder() -> Path:
+    folder = cache_folder().absolute() / "datasets"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

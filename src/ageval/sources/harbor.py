@@ -1,0 +1,389 @@
+"""The loader of Harbor tasks: one task, or a folder of them. A task's id is its folder's name."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ageval import secrets
+from ageval.attempt.case_driver import CaseDriver
+from ageval.attempt.harbor import ContainerSpec, StepCollector, StepDriver, StepSetup, VerifierScorer, evaluation_of
+from ageval.attempt.plan import Procedure, Solution, Stage, StageResults, TaskPlan
+from ageval.case.task_case import instruction_case
+from ageval.documents.document import Document, Keys
+from ageval.documents.text import read_text
+from ageval.entries import below
+from ageval.environments.compose_file import read_compose
+from ageval.environments.protocol import Build, EnvironmentSpec, Resources
+from ageval.environments.start import DEFAULT_ENVIRONMENT
+from ageval.errors import InputError, Location, Problem, Problems
+from ageval.files import Entry
+from ageval.formats import layout
+from ageval.formats.harbor import ArtifactEntry, EnvironmentTable, StepTable, TaskToml, history_of, unused_keys
+from ageval.formats.layout import HARBOR_TASK, LOCK, PROFILES
+from ageval.progress import reporter
+from ageval.records.attempt import Evaluation
+from ageval.records.run import Setup
+from ageval.sources import digests
+from ageval.sources.contents import Contents
+from ageval.sources.folders import TaskFolders, file_warnings
+from ageval.sources.overrides import Overrides
+from ageval.sources.source import Requirement, TaskChoices, TaskDefinition
+
+_SIGNS_OF_A_TASK = (HARBOR_TASK, "instruction.md", "tests", "environment", "solution", "steps")
+_ANSWERS = re.compile(r"(steps/[^/]+/)?(tests|solution)/")
+_FROM_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}", re.DOTALL)
+_COMPOSE = "docker-compose.yaml"
+_IGNORE = ".harborignore"
+_NETWORKS = {"public": "bridge", "no-network": "none"}
+_CANARY = re.compile(r"\s*(#.*canary.*|<!--.*canary.*-->)\s*", re.IGNORECASE)
+
+
+class _Contents(Contents):
+    def of_task(self, folder: Path) -> tuple[Entry, ...]:
+        """Leave out the files that belong to the dataset, which a task holds when it is run by itself."""
+        return tuple(entry for entry in super().of_task(folder) if entry.name not in (LOCK, PROFILES))
+
+
+class HarborDataset(TaskFolders):
+    def __init__(self, path: Path, origin: str | None = None) -> None:
+        super().__init__(path, origin)
+        self.is_one_task = (self.root / HARBOR_TASK).is_file()
+        self.name = "harbor/" + (re.sub(r"[^a-z0-9]+", "-", self.root.name.lower())[:100].strip("-") or "tasks")
+        self.version = "local"
+        self.tasks_root = self.root.parent if self.is_one_task else self.root
+        self.contents = _Contents(self.root, self.tasks_root)
+        self._warned: set[str] = set()
+
+    @classmethod
+    def recognizes(cls, path: Path) -> bool:
+        return layout.is_harbor(path)
+
+    @functools.cached_property
+    def task_ids(self) -> list[str]:
+        if self.is_one_task:
+            return [self.root.name]
+        folders = [Path(child.path) for child in layout.task_entries(self.root) if child.is_dir()]
+        tasks = [folder.name for folder in folders if any((folder / name).exists() for name in _SIGNS_OF_A_TASK)]
+        for folder in folders:
+            if folder.name not in tasks and layout.is_harbor(folder):
+                cause = "the tasks in this folder lie a level too deep, and are left out"
+                reporter().warn(str(Problem(cause, "run this folder by itself, or move them up", Location(folder))))
+        return tasks
+
+    def check_is_task(self, task_id: str) -> None:
+        _read_task_toml(self.tasks_root / task_id)
+
+    def package_digest(self) -> str:
+        folders = {name: self.tasks_root / name for name in self.task_ids}
+        return digests.digest_of(
+            {name: self.digest_of_files(self.contents.of_task(at)) for name, at in folders.items()}
+        )
+
+    def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
+        return self.root, [entry.name for entry in tasks[0].entries] if self.is_one_task else [
+            task.id for task in tasks
+        ]
+
+    def load_task(self, task_id: str, overrides: Overrides) -> HarborTask:
+        folder = self.tasks_root / task_id
+        document, entries = _read_task_toml(folder), self.contents.of_task(folder)
+        reader = _TaskReader(folder, entries, document)
+        task = reader.task(self.root, self.digest_of_files(entries))
+        # A benchmark's tasks tend to share a template, so each key is warned of once.
+        unused = {key.cause: replace(key, code=None) for key in unused_keys(reader.toml, document)}
+        warnings = [warning for cause, warning in unused.items() if cause not in self._warned]
+        self._warned.update(unused)
+        warnings += file_warnings(task, ("environment/Dockerfile", f"environment/{_COMPOSE}", "solution/solve.sh"))
+        return replace(task, warnings=(*warnings, *reader.warnings))
+
+
+def _read_task_toml(folder: Path) -> Document:
+    if not (folder / HARBOR_TASK).is_file():
+        fix = "add it, or start the folder's name with a dot to have it skipped"
+        raise InputError.of(f"the task has no {HARBOR_TASK}", fix=fix, at=Location(folder), code="invalid_package")
+    return Document.read(folder / HARBOR_TASK, code="invalid_schema")
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One step, before the run's network and the host's variables are filled in."""
+
+    setup: StepSetup
+    driver: StepDriver
+    scorer: VerifierScorer
+    min_rewards: Mapping[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarborTask(TaskDefinition):
+    """A Harbor task, with every default and fallback of `task.toml` worked out. `case` is the first step's."""
+
+    container: ContainerSpec
+    steps: tuple[_Step, ...]
+    last_reward_counts: bool
+    """Otherwise the reward is the mean over the steps."""
+    network_conflict: Location | None
+    """Where a phase asks for another network than its container has."""
+
+    @property
+    def solution_script(self) -> None:
+        return None
+
+    @property
+    def has_solution_files(self) -> bool:
+        return all(step.driver.instruction.solution for step in self.steps)
+
+    @property
+    def solution_forms(self) -> str:
+        return "solution/solve.sh"
+
+    def requirements(self) -> Iterator[Requirement]:
+        needs = ("images", "users", *(["compose"] if self.container.spec.compose else []))
+        yield Requirement("a Harbor task", needs, Location(self.folder / HARBOR_TASK))
+
+    def answer_files(self) -> Iterator[Entry]:
+        return (entry for entry in self.entries if entry.kind == "file" and _ANSWERS.match(entry.name))
+
+    def procedure(self, choices: TaskChoices) -> Procedure:
+        """Fit the task to the run. A network that the user asked for holds in every container and phase."""
+        kind, network = choices.kind(), choices.config.network_asked
+        if self.network_conflict and network is None:
+            cause = "a container's network cannot be switched for one phase"
+            fix = "pass --network none or --network bridge, or give the task a separate verifier"
+            raise InputError.of(cause, fix=fix, at=self.network_conflict, code="unsupported_capability")
+
+        def resolved(variables: Mapping[str, str] | None) -> dict[str, str]:
+            return {name: self._value_of(text, choices.host_variables) for name, text in (variables or {}).items()}
+
+        def fitted(spec: EnvironmentSpec) -> EnvironmentSpec:
+            return replace(spec, kind=kind, network=network or spec.network, variables=resolved(spec.variables))
+
+        stages = []
+        for step in self.steps:
+            instruction, scorer = step.driver.instruction, step.scorer
+            if solution := instruction.solution:
+                instruction = replace(instruction, solution=Solution(solution.files, resolved(solution.variables)))
+            container = scorer.container and replace(scorer.container, spec=fitted(scorer.container.spec))
+            scorer = replace(scorer, container=container, variables=resolved(scorer.variables))
+            driver = replace(step.driver, instruction=instruction)
+            stages.append(Stage(driver, step.setup, scorer.collector, scorer, scorer.collector.step, step.min_rewards))
+        environment = replace(fitted(self.container.spec), installs=choices.installs)
+        return Procedure(environment, tuple(stages), self._combine)
+
+    def recorded_setup(self, setup: Setup, plan: TaskPlan) -> Setup:
+        scorer = plan.procedure.stages[0].scorer
+        network = scorer.environments[0].network if scorer and scorer.environments else setup.network
+        options = {name: value for name, value in setup.options.items() if name != "scoring_network"}
+        return setup.model_copy(
+            update={"options": options | ({"scoring_network": network} if network != "none" else {})}
+        )
+
+    def _combine(self, results: StageResults) -> Evaluation:
+        return evaluation_of([(name, step.metrics) for name, step in results], last_counts=self.last_reward_counts)
+
+    def _value_of(self, text: str, host: Mapping[str, str]) -> str:
+        """Resolve `${NAME}` and `${NAME:-default}` from the host's variables."""
+        if not (named := _FROM_HOST.fullmatch(text)):
+            return text
+        if named[1] in host:
+            secrets.remember_variables({named[1]: host[named[1]]})
+            reporter().notice(f"{self.id} passes this machine's {named[1]} into its containers")
+            return host[named[1]]
+        if named[2] is None:
+            cause, fix = f"the task needs the variable {named[1]}, which is not set", "export it, or put it in .env"
+            raise InputError.of(cause, fix=fix, at=Location(self.folder / HARBOR_TASK), code="missing_credential")
+        return named[2]
+
+
+class _TaskReader:
+    def __init__(self, folder: Path, entries: tuple[Entry, ...], document: Document) -> None:
+        self._folder = folder
+        self._entries = entries
+        self._names = {entry.name for entry in entries}
+        self._document = document
+        self.toml = document.parse(TaskToml)
+        self.warnings: list[Problem] = []
+
+    def task(self, root: Path, digest: str) -> HarborTask:
+        toml, problems = self.toml, Problems()
+        steps: list[_Step] = []
+        container = None
+        with problems.gathering():
+            container = self._container(toml.environment, "environment")
+        tables = tuple(toml.steps) or (None,)
+        for table in tables:
+            with problems.gathering():
+                steps.append(self._step(table, container, steps[-1] if steps else None, is_last=table is tables[-1]))
+        problems.raise_if_any()
+        assert container is not None
+        conflicts = (self._document.at(*keys, "network_mode") for keys in self._network_conflicts())
+        return HarborTask(
+            id=self._folder.name,
+            digest=digest,
+            folder=self._folder,
+            root=root,
+            case=steps[0].driver.case,
+            description=" - ".join(filter(None, [toml.task.name, toml.task.description])).strip() if toml.task else "",
+            limits=Limits(wall_time_seconds=0, environment_seconds=round(container.start_seconds), evaluate_seconds=0),
+            entries=self._entries,
+            container=container,
+            steps=tuple(steps),
+            last_reward_counts=toml.multi_step_reward_strategy == "final",
+            network_conflict=next(conflicts, None),
+        )
+
+    def _container(self, table: EnvironmentTable, folder: str, image: str | None = None) -> ContainerSpec:
+        files, image = below(self._entries, folder), image or table.docker_image
+        has_dockerfile, has_compose = (f"{folder}/{name}" in self._names for name in ("Dockerfile", _COMPOSE))
+        if not (image or has_dockerfile or has_compose):
+            fix = f"add {folder}/Dockerfile, or set `docker_image`"
+            raise InputError(self._missing("the task has no image", fix))
+        dockerfile = self._folder / folder / "Dockerfile"
+        spec = EnvironmentSpec(
+            DEFAULT_ENVIRONMENT,
+            image=image
+            or (Build(dockerfile, files, f"{self._folder.name}/{folder}/Dockerfile") if has_dockerfile else None),
+            network=_NETWORKS[table.network],
+            user=None,
+            workdir=table.workdir,
+            keep_image_defaults=True,
+            compose=read_compose(self._folder / folder / _COMPOSE, files, "") if has_compose else None,
+            variables=table.env,
+            resources=Resources(cpus=table.cpus or None, memory_mb=table.megabytes or None, gpus=table.gpus),
+        )
+        return ContainerSpec(
+            spec, () if has_dockerfile or has_compose else files, table.healthcheck, table.build_timeout_sec
+        )
+
+    def _step(
+        self, table: StepTable | None, container: ContainerSpec | None, before: _Step | None, *, is_last: bool
+    ) -> _Step:
+        toml, prefix = self.toml, f"steps/{table.name}/" if table else ""
+        problems = Problems()
+        with problems.gathering():
+            case = instruction_case(self._instruction(prefix), self._folder, step_id=table.name if table else "task")
+            if before is None and f"{prefix}trajectory.json" in self._names:
+                case = replace(case, history=(*case.history, *history_of(self._folder / prefix / "trajectory.json")))
+        with problems.gathering():
+            scorer = self._verifier(table, prefix, is_last=is_last)
+        problems.raise_if_any()
+        user = (table and table.agent.user) or toml.agent.user
+        setup = StepSetup(
+            seconds=toml.environment.build_timeout_sec,
+            files=below(self._entries, f"{prefix}workdir") if table else (),
+            container=None if before else container,
+            follows_shared_verifier=before is not None and before.scorer.container is None,
+            user=user,
+            healthcheck=table.healthcheck if table else None,
+        )
+        seconds = (table and table.agent.timeout_sec) or toml.agent.timeout_sec
+        driver = StepDriver(CaseDriver(case, seconds, self._solution(prefix), has_scorer=True), user)
+        floor = table.min_reward if table else None
+        return _Step(
+            setup, driver, scorer, {} if floor is None else floor if isinstance(floor, dict) else {"reward": floor}
+        )
+
+    def _solution(self, prefix: str) -> Solution | None:
+        folder = next((name for name in (f"{prefix}solution", "solution") if name in self._names), None)
+        if folder is None or f"{folder}/solve.sh" not in self._names:
+            return None
+        return Solution(
+            _uploaded(self._entries, folder), {"DEBIAN_FRONTEND": "noninteractive", **self.toml.solution.env}
+        )
+
+    def _instruction(self, prefix: str) -> str:
+        if f"{prefix}instruction.md" not in self._names:
+            raise InputError(self._missing(f"the task has no {prefix}instruction.md", "add it"))
+        lines = read_text(self._folder / prefix / "instruction.md").splitlines(keepends=True)
+        if lines and _CANARY.fullmatch(lines[0]):
+            lines = list(itertools.dropwhile(lambda line: not line.strip() or _CANARY.fullmatch(line), lines))
+        if not any(map(str.strip, lines)):
+            at = Location(self._folder / prefix / "instruction.md")
+            self.warnings.append(Problem("the agent is told nothing", "write the instruction", at))
+        return "".join(lines)
+
+    def _verifier(self, step: StepTable | None, prefix: str, *, is_last: bool) -> VerifierScorer:
+        common = self.toml.verifier
+        own = step.verifier if step else common
+        folders = ("tests", f"{prefix}tests")
+        tests = {entry.name: entry for folder in folders for entry in _uploaded(self._entries, folder)}
+        container, brings_tests = None, False
+        if (own.mode or common.mode) == "separate":
+            container, brings_tests = self._verifier_container(step, prefix)
+            if network := own.network_mode or common.network_mode:
+                container = replace(container, spec=replace(container.spec, network=_NETWORKS[network]))
+        if "test.sh" not in tests and not brings_tests:
+            raise InputError(self._missing(f"the task has no {prefix}tests/test.sh", "add it"))
+        collector = StepCollector(
+            step=step.name if step else None,
+            artifacts=(
+                ArtifactEntry(source="/logs/artifacts"),
+                *self.toml.artifacts,
+                *(step.artifacts if step else ()),
+            ),
+            hooks=tuple(
+                sorted([*common.collect, *(own.collect if step else ())], key=lambda hook: hook.service != "main")
+            ),
+            stops_processes=is_last and container is not None,
+        )
+        return VerifierScorer(
+            collector=collector,
+            container=container,
+            tests=() if brings_tests else tuple(tests.values()),
+            user=own.user or common.user,
+            seconds=own.timeout_sec,
+            variables=common.env | own.env,
+        )
+
+    def _verifier_container(self, step: StepTable | None, prefix: str) -> tuple[ContainerSpec, bool]:
+        """Return a separate verifier's container, and whether its image must bring the tests."""
+        toml = self.toml
+        levels = [*([(step.verifier, f"{prefix}tests")] if step else []), (toml.verifier, "tests")]
+        table = next((verifier.environment for verifier, _ in levels if verifier.environment), toml.environment)
+        imageless = table.model_copy(update={"docker_image": None})
+        for verifier, folder in levels:
+            if verifier.environment and (image := verifier.environment.docker_image):
+                return self._container(imageless, "", image), True
+            if self._names & {f"{folder}/Dockerfile", f"{folder}/{_COMPOSE}"}:
+                return self._container(imageless, folder), True
+        return self._container(imageless, "environment", toml.environment.docker_image), False
+
+    def _network_conflicts(self) -> Iterator[Keys]:
+        toml = self.toml
+        levels: list[tuple[Keys, Any]] = [((), toml), *((("steps", i), step) for i, step in enumerate(toml.steps))]
+        for keys, level in levels:
+            is_shared = (level.verifier.mode or toml.verifier.mode) != "separate"
+            for phase in ("agent", "verifier") if is_shared else ("agent",):
+                if getattr(level, phase).network_mode not in (None, toml.environment.network):
+                    yield (*keys, phase)
+
+    def _missing(self, cause: str, fix: str) -> Problem:
+        return Problem(cause, fix, Location(self._folder), "missing_reference")
+
+
+def _uploaded(entries: tuple[Entry, ...], folder: str) -> tuple[Entry, ...]:
+    """Return the contents of `folder`, without its `.harborignore` files and what they name."""
+    kept = below(entries, folder)
+    for ignore in [entry for entry in kept if entry.name.rpartition("/")[2] == _IGNORE]:
+        from pathspec import GitIgnoreSpec
+
+        assert isinstance(ignore.source, Path)
+        base, rules = (
+            ignore.name.removesuffix(_IGNORE),
+            GitIgnoreSpec.from_lines([*read_text(ignore.source).splitlines(), _IGNORE]),
+        )
+        kept = tuple(
+            entry
+            for entry in kept
+            if not (
+                entry.name.startswith(base)
+                and rules.match_file(entry.name[len(base) :] + "/" * (entry.kind == "folder"))
+            )
+        )
+    return kept

@@ -1,0 +1,299 @@
+"""From a request to the plan of a run. It reads and checks everything, and pays for nothing."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ageval import secrets
+from ageval.agents.executors import AGENTS, NOP, ORACLE, TOOL_LOOP
+from ageval.attempt.plan import JUDGE_ROLE, AgentConfig, AttemptConfig, FileWatch, TaskPlan
+from ageval.case.case import Case
+from ageval.case.rules import beyond_outside_agents
+from ageval.environments.protocol import EnvironmentSpec
+from ageval.environments.start import ENVIRONMENTS, capabilities_of
+from ageval.errors import InputError, Location, Problems, suggest
+from ageval.files import Entry, sha256_of, tree_digest
+from ageval.models.config import masked, merge
+from ageval.models.limits import parse_price
+from ageval.models.protocol import ModelSettings
+from ageval.models.script import Script, load_script
+from ageval.records.run import PlannedTask, Setup, Source
+from ageval.registry import Registry
+from ageval.request import RunRequest
+from ageval.sources.discovery import find_source
+from ageval.sources.overrides import parse_overrides
+from ageval.sources.roles import RoleProfile
+from ageval.sources.run_config import RunConfig, resolve_run_config
+from ageval.sources.source import LOADERS, EnvironmentChooser, TaskChoices, TaskDefinition, TaskSource
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    request: RunRequest
+    """With nothing left that depends on the current folder, or on what `auto` finds."""
+    source: TaskSource
+    config: RunConfig
+    definitions: Mapping[str, TaskDefinition]
+    tasks: Mapping[str, TaskPlan]
+    recorded_source: Source
+    recorded_tasks: Sequence[PlannedTask]
+
+    @property
+    def shared_script(self) -> Script | None:
+        """Return the response script that all attempts read in turn, if there is one."""
+        agents = (plan.attempts[0].agent for plan in self.tasks.values())
+        return next((agent.script for agent in agents if agent and agent.shares_script), None)
+
+    @property
+    def limits_cost(self) -> bool:
+        return any(plan.limits.max_cost_usd for plan in self.tasks.values())
+
+    def live_models(self) -> list[ModelSettings]:
+        return [settings for plan in self.tasks.values() for settings in plan.live_models()]
+
+
+def plan_run(request: RunRequest) -> RunPlan:
+    """Plan one arm. Raises `InputError` with all that is wrong."""
+    planner = Planner(request)
+    source, definitions = planner.source, planner.definitions
+    if not definitions:
+        fix = "add one, or start from an example with `ageval init`"
+        raise InputError.of(f"there are no {source.noun}s to run", fix=fix, at=Location(source.path))
+    attempts, problems = planner.attempt_configs(), Problems()
+    plans = {}
+    for task in definitions:
+        with problems.gathering():
+            plans[task.id] = planner.plan_task(task, attempts[task.id])
+    problems.raise_if_any()
+    recorded = Source(
+        kind=planner.loader,
+        name=source.name,
+        version=source.version,
+        path=str(source.root),
+        profiles=planner.config.overlay,
+        **planner.lock_state,
+    )
+    _log.debug("planned %d tasks of %s with the loader %s", len(plans), source.path, planner.loader)
+    return RunPlan(
+        request=planner.settled_request(),
+        source=source,
+        config=planner.config,
+        definitions={task.id: task for task in definitions},
+        tasks=plans,
+        recorded_source=recorded,
+        recorded_tasks=[planner.recorded_task(task, plans[task.id]) for task in definitions],
+    )
+
+
+class Planner:
+    """Making one loads the chosen tasks and resolves the profiles. Its methods add the agents and the environment."""
+
+    def __init__(self, request: RunRequest) -> None:
+        request.check()
+        self.request = request = request.anchored()
+        overrides = parse_overrides(request.overrides)
+        self.loader, source = find_source(request)
+        self.source = source = source.prepared(request)
+        secrets.remember_variables(source.variables)
+        tasks = source.load_tasks(source.select(request.tasks), overrides)
+        if request.strict and (idle := [w for task in tasks for w in task.warnings if w.code == IDLE_PASSES]):
+            raise InputError(*idle)
+        self.lock_state = source.lock_state(tasks, request)
+        self._common_files = _watch(source.common_files)
+        self.definitions = self._for_arm(tasks)
+        self.config = resolve_run_config(source, self.definitions, request, overrides)
+        self._price = parse_price(request.price) if request.price else None
+        self._environments = EnvironmentChooser(on_this_machine=not request.scheduler)
+        self._scripts: dict[tuple[Path, str], Script] = {}
+        self._sha256 = functools.cache(sha256_of)
+
+    def attempt_configs(self) -> dict[str, tuple[AttemptConfig, ...]]:
+        """Return the agents for each task's attempts. Raises `InputError` for those that cannot run their task."""
+        configs, problems = {}, Problems()
+        for task in self.definitions:
+            with problems.gathering():
+                configs[task.id] = self._attempts_at(task)
+        problems.raise_if_any()
+        return configs
+
+    def agent_for(self, task: TaskDefinition, role: str | None, profile: RoleProfile) -> AgentConfig:
+        """Resolve the agent in one role of a task. `role` is None for the agent of a task that has no roles."""
+        case = task.case if role and role == task.roles[0] else None
+        model = merge(case.model, task.under_case(profile.model)) if case else profile.model
+        if self._price:
+            model = replace(model, price=self._price if role in task.roles[:1] else model.price or self._price)
+        agent = AgentConfig(
+            profile.label or _name_of(profile),
+            profile.executor,
+            profile.options,
+            model,
+            names_model=profile.model.name is not None,
+            needs_price=bool(case and case.needs_price),
+            overlays=profile.overlays,
+        )
+        if profile.executor == ORACLE:
+            return self._oracle(task, agent, takes_turns=role is not None)
+        _check_can_run(agent, case)
+        path = profile.script_for(task.folder, task.root)
+        is_shared = self.source.shares_response_script and path is not None and path == self.request.response_script
+        if path is None and case and not (profile.model.name or profile.model.base_url):
+            path = case.response_script
+        if path and agent.executor.calls_model:
+            return replace(agent, script=self._script(path, task), shares_script=is_shared)
+        return agent
+
+    def plan_task(self, task: TaskDefinition, attempts: tuple[AttemptConfig, ...]) -> TaskPlan:
+        return TaskPlan(
+            id=task.id,
+            digest=task.digest,
+            attempts=attempts,
+            procedure=task.procedure(TaskChoices(self.config, attempts, self._environments, self.source.variables)),
+            limits=task.limits,
+            parameters=task.parameters,
+            inputs=(_watch(task.entries), self._common_files),
+            max_concurrent_attempts=task.case.execution.repeat_concurrency if task.case else None,
+        )
+
+    def settled_request(self) -> RunRequest:
+        request, asked = self.request, self.config.environment
+        return replace(
+            request,
+            dataset=None if request.folder else self.source.origin or str(self.source.path),
+            environment=asked and self._environments.choose(asked, live_shell=False),
+        )
+
+    def recorded_task(self, task: TaskDefinition, plan: TaskPlan) -> PlannedTask:
+        return PlannedTask(
+            id=task.id,
+            digest=task.digest,
+            attempts=sum(config.times for config in plan.attempts),
+            setup=task.recorded_setup(self._setup_of(task, plan), plan),
+            description=task.description,
+            min_pass_rate=task.case.min_pass_rate if task.case else None,
+        )
+
+    def _for_arm(self, tasks: list[TaskDefinition]) -> list[TaskDefinition]:
+        if skill := self.request.skill:
+            # A task that does not offer the skill would be the same in both arms, and only blur the difference.
+            offered = sorted({name for task in tasks if task.case for name in task.case.skill_names})
+            if skill not in offered:
+                fix = suggest(skill, offered) if offered else "list it in a case's `context.skills`"
+                raise InputError.of(f"no {self.source.noun} offers the skill {skill!r}", fix=fix)
+            tasks = [task.with_skill(skill) for task in tasks if task.case and skill in task.case.skill_names]
+        if skill := self.request.without_skill:
+            tasks = [task.without_skill(skill) for task in tasks]
+        return tasks
+
+    def _attempts_at(self, task: TaskDefinition) -> tuple[AttemptConfig, ...]:
+        asked = self.request.attempts
+        roles = {role: self.agent_for(task, role, self.config.roles[role]) for role in task.roles}
+        if not roles:
+            name = self.request.agent
+            agent = self.agent_for(task, None, RoleProfile(name)) if name and name in (ORACLE, NOP) else None
+            return (AttemptConfig(agent, roles, times=asked or 1),)
+        first_role, agent = next(iter(roles.items()))
+        judge = roles.get(JUDGE_ROLE, agent)
+        config = AttemptConfig(agent, roles, judge if judge.executor.calls_model else None)
+        repeats = task.case.run_plan() if task.case else []
+        if agent.names_model or all(repeat.label is None for repeat in repeats):
+            return (replace(config, times=asked or sum(repeat.times for repeat in repeats) or 1),)
+        # The case repeats itself with several models. Its judge stays on the case's own.
+        configs = []
+        for repeat in repeats:
+            model = merge(repeat.model, self.config.roles[first_role].model)
+            varied = replace(agent, model=replace(model, price=self._price or model.price))
+            times = asked or repeat.times
+            configs.append(AttemptConfig(varied, {**roles, first_role: varied}, config.judge, times, repeat.label))
+        return tuple(configs)
+
+    def _oracle(self, task: TaskDefinition, agent: AgentConfig, *, takes_turns: bool) -> AgentConfig:
+        oracle = AgentConfig(ORACLE, ORACLE, model=agent.model)
+        if takes_turns and task.solution_script:
+            return replace(oracle, executor_name=TOOL_LOOP, script=self._script(task.solution_script, task))
+        if not task.has_solution_files:
+            cause, at = f"the oracle has no solution to apply to {task.id}", Location(task.folder)
+            raise InputError.of(cause, fix=f"add {task.solution_forms}", at=at, code="no_solution")
+        return replace(oracle, applies_solution=True)
+
+    def _script(self, path: Path, task: TaskDefinition) -> Script:
+        """Load a response script, which is a template over the task's parameters unless its case takes none."""
+        parameters = task.case.home.parameters if task.case else task.parameters
+        key = (path, repr(parameters))
+        if key not in self._scripts:
+            self._scripts[key] = load_script(path, parameters)
+        return self._scripts[key]
+
+    def _setup_of(self, task: TaskDefinition, plan: TaskPlan) -> Setup:
+        """Describe all that can change the task's score beside its own files."""
+        agent, roles, spec = plan.attempts[0].agent, plan.attempts[0].roles, plan.procedure.environment
+        live = [config.agent.settings for config in plan.attempts if config.agent and config.agent.is_live]
+        return Setup(
+            agent=agent.name if agent else "run.py",
+            model=_joined(settings.name for settings in live),
+            scripted=agent is not None and agent.script is not None,
+            sampling=masked(live[0].options) if live else {},
+            judge=_joined(sorted(settings.name for settings in plan.live_judges())),
+            other_roles={role: _model_name(other) for role, other in roles.items() if other is not agent},
+            environment=spec and spec.kind,
+            network=spec and (spec.network if capabilities_of(spec.kind).sandbox else "host"),
+            limits=task.limits.model_dump(exclude_none=True),
+            resources={name: value for name, value in vars(spec.resources).items() if value} if spec else {},
+            overrides=task.overrides,
+            without_skills=tuple(filter(None, [self.request.without_skill])),
+            options={name: value for name, value in self._options_of(plan) if value},
+        )
+
+    def _options_of(self, plan: TaskPlan) -> Iterator[tuple[str, Any]]:
+        roles, spec = plan.attempts[0].roles, plan.procedure.environment
+        if spec:
+            yield "image", spec.image if isinstance(spec.image, str) else None
+            yield "user", spec.user if spec.user != EnvironmentSpec.user else None
+            yield from ((name, getattr(spec, name)) for name in ("workdir", "platform", "python_version"))
+        yield "scoring_network", (network := self.config.scoring_options.network) != "none" and network
+        yield "workspace_crosses", plan.procedure.copies_workspace
+        for role, agent in roles.items():
+            varied = (config.roles[role] for config in plan.attempts)
+            yield f"{role}.base_url", _joined(other.settings.base_url for other in varied if other.is_live)
+            yield f"{role}.options", agent.options.model_dump(mode="json", exclude_defaults=True)
+            yield f"{role}.response_script", agent.script and self._sha256(agent.script.path)
+            yield f"{role}.overlays", agent.overlays and tree_digest(agent.overlays)
+        used: list[tuple[Registry[Any], str]] = [(LOADERS, self.loader), *([(ENVIRONMENTS, spec.kind)] if spec else [])]
+        used += [(AGENTS, agent.executor_name) for agent in roles.values()]
+        versions = {name: version for registry, name in used if (version := registry.version_of(name))}
+        yield "extensions", versions | (plan.case.extensions if plan.case else {})
+
+
+def _check_can_run(agent: AgentConfig, case: Case | None) -> None:
+    executor = agent.executor
+    executor.check(agent.options)
+    if case is None or not executor.calls_model or agent.executor_name == TOOL_LOOP:
+        return
+    if executor.runs_commands and (problems := beyond_outside_agents(case, shows_calls=executor.shows_calls)):
+        raise InputError(*problems)
+    if not executor.runs_commands and case.tools:
+        cause = f"the {agent.executor_name} executor makes one model call, and cannot use the case's tools"
+        raise InputError(case.document.problem(("context", "tools"), cause, fix=f"run with `--agent {TOOL_LOOP}`"))
+
+
+def _watch(entries: Iterable[Entry]) -> FileWatch:
+    return FileWatch(entry.source for entry in entries if entry.kind == "file" and isinstance(entry.source, Path))
+
+
+def _name_of(profile: RoleProfile) -> str:
+    entry = getattr(profile.options, "entry", None)
+    return f"{profile.executor}:{entry}" if entry else profile.executor
+
+
+def _model_name(agent: AgentConfig) -> str:
+    return agent.settings.name if agent.is_live else "script" if agent.script else agent.name
+
+
+def _joined(names: Iterable[str | None]) -> str | None:
+    return ", ".join(dict.fromkeys(filter(None, names))) or None

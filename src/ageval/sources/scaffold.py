@@ -1,0 +1,100 @@
+"""Starts a dataset, a task or a plugin from the files in templates/. Nothing is ever overwritten."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from ageval.documents import yaml_values
+from ageval.errors import InputError, Location, Problem
+from ageval.files import walk
+from ageval.formats import layout
+from ageval.sources.native import Dataset
+from ageval.sources.schemas import schema_text
+
+SCHEMA_FOLDER = ".schemas"
+"""Copied beside the files that point to them, so that editors find them offline and in any clone."""
+_TEMPLATES = Path(__file__).with_name("templates")
+_FIRST_TASK = "example"
+_KEPT_IF_THERE = ("README.md", ".gitattributes", "SYSTEM.md", "yama.toml")
+
+
+@dataclass(frozen=True)
+class Scaffold:
+    kind: str
+    """`dataset`, `task` or `plugin`."""
+    files: list[Path]
+    task_id: str | None = None
+
+
+def start_dataset(root: Path, task_id: str | None) -> Scaffold:
+    """A new dataset with one task; or, where there is a dataset, one more task."""
+    is_new = not (root / layout.MANIFEST).exists()
+    tasks_root = root / ("tasks" if is_new else Dataset(root).manifest.tasks.root)
+    taken = {layout.portable_name(child.name) for child in layout.task_entries(tasks_root)}
+    if task_id is None:
+        names = itertools.chain([_FIRST_TASK], (f"{_FIRST_TASK}-{number}" for number in itertools.count(2)))
+        task_id = next(name for name in names if name not in taken)
+    if not (re.fullmatch(r"\w[\w.-]{0,99}", task_id) and layout.is_task_name(task_id)):
+        raise InputError.of(f"{task_id!r} is no good name for a task", fix="use letters, digits, `-`, `_` and `.`")
+    if layout.portable_name(task_id) in taken:
+        at = Location(tasks_root / task_id)
+        raise InputError.of("there is already a task of this name", fix="choose another with --task", at=at)
+    files = _filled("dataset", root, root, DATASET_ID=_dataset_id(root)) if is_new else {}
+    files |= _filled("task", root, tasks_root / task_id, TASK_ID=task_id)
+    return Scaffold("dataset" if is_new else "task", _write(root, files), task_id)
+
+
+def start_plugin(root: Path) -> Scaffold:
+    return Scaffold("plugin", _write(root, _filled("plugin", root, root)))
+
+
+def _dataset_id(root: Path) -> str:
+    name = unicodedata.normalize("NFKD", root.resolve().name).encode("ascii", "ignore").decode().lower()
+    return "-".join(re.findall(r"[a-z0-9]+", name[:128])) or "dataset"
+
+
+def _filled(template: str, root: Path, into: Path, **names: str) -> dict[Path, str]:
+    files = {}
+    for entry in walk(_TEMPLATES / template):
+        if entry.kind == "file":
+            # Under their real names, git and the build would act on the templates of their own settings.
+            path = into / re.sub(r"^dot-", ".", entry.name)
+            text = (_TEMPLATES / template / entry.name).read_text(encoding="utf-8")
+            for schema in re.findall(r"SCHEMA_FOLDER/(\w+)\.json", text):
+                if not (root / SCHEMA_FOLDER / f"{schema}.json").exists():
+                    files[root / SCHEMA_FOLDER / f"{schema}.json"] = schema_text(schema)
+            text = text.replace("SCHEMA_FOLDER", os.path.relpath(root / SCHEMA_FOLDER, path.parent))
+            for placeholder, name in names.items():
+                needs_quotes = path.suffix == ".yaml" and yaml_values.plain(name) != name
+                text = text.replace(placeholder, json.dumps(name) if needs_quotes else name)
+            files[path] = text
+    return files
+
+
+def _write(root: Path, files: dict[Path, str]) -> list[Path]:
+    if root.exists() and not root.is_dir():
+        raise InputError.of("this is a file", fix="name a folder, new or not", at=Location(root))
+    there = [path for path in files if os.path.lexists(path)]
+    if clashes := [path for path in there if path.name not in (*_KEPT_IF_THERE, ".gitignore")]:
+        fix = "move it away, or choose another folder"
+        raise InputError(*(Problem("this file is in the way", fix, Location(path)) for path in clashes))
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path not in there:
+            path.write_bytes(text.encode())
+        elif path.name == ".gitignore":
+            _add_missing_lines(path, text)
+    return sorted(path for path in files if path not in there)
+
+
+def _add_missing_lines(path: Path, text: str) -> None:
+    content = path.read_bytes()
+    if missing := [line for line in text.encode().splitlines() if line not in content.splitlines()]:
+        with path.open("ab") as file:
+            file.write(b"\n".join([*([] if content.endswith(b"\n") else [b""]), *missing, b""]))

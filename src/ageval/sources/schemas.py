@@ -1,0 +1,66 @@
+"""JSON Schemas of the file formats, made from their models."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib
+import inspect
+import itertools
+import json
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+MODELS = {
+    "dataset": "ageval.formats.manifest:Manifest",
+    "task": "ageval.formats.task_file:TaskFile",
+    "profiles": "ageval.formats.profiles:Profiles",
+    "case": "ageval.case.spec.case_file:CaseFile",
+    "lock": "ageval.sources.lock:Lock",
+    "result": "ageval.records.attempt:AttemptResult",
+}
+
+
+def schema_text(name: str) -> str:
+    module, _, attribute = MODELS[name].partition(":")
+    model: type[BaseModel] = getattr(importlib.import_module(module), attribute)
+    schema = {"$schema": _Documented.schema_dialect} | model.model_json_schema(schema_generator=_Documented)
+    return json.dumps(schema, indent=2, ensure_ascii=False) + "\n"
+
+
+class _Documented(GenerateJsonSchema):
+    """Describes fields by their docstrings. Pydantic's own setting for that would read source at every start-up."""
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        result = super().model_schema(schema)
+        model: type[BaseModel] = schema["cls"]
+        properties: dict[str, Any] = result.get("properties", {})
+        for name, field in model.model_fields.items():
+            found = (
+                _docstrings(base.__module__).get((base.__name__, name)) for base in model.__mro__ if _is_ours(base)
+            )
+            if (text := next(filter(None, found), None)) and (key := field.alias or name) in properties:
+                properties[key] = {"description": text} | properties[key]
+        return result
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _is_ours(base: type) -> bool:
+    return base.__module__.startswith("ageval.")
+
+
+@functools.cache
+def _docstrings(module: str) -> dict[tuple[str, str], str]:
+    found = {}
+    for owner in ast.parse(inspect.getsource(importlib.import_module(module))).body:
+        if isinstance(owner, ast.ClassDef):
+            for pair in itertools.pairwise(owner.body):
+                match pair:
+                    case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                        found[owner.name, name] = " ".join(text.split())
+    return found

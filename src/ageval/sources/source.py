@@ -1,0 +1,370 @@
+"""What every loader provides: a `TaskSource` that lists tasks, and a `TaskDefinition` for each of them.
+
+A definition says what its format decides. The planner adds what the user decides: the agents and the environment.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from ageval.attempt.case_driver import CaseDriver
+from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
+from ageval.case.lift import with_skill, without_skill
+from ageval.entries import below
+from ageval.environments.choice import choose_kind
+from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, capabilities_of
+from ageval.errors import InputError, Location, Problem, Problems, suggest
+from ageval.files import Entry, tree_digest, walk
+from ageval.formats.layout import PROFILES, is_local
+from ageval.models.config import ModelConfig
+from ageval.progress import reporter
+from ageval.records.run import Setup
+from ageval.registry import Registry
+from ageval.request import RunRequest
+from ageval.sources.archive import is_our_archive
+from ageval.sources.contents import Contents
+from ageval.sources.overrides import Overrides
+from ageval.sources.variables import read_variables
+
+if TYPE_CHECKING:
+    from ageval.case.case import Case
+    from ageval.sources.run_config import RunConfig
+
+DEFAULT_ROLE = "solver"
+DEFAULT_CONCURRENCY = 4
+LOADERS: Registry[type[TaskSource]] = Registry(
+    "loader",
+    group="ageval.loaders",
+    expects="ageval.sources.source:TaskSource",
+    built_ins={
+        "dataset": "ageval.sources.native:Dataset",
+        "harbor": "ageval.sources.harbor:HarborDataset",
+        "plugin": "ageval.sources.plugin:PluginSource",
+    },
+)
+"""They are asked in this order whether they recognize a path, and extensions after them."""
+
+
+class Requirement(NamedTuple):
+    """Something that a task asks for and that not every environment has."""
+
+    what: str
+    capabilities: tuple[str, ...]
+    """Names of fields of `Capabilities`."""
+    at: Location | None
+
+
+@dataclass(frozen=True)
+class TaskChoices:
+    """What the user has chosen for one task."""
+
+    config: RunConfig
+    attempts: tuple[AttemptConfig, ...]
+    environments: EnvironmentChooser
+    host_variables: Mapping[str, str] = field(repr=False)
+
+    @property
+    def agent(self) -> AgentConfig | None:
+        return self.attempts[0].agent
+
+    @property
+    def roles(self) -> Mapping[str, AgentConfig]:
+        return self.attempts[0].roles
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return any(agent.needs_sandbox for agent in self.roles.values())
+
+    @property
+    def installs(self) -> tuple[str, ...]:
+        """Return the scripts that put the agents into the image."""
+        scripts = (agent.executor.install(agent.options) for agent in self.roles.values())
+        return tuple(dict.fromkeys(filter(None, scripts)))
+
+    def kind(self) -> str:
+        """Return the kind of environment that the run asks for, once it is known to work here."""
+        asked = self.config.environment or AUTO
+        return self.environments.choose(asked, live_shell=self.needs_sandbox, at=self.config.environment_at)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskDefinition:
+    """One task, read, checked and hashed. As it stands it runs `case` in a workspace that holds its `data/`."""
+
+    id: str
+    digest: str
+    """Covers all that can change the task's score."""
+    folder: Path
+    root: Path
+    """The source's."""
+    case: Case | None = None
+    description: str = ""
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    """With the overrides applied."""
+    overrides: dict[str, Any] = field(default_factory=dict)
+    limits: Limits = field(default_factory=lambda: Limits())
+    entries: tuple[Entry, ...] = ()
+    """The task's own files, with names that start at its folder. An edit to one of them stops a run."""
+    shared: tuple[Entry, ...] = ()
+    """The files that it shares with other tasks, with names that start at the root."""
+    warnings: tuple[Problem, ...] = ()
+    former_digest: str | None = None
+    """The digest that an earlier release gave these same files, if that was another."""
+
+    @classmethod
+    def from_case(
+        cls, task_id: str, case: Mapping[str, Any], *, path: Path, workspace: Mapping[str, Path | bytes] | None = None
+    ) -> Self:
+        """Make a task from a case in the form of `case.yaml`.
+
+        `path` is the file that it was read from. `workspace` holds the agent's files, by their paths in its workspace.
+        """
+        loaded = case_from_data(dict(case), path, key=task_id)
+        data = [Entry(f"data/{name}", "file", content) for name, content in sorted((workspace or {}).items())]
+        named = [Entry(os.path.relpath(file, path.parent), "file", file) for file in files_of_case(loaded)]
+        digest = tree_digest([Entry("case", "file", json.dumps(case, sort_keys=True).encode()), *data, *named])
+        return cls(
+            id=task_id,
+            digest=digest,
+            folder=path.parent,
+            root=path.parent,
+            case=loaded,
+            description=loaded.spec.description,
+            entries=(Entry(path.name, "file", path), *data, *named),
+            warnings=loaded.warnings,
+        )
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Return the parts that agents take. The agent under test takes the first."""
+        return (DEFAULT_ROLE,)
+
+    def role_declared_at(self, role: str) -> Location | None:
+        """Return where the task declares the role, or None if the role is only implied."""
+        return None
+
+    def has(self, name: str) -> bool:
+        return name in self._names
+
+    @functools.cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(entry.name for entry in self.entries)
+
+    def requirements(self) -> Iterable[Requirement]:
+        return ()
+
+    def image_settings(self) -> Iterable[str]:
+        """Name what only an environment with images acts on, though the task may well run without."""
+        return ()
+
+    def entry_points(self) -> dict[str, str]:
+        """Return the `module:function` that is called in each of the task's Python files, by the file's name."""
+        return {}
+
+    def answer_files(self) -> Iterable[Entry]:
+        """Return the files that hold the answers, or say how they are checked."""
+        return ()
+
+    @property
+    def solution_script(self) -> Path | None:
+        """Return the response script that solves the task, if it has one."""
+        return self.case.response_script if self.case else None
+
+    @property
+    def has_solution_files(self) -> bool:
+        return False
+
+    @property
+    def solution_forms(self) -> str:
+        """Say how a task of this format is given a solution, for an error that asks for one."""
+        return "a `response_script` to the case"
+
+    def under_case(self, chosen: ModelConfig) -> ModelConfig:
+        """Return the layer that goes over the case's model. Whoever names a model also says where it is served."""
+        return chosen.standalone() if chosen.name else chosen
+
+    def with_skill(self, name: str) -> Self:
+        return replace(self, case=self.case and with_skill(self.case, name))
+
+    def without_skill(self, name: str) -> Self:
+        return replace(self, case=self.case and without_skill(self.case, name))
+
+    def procedure(self, choices: TaskChoices) -> Procedure:
+        """Say where the task's attempts run and what is done there. Raises `InputError` if they cannot run."""
+        from ageval.attempt.collect import ArtifactCollector
+
+        assert self.case is not None, "a task without a case must say what its procedure is"
+        spec = choices.config.environment_spec(choices.kind(), hidden=(self.root,), installs=choices.installs)
+        setup = WorkspaceSetup(self.limits.environment_seconds, below(self.entries, "data"))
+        stage = Stage(CaseDriver(self.case, self.limits.wall_time_seconds), setup, ArtifactCollector())
+        return Procedure(spec, (stage,), copies_workspace=True)
+
+    def recorded_setup(self, setup: Setup, plan: TaskPlan) -> Setup:
+        """Return the set-up as this format stores it. A stored run resumes only if that stays the same."""
+        return setup
+
+
+def files_of_case(case: Case) -> list[Path]:
+    """Return every file that the case reads, but its own and its response script."""
+    skills = (entry.source for skill in case.skills for entry in case.home.once(_files_below, skill.folder))
+    return list(
+        dict.fromkeys([*case.files, *case.imported_files, *(path for path in skills if isinstance(path, Path))])
+    )
+
+
+def _files_below(folder: Path) -> list[Entry]:
+    return [entry for entry in walk(folder) if entry.kind == "file"]
+
+
+class TaskSource(ABC):
+    """A loader. It is made for a path that it recognizes, and reads nothing before it is asked for."""
+
+    noun: ClassVar[str] = "task"
+    shares_response_script: ClassVar[bool] = False
+    """All attempts read the script of `--response-script` in turn."""
+
+    def __init__(self, path: Path, origin: str | None = None) -> None:
+        self.path = path.resolve()
+        self.root = self.path if self.path.is_dir() else self.path.parent
+        self.origin = origin
+        """The archive or URL that `root` is a cached copy of."""
+        self.name = self.path.stem if self.path.is_file() else self.root.name
+        self.version: str | None = None
+        self.concurrency = DEFAULT_CONCURRENCY
+
+    @classmethod
+    @abstractmethod
+    def recognizes(cls, path: Path) -> bool:
+        """Say whether the file or folder is in this loader's format. It must be quick, and must run no code there."""
+
+    @property
+    @abstractmethod
+    def task_ids(self) -> Sequence[str]:
+        """Return the ids of all tasks, in the order in which they run."""
+
+    @abstractmethod
+    def load_task(self, task_id: str, overrides: Overrides) -> TaskDefinition:
+        """Read and check one task. Raises `InputError` with every mistake in it."""
+
+    @property
+    def home(self) -> Path:
+        """Return the folder below which runs are stored: the source's own, unless that is a copy in the cache."""
+        return Path.cwd() if self.origin else self.root
+
+    @functools.cached_property
+    def variables(self) -> Mapping[str, str]:
+        """Return the process's environment over `.env`. A fetched source's own could send the user's keys elsewhere."""
+        return read_variables(self.home)
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        return Contents(self.root, self.root / "tasks")
+
+    @property
+    def own_profiles(self) -> Path | None:
+        """Return the profiles file that is read if it is there and no flag names another."""
+        return self.root / PROFILES
+
+    @property
+    def default_environment(self) -> str | None:
+        """Return the kind of environment when nobody names one. With None, each task chooses its own."""
+        return DEFAULT_ENVIRONMENT
+
+    @property
+    def common_files(self) -> Sequence[Entry]:
+        """Return the files outside the tasks that are part of their digests."""
+        return ()
+
+    def prepared(self, request: RunRequest) -> Self:
+        """Fetch or generate whatever the tasks need, and return the source as it is afterwards."""
+        return self
+
+    def select(self, patterns: Sequence[str]) -> list[str]:
+        """Return the ids that `patterns` name or match, or all of them if there is no pattern."""
+        chosen: set[str] = set()
+        problems = Problems()
+        for pattern in patterns:
+            chosen.update(matches := self.ids_matching(pattern))
+            if not matches:
+                fix = suggest(pattern, self.task_ids)
+                problems.add(Problem(f"no {self.noun} matches {pattern!r}", fix, Location(self.path), "unknown_task"))
+        problems.raise_if_any()
+        return sorted(chosen) if patterns else list(self.task_ids)
+
+    def ids_matching(self, pattern: str) -> list[str]:
+        if pattern in self.task_ids:
+            return [pattern]
+        return [task_id for task_id in self.task_ids if fnmatch.fnmatchcase(task_id, pattern)]
+
+    def check_ids(self, ids: Sequence[str]) -> None:
+        """Raise `InputError` for an id that stands for something other than a task. No task is loaded."""
+        return
+
+    def load_tasks(self, ids: Sequence[str], overrides: Overrides | None = None) -> list[TaskDefinition]:
+        """Load the tasks and show their warnings. Raises `InputError` with every mistake in them."""
+        problems = Problems()
+        tasks = self.load_sound_tasks(ids, overrides or Overrides(), problems)
+        problems.raise_if_any()
+        return tasks
+
+    def load_sound_tasks(self, ids: Sequence[str], overrides: Overrides, problems: Problems) -> list[TaskDefinition]:
+        """Load what can be loaded, for a caller with more to check. The tasks can run only if no problem is added."""
+        tasks = []
+        with problems.gathering():
+            _ = self.common_files
+        for task_id in ids:
+            with problems.gathering():
+                tasks.append(self.load_task(task_id, overrides))
+        if len(tasks) == len(ids):
+            problems.add(*overrides.unused([task.parameters for task in tasks]))
+        reporter().warn_all([str(warning) for task in tasks for warning in task.warnings])
+        return tasks
+
+    def lock_state(self, tasks: Sequence[TaskDefinition], request: RunRequest) -> dict[str, Any]:
+        """Check the files against their lock, and return the fields `lock` and `package_digest` of the record."""
+        if request.locked:
+            raise InputError.of(
+                "this kind of source has no lock file", fix="leave out --locked", at=Location(self.path)
+            )
+        return {}
+
+    def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
+        """Return a folder, and the paths below it that another machine needs in order to load these tasks."""
+        return self.root, portable_paths(self.root)
+
+
+def portable_paths(folder: Path, *left_out: str) -> Iterator[str]:
+    """Return the files and empty folders below `folder`, without what belongs to this machine alone."""
+
+    def stays_behind(name: str) -> bool:
+        path = folder / name
+        if name in (*left_out, "node_modules") or name.startswith(".") or is_local(path.name):
+            return True
+        return (path / "pyvenv.cfg").is_file() or (name.endswith(".tar.gz") and is_our_archive(path))
+
+    entries = walk(folder, skip=stays_behind)
+    return (entry.name for entry in entries if entry.kind != "folder" or not any((folder / entry.name).iterdir()))
+
+
+class EnvironmentChooser:
+    """Resolves `auto` and checks that an environment works here, once for a whole run."""
+
+    def __init__(self, *, on_this_machine: bool) -> None:
+        self._on_this_machine = on_this_machine
+        self._chosen: dict[tuple[str, str | None], str] = {}
+
+    def choose(self, asked: str, *, live_shell: bool, prefer: str | None = None, at: Location | None = None) -> str:
+        if not self._on_this_machine:  # The workers check their own machines, and must all give the same.
+            return (prefer or DEFAULT_ENVIRONMENT) if asked == AUTO else asked
+        kind = self._chosen.get((asked, prefer))
+        if kind is None or (asked == AUTO and live_shell and not capabilities_of(kind).sandbox):
+            kind = self._chosen[asked, prefer] = choose_kind(asked, live_shell=live_shell, prefer=prefer, at=at)
+        return kind
