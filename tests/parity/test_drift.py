@@ -1,0 +1,217 @@
+"""Rules that are easily kept for one source, command or setting and forgotten for another.
+
+`test_sources.py` has two more: a failed clean-up loses no attempt, and warnings reach the record.
+"""
+
+import shlex
+import sys
+
+import pytest
+
+import ageval as api
+from tests.parity.support import (
+    INSTRUCTION,
+    Dataset,
+    Yama,
+    model_flags,
+    not_yet,
+    on_sources,
+    profiles,
+    replies,
+    solve,
+    statuses,
+    write,
+)
+from tests.support.commands import ageval, yama
+from tests.support.model_server import ModelServer
+
+CHECKER = "from rules.verdict import is_right\n\ndef check(**_):\n    return is_right()\n"
+ASK_THE_MODEL = """
+import json, os, urllib.request
+body = json.dumps({"model": "first", "messages": [{"role": "user", "content": "Hello."}]}).encode()
+headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+"""
+
+
+def step(**assertions):
+    return {"id": "work", "user": INSTRUCTION, "assert": assertions}
+
+
+def timeouts_sent(server):
+    """Return the timeout of each request, which OpenAI's client reports in a header."""
+    return [float(request.headers["x-stainless-read-timeout"]) for request in server.requests]
+
+
+@pytest.mark.parametrize(
+    "model", ["openai/gpt-5", pytest.param("gpt-5", marks=not_yet("a name with no slash keeps the profile's key"))]
+)
+def test_a_model_of_another_provider_is_not_sent_the_profiles_key(tmp_path, model):
+    dataset = Dataset(tmp_path)
+    write(dataset.root, {"profiles.yaml": profiles(model="anthropic/claude-sonnet-4-5", api_key="${PROFILE_KEY}")})
+    keys = {"PROFILE_KEY": "sk-made-up-for-anthropic", "OPENAI_API_KEY": "sk-made-up-for-openai"}
+    with ModelServer(["Done."]) as server:
+        done = dataset.run(
+            "--model", model, env=keys | {"OPENAI_BASE_URL": server.url, "ANTHROPIC_BASE_URL": server.origin}
+        )
+    assert [request.key for request in server.requests] == ["sk-made-up-for-openai"], done.stderr
+
+
+@pytest.mark.parametrize("command", [pytest.param("regrade", marks=not_yet("regrade forgets the error")), "replay"])
+def test_a_script_with_a_spare_response_stays_an_error(tmp_path, command):
+    plugin = Yama(tmp_path)
+    write(plugin.root, {"__evals__/replies.yaml": [*replies(), {"content": "Spare."}]})
+    assert plugin.run_scripted().code == 2
+    original = api.open_run()
+    assert [result.error.title for result in original.results()] == ["script_too_long"]
+
+    done = ageval(command, original.id, "--json")
+    (result,) = api.open_run().results()
+    assert (done.code, result.status, done.json["differences"]) == (2, "ERROR", [])
+    assert result.error.title == "script_too_long"
+
+
+@pytest.mark.parametrize(
+    ("edited", "is_imported"),
+    [
+        pytest.param("rules/verdict.py", True, marks=not_yet("a case's digest misses imported code")),
+        pytest.param("constants/answers.py", True, marks=not_yet("a case's digest misses imported code")),
+        ("scripts/release.py", False),
+    ],
+)
+def test_a_cases_digest_covers_the_code_that_its_checker_imports_and_no_other(tmp_path, edited, is_imported):
+    plugin = Yama(tmp_path)
+    plugin.write_case(steps=[step(hard=[{"python": {"checker": "checker.py:check"}}])])
+    code = {
+        "__evals__/checker.py": CHECKER,
+        "rules/verdict.py": "import constants.answers\n\ndef is_right():\n    return constants.answers.RIGHT == 42\n",
+        "constants/answers.py": "RIGHT = 42\n",
+        "scripts/release.py": "print('released')\n",
+    }
+    runs = []
+    for files in (code, {edited: code[edited] + "EDITED = True\n"}):
+        write(plugin.root, files)
+        done = plugin.run_scripted()
+        assert done.code == 0, done.stderr
+        runs.append(api.open_run())
+
+    before, after = (run.header.tasks[0].digest for run in runs)
+    assert (before != after) == is_imported
+    assert ageval("compare", *(run.id for run in runs)).code == (2 if is_imported else 0)
+
+
+@not_yet("`ageval run --resume` starts the shared script again")
+def test_a_run_whose_cases_share_one_script_cannot_be_resumed_by_either_command(tmp_path):
+    """A resumed run would read the script from its start, and so give the second case the replies of the first."""
+    plugin = Yama(tmp_path)
+    plugin.write_case(answer=43, name="two")
+    write(tmp_path, {"shared.yaml": replies() + replies("echo 43 > answer.txt")})
+    assert plugin.run("--response-script", "shared.yaml").code == 0
+    run = api.open_run()
+
+    by_yama = yama("--resume", run.id)
+    assert by_yama.code == 2
+    assert "cannot be resumed" in by_yama.stderr
+    by_ageval = ageval("run", "--resume", run.id)
+    assert (by_ageval.code, by_ageval.stderr) == (2, by_yama.stderr)
+
+
+@not_yet("`ageval run --resume` ignores most flags on a plugin's run")
+@pytest.mark.parametrize("flags", [("-k", 2), ("--agent", "nop")], ids=["attempts", "agent"])
+def test_ageval_run_refuses_to_resume_yamas_run_with_a_changed_flag(tmp_path, flags):
+    assert Yama(tmp_path).run_scripted().code == 0
+    run = api.open_run()
+    assert ageval("run", "--resume", run.id).code == 0
+    done = ageval("run", "--resume", run.id, *flags)
+    assert done.code == 2, done.stderr
+    assert api.open_run().header.tasks == run.header.tasks
+
+
+@pytest.mark.parametrize(
+    ("in_profile", "expected"),
+    [
+        pytest.param({}, 45, id="unset"),
+        pytest.param({"timeout": 180}, 180, id="180", marks=not_yet("a timeout of 180 is taken for unset")),
+    ],
+)
+def test_a_profiles_timeout_wins_over_the_cases_even_if_it_equals_the_default(tmp_path, in_profile, expected):
+    dataset = Dataset(tmp_path)
+    dataset.write_case(model={"timeout": 45})
+    with ModelServer(solve) as server:
+        profile = profiles(model={"id": "openai/first", **in_profile}, base_url=server.url)
+        write(dataset.root, {"profiles.yaml": profile})
+        run = api.run(dataset.root, environment="local")
+    assert (statuses(run), timeouts_sent(server)) == (["PASS"], [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    ("in_case", "expected"),
+    [
+        pytest.param({}, [180, 120], id="unset"),
+        pytest.param({"timeout": 180}, [180, 180], id="180", marks=not_yet("a timeout of 180 is taken for unset")),
+    ],
+)
+def test_a_judge_keeps_the_cases_timeout_even_if_it_equals_the_default(tmp_path, in_case, expected):
+    plugin = Yama(tmp_path)
+    plugin.write_case(model=in_case, steps=[step(judge={"dimensions": [{"name": "polite", "min_score": 3}]})])
+    with ModelServer(["Gladly.", '{"dimensions": [{"name": "polite", "score": 5}]}']) as server:
+        done = plugin.run(*model_flags(server))
+    assert (done.code, timeouts_sent(server)) == (0, expected), done.stderr
+
+
+@not_yet("--probe ignores --lift, --resume and --retry-errors")
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [(("--lift", "absent"), "absent"), (("--resume", "absent"), "absent"), (("--retry-errors",), "--resume")],
+    ids=["lift", "resume", "retry-errors"],
+)
+def test_probe_refuses_what_the_run_refuses_in_the_same_words(tmp_path, flags, named):
+    dataset = Dataset(tmp_path)
+    refused = dataset.run_scripted(*flags)
+    assert refused.code == 2
+    assert named in refused.stderr
+    probed = dataset.run_scripted("--probe", *flags)
+    assert (probed.code, probed.stderr) == (2, refused.stderr)
+
+
+@not_yet("--lift runs its first arm before it checks the second")
+def test_lift_calls_no_model_if_only_its_second_arm_is_refused(tmp_path):
+    """A command cannot be offered a skill, so it can run only the arm without one."""
+    dataset = Dataset(tmp_path)
+    dataset.write_case(context={"skills": ["counting"], "tools": [{"builtin": "bash"}, {"builtin": "skill"}]})
+    command = shlex.join([sys.executable, "-c", ASK_THE_MODEL])
+    files = {
+        "shared/skills/counting/SKILL.md": "---\nname: counting\ndescription: How to count.\n---\nIt is 42.\n",
+        "profiles.yaml": profiles(executor="command", options={"command": command}),
+    }
+    write(dataset.root, files)
+    with ModelServer(["Hello."]) as server:
+        done = dataset.run("--lift", "counting", *model_flags(server))
+        assert done.code == 2
+        assert "an outside agent" in done.stderr
+        assert (len(server.requests), list(tmp_path.glob("runs/*"))) == (0, [])
+        probed = dataset.run("--probe", "--lift", "counting", *model_flags(server))
+    assert (probed.code, probed.stderr) == (2, done.stderr)
+
+
+@not_yet("the Python interface splits a parameter's name at every dot")
+def test_a_parameter_with_a_dot_in_its_key_can_be_set_from_python_as_by_the_flag(tmp_path):
+    dataset = Dataset(tmp_path)
+    dataset.write_task(parameters={"a.b": 1})
+    evaluator = "def evaluate(inputs):\n    return {'status': 'PASS', 'metrics': inputs['parameters']}\n"
+    write(dataset.root, {dataset.grader: evaluator})
+    assert dataset.run_scripted("--set", "a.b=2").code == 0
+    by_flag = api.open_run()
+
+    from_python = api.run(dataset.root, environment="local", response_script=dataset.script, parameters={"a.b": 2})
+    assert [result.metrics for run in (by_flag, from_python) for result in run.results()] == [{"a.b": 2}] * 2
+    assert from_python.header.tasks == by_flag.header.tasks
+
+
+@not_yet("a file name of hexadecimal digits is taken for a run's id")
+@on_sources("dataset", "yama")
+def test_a_report_can_have_a_name_that_looks_like_a_runs_id(source, tmp_path):
+    done = source.run_scripted("--report", "cafe")
+    assert done.code == 0, done.stderr
+    assert api.open_run().id in (tmp_path / "cafe").read_text()
