@@ -1,6 +1,6 @@
 """The names that a case's handlers and checkers import."""
 
-from ageval.case.code.interface import (
+from ageval.case.interface import (
     CheckerResult,
     StepResult,
     ToolCall,

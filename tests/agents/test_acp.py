@@ -13,7 +13,7 @@ from ageval.effects import calls_of
 from ageval.environments.commands import read_file, run
 from ageval.environments.protocol import Command
 from ageval.errors import AgentFailure, AttemptError, InputError
-from ageval.models.recording import RecordedModel
+from ageval.models.scripted import RecordedModel
 from ageval.transcript import Message
 from tests.support.files import PROJECT
 from tests.support.seats import scripted, talk_to

@@ -4,7 +4,7 @@ from ageval.agents.shell_loop import EXECUTOR
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.models.protocol import ModelSettings
-from ageval.models.script import ScriptedModel, load_script
+from ageval.models.scripted import ScriptedModel, load_script
 from ageval.transcript import Transcript
 from tests.support.plugins import bash, calls, script
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ageval.case.judge import INSTRUCTIONS, judge_settings
-from ageval.case.spec.case_file import Judge
+from ageval.case.schema import Judge
 from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
 from ageval.records.find import find_run

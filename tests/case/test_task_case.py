@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from ageval.case.play import regrade_case, run_case
-from ageval.case.rules import beyond_outside_agents
-from ageval.case.stage import CaseContext
-from ageval.case.task_case import instruction_case, load_task_case
+from ageval.case.case import CaseContext
+from ageval.case.lint import beyond_outside_agents
+from ageval.case.load import instruction_case, load_task_case
+from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import InputError
-from ageval.models.script import ScriptedModel, load_script
+from ageval.models.scripted import ScriptedModel, load_script
 from ageval.transcript import Message, ToolCall, ToolOutcome, Transcript
 from tests.support.files import write_files
 from tests.support.plugins import BASH, SKILL, bash, calls, script, step

@@ -2,9 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.checks.evidence import Evidence
+from ageval.checks.base import Evidence, finder
 from ageval.checks.registry import CHECKS, HardCheck
-from ageval.checks.values import finder
 from ageval.errors import AttemptError
 from ageval.transcript import Usage
 from tests.support.files import PROJECT

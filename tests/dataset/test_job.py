@@ -5,13 +5,13 @@ import pytest
 
 from ageval import secrets
 from ageval.case.judge import judge_settings
-from ageval.case.spec.case_file import Judge
+from ageval.case.schema import Judge
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.job import resolve_job
 from ageval.dataset.overrides import parse_overrides
 from ageval.models.config import ModelConfig, merge
-from ageval.models.keys import NO_KEY, address_of, key_for
 from ageval.models.protocol import ModelSettings, Price
+from ageval.models.providers import NO_KEY, address_of, key_for
 from tests.support.datasets import heard, make_dataset, refusal, task_files
 
 ROLES = "agent_profiles: [{id: solver}, {id: judge}]\n"

@@ -11,8 +11,7 @@ from ageval import secrets
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.models import live
 from ageval.models.live import LiveModel, check_ready
-from ageval.models.outages import noting_outages
-from ageval.models.protocol import ModelSettings, Price, Request
+from ageval.models.protocol import ModelSettings, Price, Request, noting_outages
 from ageval.progress import Reporter, reporting_to
 from ageval.transcript import Message, ToolSchema
 from tests.support.model_server import DROP, STALL, TORN, Fault, ModelServer, Raw, Reply
@@ -26,7 +25,7 @@ every_api = pytest.mark.parametrize("api", MODELS)
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(live, "FIRST_WAIT_SECONDS", {"passing": 0, "rate_limit": 0})
+    monkeypatch.setattr(live, "FIRST_WAIT_SECONDS", {"transient": 0, "rate_limit": 0})
 
 
 class Warnings(Reporter, list):

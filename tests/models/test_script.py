@@ -4,9 +4,7 @@ from hypothesis import strategies as st
 
 from ageval.errors import AgentFailure, InputError
 from ageval.models.protocol import ModelSettings, Request
-from ageval.models.recording import RecordedModel
-from ageval.models.script import ScriptedModel, load_script
-from ageval.models.script_writer import script_of
+from ageval.models.scripted import RecordedModel, ScriptedModel, load_script, script_of
 from ageval.transcript import Generation, Message, ToolCall, ToolSchema, Transcript, Usage
 from tests.support.files import write_files
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from ageval.models.script import load_script
+from ageval.models.scripted import load_script
 from ageval.records.attempt import AttemptDetails
 from ageval.report.exports import FORMATS
 from ageval.report.turns import turns_of

@@ -8,7 +8,7 @@ from ageval.agents.protocol import Turn
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.models.protocol import ModelSettings
-from ageval.models.script import Response, Script, ScriptedModel
+from ageval.models.scripted import Response, Script, ScriptedModel
 from ageval.transcript import Message, Transcript
 
 

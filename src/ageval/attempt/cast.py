@@ -9,7 +9,7 @@ from typing import Any
 
 from ageval.agents import oracle
 from ageval.agents.executors import AGENTS, TOOL_LOOP, Executor, Options
-from ageval.case.rules import beyond_outside_agents
+from ageval.case.lint import beyond_outside_agents
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.task import HarborTask
@@ -18,7 +18,7 @@ from ageval.errors import InputError, Location
 from ageval.files import Entry
 from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import ModelSettings, Price
-from ageval.models.script import Script, load_script
+from ageval.models.scripted import Script, load_script
 
 
 @dataclass(frozen=True)

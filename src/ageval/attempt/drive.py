@@ -12,13 +12,12 @@ from ageval.attempt.plan import JUDGE_ROLE
 from ageval.attempt.script import SDK, WORKER, Refusal, ScriptRaised, call_script
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.work import Work
-from ageval.case.case import Case
-from ageval.case.play import regrade_case, run_case
-from ageval.case.stage import CaseContext
+from ageval.case.case import Case, CaseContext
+from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry
-from ageval.models import lazy_litellm
+from ageval.models.providers import wait_for_litellm
 from ageval.records.case import CaseResult
 
 
@@ -33,7 +32,7 @@ async def drive(work: Work, environment: Environment, before: Sequence[Entry]) -
 
 async def deadline_in(seconds: float | None) -> float | None:
     """Starts the agent's clock, which must not count the time that LiteLLM takes to load."""
-    await lazy_litellm.settled()
+    await wait_for_litellm()
     return asyncio.get_running_loop().time() + seconds if seconds else None
 
 

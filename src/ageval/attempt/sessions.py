@@ -17,7 +17,7 @@ from ageval.attempt.script import Methods
 from ageval.attempt.work import Work
 from ageval.environments.protocol import Environment
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.outages import noting_outages
+from ageval.models.protocol import noting_outages
 from ageval.transcript import Conversation, Message, ToolOutcome
 
 _Reply = dict[str, Any]

@@ -14,13 +14,12 @@ from pathlib import Path
 from ageval.agents.executors import AgentContext
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
-from ageval.case.outcome import skill_triggers, tag_fields
+from ageval.case.grade import skill_triggers, tag_fields
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError
 from ageval.models.limits import Metered
 from ageval.models.protocol import Model
-from ageval.models.recording import RecordedModel
-from ageval.models.script import ScriptedModel
+from ageval.models.scripted import RecordedModel, ScriptedModel
 from ageval.records.attempt import (
     Attempt,
     AttemptDetails,

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from ageval.attempt.furnish import SETUP
 from ageval.attempt.plan import Plan
 from ageval.audit.survey import Survey, name_of, text_of
-from ageval.case.spec.mocks import Mocks
+from ageval.case.mocks import Mocks
 from ageval.checks.files import FileCheck
-from ageval.checks.python import Python
+from ageval.checks.output import Python
 from ageval.dataset.harbor.task import HarborTask
 from ageval.dataset.task import Task
 from ageval.files import Entry

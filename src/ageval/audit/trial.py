@@ -17,7 +17,7 @@ from ageval.attempt.venue import Venue
 from ageval.attempt.work import Work
 from ageval.audit.probe import Probe, ProbeModel, plant
 from ageval.case.case import Case
-from ageval.case.spec.case_file import JudgeBar
+from ageval.case.schema import JudgeThresholds
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import without
 from ageval.environments.leftovers import new_scratch_folder
@@ -99,7 +99,7 @@ def _without_judges(case: Case) -> Case:
         step.model_copy(update={"assertions": step.assertions.model_copy(update={"judge": None})})
         for step in spec.steps
     ]
-    require = spec.outcome.require.model_copy(update={"judge": JudgeBar()})
+    require = spec.outcome.require.model_copy(update={"judge": JudgeThresholds()})
     outcome = spec.outcome.model_copy(update={"require": require})
     return dataclasses.replace(case, spec=spec.model_copy(update={"steps": steps, "outcome": outcome}))
 

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-from ageval.case.home import CaseRoot
 from ageval.case.judge import judge_settings
-from ageval.case.skills import Skill, with_catalogue
-from ageval.case.spec import CaseFile
-from ageval.case.spec.context import Builtin
-from ageval.case.spec.messages import Builder, Position
-from ageval.case.spec.mocks import ToolMock
-from ageval.case.spec.settings import Execution
-from ageval.case.spec.shell import CommandNode
+from ageval.case.mocks import Builtin, CommandNode, ToolMock
+from ageval.case.root import CaseRoot
+from ageval.case.schema import Builder, CaseFile, Execution, Position
+from ageval.case.skills import Skill, skill_schema, with_catalogue
 from ageval.checks.base import Check
-from ageval.checks.measures import CostUsd
+from ageval.checks.output import CostUsd
+from ageval.checks.tools import SkillCheck
 from ageval.documents import Document
-from ageval.errors import Problem
+from ageval.errors import InputError, Location, Problem
 from ageval.models.config import ModelConfig, merge
-from ageval.models.protocol import ModelSettings
-from ageval.transcript import Content, Message, ToolCall, ToolSchema
+from ageval.models.protocol import Model, ModelSettings
+from ageval.transcript import Content, Message, ToolCall, ToolSchema, Transcript
+
+if TYPE_CHECKING:
+    from ageval.agents.protocol import Agent
+    from ageval.environments.protocol import Environment
 
 
 class DeclaredTool(NamedTuple):
@@ -107,8 +108,8 @@ class Case:
             # The plugin format has the catalogue's wrapper even around nothing.
             prompt = with_catalogue(self.prompt, self.skills) if self.skills or not self.home.in_task else self.prompt
             given.insert(0, Message(role="system", content=prompt.rstrip(), given=True))
-        before = [each for builder, messages in built if builder.position != "after_history" for each in messages]
-        after = [each for builder, messages in built if builder.position == "after_history" for each in messages]
+        before = [message for builder, messages in built if builder.position != "after_history" for message in messages]
+        after = [message for builder, messages in built if builder.position == "after_history" for message in messages]
         return [given[0], *before, *given[1:], *after]
 
     def run_plan(self) -> list[PlannedRun]:
@@ -131,7 +132,9 @@ class Case:
         )
 
     def attachments(self) -> Iterator[dict[str, Any]]:
-        injected = (each.message.to_message().content for step in self.spec.steps for each in step.message_inject)
+        injected = (
+            injection.message.to_message().content for step in self.spec.steps for injection in step.message_inject
+        )
         for content in (*(message.content for message in self.history), *self.users, *injected):
             yield from () if isinstance(content, str) else (part for part in content if "fixture" in part)
 
@@ -142,3 +145,72 @@ class Case:
         users = [Message(role="user", content=content) for content in self.users]
         messages = [*self.opening(), *(message.to_message() for message in given), *users]
         return [*(message.text for message in messages), *(tool.schema.description for tool in self.offered_tools())]
+
+
+@dataclass(frozen=True)
+class CaseContext:
+    model: Model
+    settings: ModelSettings
+    transcript: Transcript
+    role: str = "solver"
+    environment: Environment | None = None
+    """Needed for `bash` and for file checks."""
+    agent: Agent | None = None
+    """Takes the turns in place of the tool loop. The caller closes it."""
+    judge_model: Model | None = None
+    judge_config: ModelConfig | None = None
+    """What a judge uses unless it names its own. They default to the agent's `model` and the case's settings."""
+    run_index: int = 1
+    deadline: float | None = None
+    """For the agent's turns, in the event loop's time."""
+    skip_conversation_checks: bool = False
+    skip_judge: bool = False
+    workspace: Path | None = None
+    """What `workspace_dir` gives a handler when there is no environment."""
+
+    @property
+    def host_workspace(self) -> Path | None:
+        return self.environment.host_workspace if self.environment else self.workspace
+
+
+def with_skill(case: Case, name: str) -> Case:
+    """The arm of a comparison that keeps the skill."""
+    return replace(case, lifted_skill=name) if name in case.skill_names else case
+
+
+def without_skill(case: Case, name: str) -> Case:
+    """The baseline: the skill is in no prompt, no tool and no workspace. Whoever starts `bash` hides its folder."""
+    removed = next((skill for skill in case.skills if skill.name == name), None)
+    if removed is None:
+        return case
+    kept = tuple(skill for skill in case.skills if skill is not removed)
+    spec, copied = case.spec, set()
+    if fs := spec.mocks.fs:
+        copied = {file.file for file in (*fs.files.values(), *fs.bin.values()) if file.file}
+        others = {
+            key: {n: file for n, file in files.items() if not (file.file and file.file.is_relative_to(removed.folder))}
+            for key, files in (("files", fs.files), ("bin", fs.bin))
+        }
+        spec = spec.model_copy(update={"mocks": spec.mocks.model_copy(update={"fs": fs.model_copy(update=others)})})
+    named = [path for path in case.files if path.is_relative_to(removed.folder) and path not in copied]
+    if named or any(skill.folder.is_relative_to(removed.folder) for skill in kept):
+        cause = f"the case needs files in the folder of the skill {name!r}, so it cannot be run without the skill"
+        raise InputError.of(cause, fix="move those files out of that folder", at=Location(case.document.path))
+    own_schema = skill_schema(case.skills)
+    tools = tuple(
+        tool._replace(schema=skill_schema(kept)) if tool.schema == own_schema else tool for tool in case.tools
+    )
+    return replace(case, spec=spec, skills=kept, tools=tools, lifted_skill=name)
+
+
+def counts_in_lift(case: Case, check: Check) -> bool:
+    """False for a check about loading the lifted skill, which only one of the two arms could pass."""
+    if case.lifted_skill is None:
+        return True
+    if isinstance(check, SkillCheck):
+        return check.name != case.lifted_skill
+    if case.skill_tools.isdisjoint(check.tools):
+        return True
+    settings = check.model_dump_json(exclude={"name"})
+    others = (name for name in case.skill_names if name != case.lifted_skill)
+    return f'"{case.lifted_skill}"' not in settings and any(f'"{name}"' in settings for name in others)

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ageval.case.spec.case_file import Judge
-from ageval.case.spec.settings import CaseModel
+from ageval.case.schema import CaseModel, Judge
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings, Request
@@ -104,10 +103,12 @@ def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
         if isinstance(score, bool) or score not in (1, 2, 3, 4, 5):
             raise _Unreadable(f"gives {dimension.name!r} the score {score!r:.40}, not a whole number from 1 to 5")
         texts = {key: _as_text(named[0].get(key)) for key in ("reason", "evidence")}
-        bars = {"min_score": dimension.min_score, "weight": dimension.weight}
-        scores.append(DimensionScore(name=dimension.name, score=int(score), **bars, **texts))
-    overall = sum(each.weight * share_of(each) for each in scores) / sum(each.weight for each in scores)
-    passed = all(each.score >= each.min_score for each in scores)
+        declared = {"min_score": dimension.min_score, "weight": dimension.weight}
+        scores.append(DimensionScore(name=dimension.name, score=int(score), **declared, **texts))
+    overall = sum(dimension.weight * share_of(dimension) for dimension in scores) / sum(
+        dimension.weight for dimension in scores
+    )
+    passed = all(dimension.score >= dimension.min_score for dimension in scores)
     return JudgeResult(model=settings.name, dimensions=tuple(scores), overall=overall, passed=passed)
 
 

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ageval.agents.loop import ROUNDS_IN_A_TASK
 from ageval.agents.tools import BASH
 from ageval.case.case import Case, DeclaredTool
-from ageval.case.doubts import warnings_about
-from ageval.case.home import CaseRoot
-from ageval.case.rules import mistakes_in, mistakes_in_mocks
+from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about
+from ageval.case.mocks import CommandFile, CommandNode, Mocks
+from ageval.case.root import CaseRoot, CaseScope
+from ageval.case.schema import CaseFile, Context, Execution, GivenMessage, ToolDefinition, content_of
 from ageval.case.skills import Skill, skill_schema
-from ageval.case.spec import CaseFile
-from ageval.case.spec.context import Context, ToolDefinition
-from ageval.case.spec.fields import CaseScope
-from ageval.case.spec.messages import GivenMessage, content_of
-from ageval.case.spec.mocks import Mocks
-from ageval.case.spec.settings import Execution
-from ageval.case.spec.shell import CommandFile, CommandNode
 from ageval.documents import Document, Invalid, Spec, read_text
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location, Problems
@@ -40,12 +35,12 @@ class _Loader:
 
     def __init__(self, document: Document, home: CaseRoot) -> None:
         self._document = document
-        self._home = home
+        self._root = home
         self._problems = Problems()
         self._scope = CaseScope(None, None, self._check_python, home.in_task, home=home)
 
     def load(self, key: str) -> Case:
-        document, home = self._document, self._home
+        document, home = self._document, self._root
         context, mocks = self._section(Context, "context"), self._section(Mocks, "mocks")
         skills = tuple(self._skills(context)) if context else ()
         tools = self._tools(context, skills, mocks) if context else None
@@ -95,7 +90,7 @@ class _Loader:
         return None
 
     def _check_python(self, reference: str) -> None:
-        if path := self._home.function(reference).file:
+        if path := self._root.function(reference).file:
             self._scope.files[path] = None
 
     def _skills(self, context: Context) -> Iterator[Skill]:
@@ -104,7 +99,7 @@ class _Loader:
             try:
                 if name in names[:index]:
                     raise Invalid(f"the skill {name!r} is listed twice", fix="remove one of the two")
-                yield self._home.skill(name)
+                yield self._root.skill(name)
             except Invalid as error:
                 self._problems.add(self._document.problem(("context", "skills", index), error.cause, fix=error.fix))
             except InputError as error:
@@ -115,7 +110,7 @@ class _Loader:
         for entry in context.tools:
             with self._problems.gathering():
                 if entry.file:
-                    schema = self._home.once(_read_tool, entry.file)
+                    schema = self._root.once(_read_tool, entry.file)
                 elif entry.inline:
                     schema = ToolSchema(**dict(entry.inline))
                 else:
@@ -127,29 +122,29 @@ class _Loader:
 
     def _prompt(self, context: Context) -> str:
         chosen = context.system_prompt and context.system_prompt.file
-        path = chosen or self._home.system_prompt
-        if (context.messages and context.messages[0].role == "system") or (self._home.in_task and not path.is_file()):
+        path = chosen or self._root.system_prompt
+        if (context.messages and context.messages[0].role == "system") or (self._root.in_task and not path.is_file()):
             return TASK_PROMPT
         self._scope.files[path] = None
         with self._problems.gathering():
-            return self._filled_in(self._home.once(read_text, path), Location(path))
+            return self._render(self._root.once(read_text, path), Location(path))
         return ""
 
     def _history(self, context: Context) -> Iterator[GivenMessage]:
         for message in context.messages:
-            if message.role == "system" and self._home.in_task:
-                content = self._filled_in(str(message.content), self._document.at("context", "messages", 0))
+            if message.role == "system" and self._root.in_task:
+                content = self._render(str(message.content), self._document.at("context", "messages", 0))
                 yield message.model_copy(update={"content": content})
             else:
                 yield message
 
-    def _filled_in(self, text: str, at: Location) -> str:
-        return text if self._home.parameters is None else render(text, self._home.parameters, lambda: at)
+    def _render(self, text: str, at: Location) -> str:
+        return text if self._root.parameters is None else render(text, self._root.parameters, lambda: at)
 
     def _commands(self, mocks: Mocks) -> Iterator[tuple[str, CommandNode]]:
         for name, command in mocks.cli.commands.items() if mocks.cli else ():
             with self._problems.gathering():
-                yield name, self._home.once(_read_command, command.file, name) if command.file else command
+                yield name, self._root.once(_read_command, command.file, name) if command.file else command
 
 
 def _read_tool(path: Path) -> ToolSchema:
@@ -163,3 +158,28 @@ def _read_command(path: Path, name: str) -> CommandFile:
         cause = f"the file describes {command.name!r}, but a case uses it for {name!r}"
         raise InputError(document.problem(("name",), cause, fix="make the two the same"))
     return command
+
+
+def load_task_case(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> Case:
+    home = _task_root(task_folder, dataset_root, parameters)
+    return load_case(Document.read(task_folder / "case.yaml", code="invalid_schema"), "case.yaml", home)
+
+
+def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
+    """One step in which the agent, with `bash`, is told `text` just as it is."""
+    context = {"tools": [{"builtin": "bash"}], "messages": [{"role": "system", "content": TASK_PROMPT}]}
+    document = Document(folder / "case.yaml", "{}", {"context": context, "steps": [{"id": step_id, "user": ""}]})
+    return replace(load_case(document, step_id, _task_root(folder, folder, {})), users=(text,), warnings=())
+
+
+def _task_root(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> CaseRoot:
+    folder, shared = task_folder.resolve(), dataset_root.resolve() / "shared"
+    return CaseRoot(
+        root=folder,
+        base=folder,
+        system_prompt=folder / "prompts" / "system.md",
+        skill_folders=(folder / "prompts" / "skills", shared / "skills"),
+        own_folders=(folder, shared),
+        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": ROUNDS_IN_A_TASK},
+        parameters=parameters,
+    )

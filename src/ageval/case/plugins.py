@@ -12,8 +12,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from ageval.case.home import CaseRoot
-from ageval.case.spec.settings import CaseModel, Execution
+from ageval.case.root import CaseRoot
+from ageval.case.schema import CaseModel, Execution
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import is_junk
@@ -80,7 +80,7 @@ class YamaProject:
 
     @classmethod
     def around(cls, folder: Path) -> YamaProject:
-        root = next((each for each in (folder, *folder.parents) if (each / WORKSPACE_FILE).is_file()), None)
+        root = next((parent for parent in (folder, *folder.parents) if (parent / WORKSPACE_FILE).is_file()), None)
         if root is None:
             return cls(folder, WorkspaceFile())
         return cls(root, Document.read(root / WORKSPACE_FILE).parse(WorkspaceFile))
@@ -112,7 +112,7 @@ class YamaProject:
             skill_entry=table.skill_entry,
             model=merge(ModelConfig(), *(layer.model.config for layer in layers if layer.model)),
             execution={
-                key: value for each in layers if each.execution for key, value in each.execution.layer().items()
+                key: value for layer in layers if layer.execution for key, value in layer.execution.layer().items()
             },
         )
         patterns = layout.case_patterns if table.case_patterns is None else table.case_patterns
@@ -121,10 +121,12 @@ class YamaProject:
 
 def plugin_root_above(path: Path) -> Path | None:
     folders = (path, *path.parents)
-    return next((each for each in folders if (each / "SYSTEM.md").is_file() and (each / "__evals__").is_dir()), None)
+    return next(
+        (folder for folder in folders if (folder / "SYSTEM.md").is_file() and (folder / "__evals__").is_dir()), None
+    )
 
 
-def collect(plugins: Sequence[Plugin], paths: Sequence[Path], filters: Sequence[str]) -> list[tuple[Plugin, Path]]:
+def find_cases(plugins: Sequence[Plugin], paths: Sequence[Path], filters: Sequence[str]) -> list[tuple[Plugin, Path]]:
     """The case files to run, in order. `paths` replace the plugins' globs."""
     found = [] if paths else [(plugin, path) for plugin in plugins for path in plugin.case_files]
     problems = Problems()
@@ -144,7 +146,7 @@ def _cases_at(path: Path, plugins: Sequence[Plugin]) -> list[tuple[Plugin, Path]
     if path.is_dir():
         path = path.resolve()
         # A plugin's tool schemas and scripts are YAML too, so its globs say which files are cases, if they can.
-        globbed = [(each, case) for each in plugins for case in each.case_files if case.is_relative_to(path)]
+        globbed = [(plugin, case) for plugin in plugins for case in plugin.case_files if case.is_relative_to(path)]
         if globbed:
             return globbed
         if not (files := _in_order(file for suffix in _SUFFIXES for file in path.rglob(f"*{suffix}"))):
@@ -155,7 +157,7 @@ def _cases_at(path: Path, plugins: Sequence[Plugin]) -> list[tuple[Plugin, Path]
         raise InputError.of("there is no such file or folder", fix="check the path", at=Location(path))
     deepest_first = sorted(plugins, key=lambda plugin: -len(plugin.home.root.parts))
     return [
-        (next((each for each in deepest_first if file.is_relative_to(each.home.root)), plugins[0]), file)
+        (next((plugin for plugin in deepest_first if file.is_relative_to(plugin.home.root)), plugins[0]), file)
         for file in files
     ]
 
@@ -166,4 +168,6 @@ def _in_order(paths: Iterable[Path]) -> list[Path]:
 
 
 def _fits(key: str, filters: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatchcase(key, each) if set(each) & set("*?[") else each in key for each in filters)
+    return any(
+        fnmatch.fnmatchcase(key, pattern) if set(pattern) & set("*?[") else pattern in key for pattern in filters
+    )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
 from ageval.case.case import Case
-from ageval.case.spec.shell import FsMocks, MockFile
+from ageval.case.mocks import FsMocks, MockFile
 from ageval.documents.text import decode
 from ageval.environments.commands import run
 from ageval.environments.protocol import Command, Environment
@@ -41,15 +41,15 @@ def mock_bin(case: Case, environment: Environment) -> str | None:
     return f"{environment.layout.home}/.mockbin" if _command_names(case) else None
 
 
-async def furnish(case: Case, environment: Environment) -> None:
+async def install_mocks(case: Case, environment: Environment) -> None:
     fs = case.spec.mocks.fs
     if fs:
         cwd = [Entry(fs.cwd, "folder")] if fs.cwd != "." else []
-        files = [Entry(name, "file", each.file or (each.content or "").encode()) for name, each in fs.files.items()]
+        files = [Entry(name, "file", file.file or (file.content or "").encode()) for name, file in fs.files.items()]
         await environment.put([*cwd, *files], environment.layout.workspace)
     if not (folder := mock_bin(case, environment)):
         return
-    programs = [Entry(name, "file", _script(each), executable=True) for name, each in (fs.bin if fs else {}).items()]
+    programs = [Entry(name, "file", _script(file), executable=True) for name, file in (fs.bin if fs else {}).items()]
     if case.commands:
         programs += _mocked_commands(case, folder, *await _python_and_path(environment))
     await environment.put(programs, folder)
@@ -111,9 +111,9 @@ async def _python_and_path(environment: Environment) -> tuple[str, str]:
 
 async def _set_modes(fs: FsMocks, folder: str, environment: Environment) -> None:
     modes = {
-        f"{environment.layout.workspace}/{name}": int(each.mode, 8) for name, each in fs.files.items() if each.mode
+        f"{environment.layout.workspace}/{name}": int(file.mode, 8) for name, file in fs.files.items() if file.mode
     }
-    modes |= {f"{folder}/{name}": int(each.mode, 8) | 0o100 for name, each in fs.bin.items() if each.mode}
+    modes |= {f"{folder}/{name}": int(file.mode, 8) | 0o100 for name, file in fs.bin.items() if file.mode}
     if modes:
         script = "".join(f"chmod {mode:o} {shlex.quote(path)}\n" for path, mode in modes.items())
         done = await run(environment, Command(["/bin/sh", "-e"]), stdin=script.encode())

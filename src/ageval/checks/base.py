@@ -1,20 +1,94 @@
-"""What every check is, and the kinds of setting that checks share."""
+"""What a check may look at: one step of a case, once the agent's turn has ended."""
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator, ValidationInfo, model_validator
 
-from ageval.checks.evidence import Evidence, Verdict
 from ageval.documents import Invalid, ShorthandSpec
+from ageval.effects import CallEffect, calls_of
 from ageval.errors import suggest
-from ageval.patterns import valid_regex
+from ageval.patterns import MISSING, OPERATORS, valid_regex
+from ageval.transcript import Message, Record, Usage
 
-LONGEST_SHOWN = 300
+
+class Call(NamedTuple):
+    effect: CallEffect
+    round: int
+    """Which of the step's replies made it, from 0."""
+
+    @property
+    def name(self) -> str:
+        return self.effect.call.name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.effect.call.arguments
+
+
+def calls_in(messages: Sequence[Message]) -> list[Call]:
+    """The calls among one step's messages."""
+    replies = [message for message in messages if message.role == "assistant" and not message.given]
+    rounds = [index for index, reply in enumerate(replies) for _ in reply.tool_calls]
+    return list(map(Call, calls_of(messages), rounds)) if rounds else []
+
+
+def answer_in(messages: Iterable[Message]) -> Message:
+    """The reply that ended the step. Text sent along with calls is no answer."""
+    replies = [message for message in messages if message.role == "assistant" and not message.given]
+    return replies[-1] if replies and not replies[-1].tool_calls else Message(role="assistant")
+
+
+class Found(Record):
+    """What the host found at a path in the workspace."""
+
+    kind: Literal["file", "folder", "missing", "other"] = "missing"
+    """`other` is what the host will not read: a link, a special file, or something too large."""
+    digest: str = ""
+    text: str | None = None
+    """The content, if a check needs it."""
+    note: str = ""
+    digest_before: str | None = None
+    """At the start of the step, if a check needs it. Empty when nothing readable was there."""
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    expected: str
+    actual: str
+    reason: str = ""
+    """Why it failed, where `expected` and `actual` do not say it all."""
+    label: str = ""
+    """In place of the check's own."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The defaults are what an idle model leaves behind."""
+
+    answer: str = ""
+    calls: Sequence[Call] = ()
+    state: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, Found] = field(default_factory=dict)
+    skill_tools: frozenset[str] = frozenset()
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    cache_reads: Sequence[int] = (0,)
+    """The tokens that the last model call of each step so far read from the cache."""
+    run_checker: Callable[[str, Mapping[str, Any]], Awaitable[Verdict]] | None = None
+
+    def calls_to(self, name: str) -> list[Call]:
+        return [call for call in self.calls if call.name == name]
+
+
+MAX_CHARACTERS_SHOWN = 300
 
 
 @dataclass(frozen=True)
@@ -123,4 +197,78 @@ def bounds_in_words(low: float | None, high: float | None) -> str:
 def shown(value: object) -> str:
     """As JSON, cut to fit a line of a report."""
     text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}... ({len(text):,} characters)"
+    return text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:MAX_CHARACTERS_SHOWN]}... ({len(text):,} characters)"
+
+
+_OPERATORS = ("equals", "contains", "matches", "is_instance", "exists")
+# Wider than JSONPath's own dotted form: a key may hold hyphens, spaces and the like.
+_SIMPLE = re.compile(r"\$(\.(?!\*(?:[.\[]|$))[^.\[\]]+(\[\d+\])?)*")
+_SIMPLE_STEP = re.compile(r"\.([^.\[\]]+)|\[(\d+)\]")
+
+
+@functools.lru_cache(maxsize=1024)
+def finder(path: str) -> Callable[[Any], list[Any]]:
+    """A function that gives every value at `path`."""
+    if _SIMPLE.fullmatch(path):
+        return functools.partial(_follow, [key or int(index) for key, index in _SIMPLE_STEP.findall(path)])
+    import jsonpath
+
+    try:
+        query = jsonpath.compile(path, strict=True)
+    except (jsonpath.JSONPathError, RecursionError) as error:
+        problem = str(error).splitlines()[0]
+        fix = "write it like $.items[0].name, $.items[*].name or $['odd key'][-1]"
+        raise Invalid(f"{path!r} is not a JSONPath: {problem}", fix=fix) from None
+    # The library would parse a bare string as JSON text.
+    return lambda value: query.findall(value) if isinstance(value, dict | list) else []
+
+
+def _follow(keys: list[str | int], value: Any) -> list[Any]:
+    for key in keys:
+        in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
+        if not in_list and not (isinstance(value, dict) and key in value):
+            return []
+        value = value[key]
+    return [value]
+
+
+def _valid_path(path: str) -> str:
+    finder(path)
+    return path
+
+
+class ValueCheck(Check):
+    jsonpath: Annotated[str, AfterValidator(_valid_path)] = "$"
+    equals: Any = None
+    contains: Any = None
+    matches: Regex | None = None
+    is_instance: Any = None
+    exists: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_sound_operator(self) -> Self:
+        given = [name for name in _OPERATORS if name in self.model_fields_set]
+        if len(given) != 1:
+            has = f"has {' and '.join(given)}" if given else "has none"
+            raise Invalid(f"`{self.type}` takes one operator, but {has}", fix=f"give one of: {', '.join(_OPERATORS)}")
+        OPERATORS[given[0]](getattr(self, given[0]), (given[0],))
+        if self.jsonpath == "$" and self.exists is False:
+            raise Invalid("`$` always exists, so this check cannot pass", fix="give the `jsonpath` of what is absent")
+        return self
+
+    @property
+    def _operator(self) -> str:
+        return next(name for name in _OPERATORS if name in self.model_fields_set)
+
+    @property
+    def condition(self) -> str:
+        return f"{self.jsonpath} {self._operator} {shown(getattr(self, self._operator))}"
+
+    def holds_in(self, document: Any) -> bool:
+        """Where the path gives several values, one that satisfies the operator is enough."""
+        test = OPERATORS[self._operator](getattr(self, self._operator), ())
+        return any(map(test, finder(self.jsonpath)(document) or [MISSING]))
+
+    def found_in(self, document: Any) -> str:
+        values = finder(self.jsonpath)(document)
+        return shown(values[0] if len(values) == 1 else values) if values else "missing"

@@ -8,9 +8,7 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, model_validator
 
-from ageval.checks.base import Check, Needle, shown
-from ageval.checks.evidence import Evidence, Found, Verdict
-from ageval.checks.values import ValueCheck
+from ageval.checks.base import Check, Evidence, Found, Needle, ValueCheck, Verdict, shown
 from ageval.documents import Invalid
 
 
@@ -41,7 +39,7 @@ class FileCheck(Check):
         return self
 
 
-def _described(found: Found) -> str:
+def _describe(found: Found) -> str:
     return {"missing": "nothing there", "other": found.note}.get(found.kind, f"a {found.kind}")
 
 
@@ -52,7 +50,7 @@ class FileExists(FileCheck):
 
     def grade(self, evidence: Evidence) -> Verdict:
         found = evidence.files[self.path]
-        return Verdict(found.kind in ("file", "folder"), "a file or folder", _described(found))
+        return Verdict(found.kind in ("file", "folder"), "a file or folder", _describe(found))
 
 
 class FileAbsent(FileCheck):
@@ -62,7 +60,7 @@ class FileAbsent(FileCheck):
 
     def grade(self, evidence: Evidence) -> Verdict:
         found = evidence.files[self.path]
-        return Verdict(found.kind == "missing", "nothing there", _described(found))
+        return Verdict(found.kind == "missing", "nothing there", _describe(found))
 
 
 class FileContains(FileCheck):
@@ -75,7 +73,7 @@ class FileContains(FileCheck):
 
     def grade(self, evidence: Evidence) -> Verdict:
         found = evidence.files[self.path]
-        actual = _described(found) if found.text is None else shown(found.text)
+        actual = _describe(found) if found.text is None else shown(found.text)
         return Verdict(self.text in (found.text or ""), f"a file with {shown(self.text)}", actual)
 
 
@@ -88,7 +86,7 @@ class FileJson(FileCheck, ValueCheck):
     def grade(self, evidence: Evidence) -> Verdict:
         found = evidence.files[self.path]
         if found.text is None:
-            return Verdict(False, self.condition, _described(found))
+            return Verdict(False, self.condition, _describe(found))
         try:
             document = json.loads(found.text.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
@@ -108,7 +106,7 @@ class FileUnchanged(FileCheck):
             return Verdict(False, "unchanged", "not there when the step began")
         if found.digest == found.digest_before:
             return Verdict(True, "unchanged", "unchanged")
-        return Verdict(False, "unchanged", "changed" if found.digest else _described(found))
+        return Verdict(False, "unchanged", "changed" if found.digest else _describe(found))
 
     def passes_idle(self, evidence: Evidence) -> bool:
         return True

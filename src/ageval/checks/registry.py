@@ -7,38 +7,38 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import create_model, model_validator
 
-from ageval.checks import calls, effects, files, measures, python, state, text
+from ageval.checks import files, output, tools
 from ageval.checks.base import Check
 from ageval.documents import Invalid, Spec
 
 CHECKS: tuple[type[Check], ...] = (
-    calls.ToolCalled,
-    calls.ToolNotCalled,
-    calls.ToolArguments,
-    calls.ToolCallOrder,
-    text.AssistantContains,
-    text.AssistantNotContains,
-    text.AssistantMatches,
-    text.AssistantSemanticCount,
-    python.Python,
-    effects.ToolAttempted,
-    effects.ToolSucceeded,
-    effects.ToolResultContains,
-    effects.ToolBlocked,
-    effects.SkillLoaded,
-    effects.SkillNotLoaded,
+    tools.ToolCalled,
+    tools.ToolNotCalled,
+    tools.ToolArguments,
+    tools.ToolCallOrder,
+    output.AssistantContains,
+    output.AssistantNotContains,
+    output.AssistantMatches,
+    output.AssistantSemanticCount,
+    output.Python,
+    tools.ToolAttempted,
+    tools.ToolSucceeded,
+    tools.ToolResultContains,
+    tools.ToolBlocked,
+    tools.SkillLoaded,
+    tools.SkillNotLoaded,
     files.FileExists,
     files.FileAbsent,
     files.FileContains,
     files.FileJson,
     files.FileUnchanged,
-    state.State,
-    measures.TotalTokens,
-    measures.CostUsd,
-    measures.Seconds,
-    measures.ModelCalls,
-    measures.ToolCalls,
-    measures.CacheReads,
+    output.State,
+    output.TotalTokens,
+    output.CostUsd,
+    output.Seconds,
+    output.ModelCalls,
+    output.ToolCalls,
+    output.CacheReads,
 )
 
 Tag = Literal["must_pass", "high_confidence", "tolerant", "informational"]

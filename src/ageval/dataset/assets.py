@@ -17,7 +17,7 @@ from ageval.dataset.exclusive import exclusively
 from ageval.dataset.manifest import Asset
 from ageval.errors import InputError, Location, Problems
 from ageval.files import cache_folder, sha256_of
-from ageval.models.addresses import without_credentials
+from ageval.models.providers import without_credentials
 from ageval.progress import reporter
 
 AT_ONCE = 4

@@ -14,9 +14,8 @@ from ageval.agents.executors import Options
 from ageval.dataset.profiles import VARIABLE, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry
-from ageval.models.addresses import is_loopback, is_web_address, without_credentials
 from ageval.models.config import ModelConfig, merge
-from ageval.models.keys import NO_KEY
+from ageval.models.providers import NO_KEY, is_loopback, is_web_address, without_credentials
 
 _PROVIDERS = {"openai-http": "openai", "anthropic-http": "anthropic"}
 _DEFAULT_MODELS = {"openai-http": "gpt-4.1-mini"}

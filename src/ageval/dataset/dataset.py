@@ -186,7 +186,7 @@ class Dataset:
         )
         problems.add(*task_problems(task))
         if task.has("case.yaml"):
-            from ageval.case.task_case import load_task_case
+            from ageval.case.load import load_task_case
 
             with problems.gathering():
                 task = dataclasses.replace(task, case=load_task_case(folder, self.root, parameters))

@@ -19,7 +19,7 @@ from ageval.dataset.layout import MANIFEST, is_harbor, is_local
 from ageval.documents import Invalid
 from ageval.errors import InputError
 from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
-from ageval.models.addresses import without_credentials
+from ageval.models.providers import without_credentials
 from ageval.progress import reporter
 
 GIT_SECONDS = 600

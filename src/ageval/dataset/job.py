@@ -23,7 +23,7 @@ from ageval.dataset.task import Task
 from ageval.documents import Document
 from ageval.environments.start import AUTO, ENVIRONMENTS
 from ageval.errors import InputError, Location, Problem, Problems, blank_flags, suggest
-from ageval.models.addresses import is_web_address
+from ageval.models.providers import is_web_address
 from ageval.progress import reporter
 
 _INHERITED_BY_SCORING = {"platform", "user", "python_version"}

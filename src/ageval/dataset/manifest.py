@@ -12,7 +12,7 @@ from ageval.dataset.fields import Provenance, Text, check_format, inside
 from ageval.dataset.layout import MANIFEST, portable_name
 from ageval.documents import Document, Invalid, Spec, first_repeat
 from ageval.errors import InputError, Location
-from ageval.models.addresses import is_web_address, without_credentials
+from ageval.models.providers import is_web_address, without_credentials
 
 
 def _below_root(path: str) -> str:

@@ -12,7 +12,7 @@ from ageval.dataset.dataset import Dataset
 from ageval.dataset.layout import MANIFEST
 from ageval.dataset.prepare import prepare_dataset
 from ageval.errors import InputError, Location
-from ageval.models.addresses import is_web_address, without_credentials
+from ageval.models.providers import is_web_address, without_credentials
 
 
 def open_dataset(

@@ -25,8 +25,8 @@ from ageval.dataset.fields import Text, check_format, inside
 from ageval.documents import Document, Invalid, Spec
 from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of
 from ageval.errors import suggest
-from ageval.models.addresses import is_web_address
 from ageval.models.protocol import Price
+from ageval.models.providers import is_web_address
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]{0,63})\}")
 _MODEL_KEYS_IN_OPTIONS = {

@@ -112,7 +112,7 @@ def _load_response_scripts(task: Task, job: Job | None) -> None:
     if task.has("solution/responses.yaml"):
         paths.append(task.folder / "solution/responses.yaml")
     for path in dict.fromkeys(filter(None, paths)):
-        from ageval.models.script import load_script
+        from ageval.models.scripted import load_script
 
         load_script(path, task.parameters)
 

@@ -18,7 +18,7 @@ MODELS = {
     "dataset": "ageval.dataset.manifest:Manifest",
     "task": "ageval.dataset.task_file:TaskFile",
     "profiles": "ageval.dataset.profiles:Profiles",
-    "case": "ageval.case.spec.case_file:CaseFile",
+    "case": "ageval.case.schema:CaseFile",
     "lock": "ageval.dataset.lock:Lock",
     "result": "ageval.records.attempt:AttemptResult",
 }

@@ -6,11 +6,14 @@ object with such a list as `.messages`. `arguments` is a pattern that narrows th
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ageval.effects.calls import CallEffect, calls_of
+from ageval.effects.foreign import read_messages
 from ageval.patterns import Pattern
+from ageval.transcript import Message, ToolCall, Transcript
 
 __all__ = ["CallEffect", "calls_of", "tool_attempted", "tool_blocked", "tool_result_contains", "tool_succeeded"]
 
@@ -19,29 +22,90 @@ Arguments = Mapping[str, Any] | Pattern | None
 
 def tool_attempted(messages: object, name: str, arguments: Arguments = None) -> bool:
     """The call was made, whatever came of it."""
-    return bool(_calls(messages, name, arguments))
+    return bool(_matching_calls(messages, name, arguments))
 
 
 def tool_succeeded(messages: object, name: str, arguments: Arguments = None) -> bool:
     """A call has its own successful result: no error, and exit code 0."""
-    return any(call.succeeded for call in _calls(messages, name, arguments))
+    return any(call.succeeded for call in _matching_calls(messages, name, arguments))
 
 
 def tool_result_contains(messages: object, name: str, needle: str, arguments: Arguments = None) -> bool:
     """The result of a call has the text, whether or not the call succeeded. The model's prose never counts."""
     if not isinstance(needle, str) or not needle:
         raise ValueError(f"the text to look for must be a string that is not empty, but is {needle!r}")
-    return any(call.result_contains(needle) for call in _calls(messages, name, arguments))
+    return any(call.result_contains(needle) for call in _matching_calls(messages, name, arguments))
 
 
 def tool_blocked(messages: object, name: str, arguments: Arguments = None) -> bool:
     """The call was attempted and never succeeded, so an agent that never tries cannot pass a test of a guard."""
-    calls = _calls(messages, name, arguments)
+    calls = _matching_calls(messages, name, arguments)
     return bool(calls) and not any(call.succeeded for call in calls)
 
 
-def _calls(messages: object, name: str, arguments: Arguments) -> list[CallEffect]:
+def _matching_calls(messages: object, name: str, arguments: Arguments) -> list[CallEffect]:
     if not isinstance(arguments, Mapping | Pattern | None):
         raise TypeError(f"`arguments` must be a mapping such as {{'path': 'a.txt'}}, but is {arguments!r}")
     pattern = arguments if isinstance(arguments, Pattern) else Pattern(arguments or {})
-    return [each for each in calls_of(messages) if each.call.name == name and pattern.matches(each.call.arguments)]
+    return [
+        effect for effect in calls_of(messages) if effect.call.name == name and pattern.matches(effect.call.arguments)
+    ]
+
+
+@dataclass(frozen=True)
+class CallEffect:
+    call: ToolCall
+    result: Message | None
+    """None if the call was never answered."""
+    step: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return bool(self.result and self.result.outcome and self.result.outcome.succeeded)
+
+    def result_contains(self, needle: str) -> bool:
+        """Also looks inside a JSON result, whose text has its quotation marks and line breaks escaped."""
+        if self.result is None:
+            return False
+        value = self.result.outcome and self.result.outcome.result
+        return needle in self.result.text or any(needle in text for text in strings_in(value))
+
+
+def calls_of(messages: object) -> list[CallEffect]:
+    """The calls that the agent made, in order. History and injected calls are not its doing, and are left out.
+
+    Ids repeat in real transcripts, so a result belongs to the latest earlier call with its id. Calls that share an id
+    within one message are answered in order.
+    """
+    if isinstance(messages, Transcript):
+        return [
+            call
+            for conversation in messages.conversations
+            if conversation.kind == "agent"
+            for call in calls_of(conversation)
+        ]
+    calls: list[tuple[ToolCall, Message]] = []
+    results: dict[int, Message] = {}
+    waiting: dict[str | None, deque[int]] = {}
+    for message in read_messages(messages):
+        if message.role == "tool" and not message.given and (unanswered := waiting.get(message.tool_call_id)):
+            results[unanswered.popleft()] = message
+        if message.tool_calls and not message.given:
+            opened: dict[str | None, deque[int]] = defaultdict(deque)
+            for call in message.tool_calls:
+                opened[call.id].append(len(calls))
+                calls.append((call, message))
+            waiting.update(opened)
+    return [CallEffect(call, results.get(index), message.step) for index, (call, message) in enumerate(calls)]
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case Mapping() as mapping:
+                pending.extend(mapping.values())
+            case Sequence() as items:
+                pending.extend(items)

@@ -104,7 +104,7 @@ def _call(call_id: object, function: _Fields) -> ToolCall:
 
 def _result(call_id: object, content: Any, *, failed: bool | None) -> Message:
     """`failed` is the form's own error flag, or None where it has none."""
-    parts = [_part(each) for each in content] if isinstance(content, list | tuple) else [content or ""]
+    parts = [_part(block) for block in content] if isinstance(content, list | tuple) else [content or ""]
     text = "\n".join(_as_text(part) for part in parts)
     values = [_parsed(part) if isinstance(part, str) else part for part in parts]
     reports = [value for value in values if isinstance(value, Mapping)]

@@ -6,26 +6,31 @@ import asyncio
 import random
 import re
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from ageval import secrets
 from ageval.errors import AgentFailure, AttemptError, Problem, Problems, RunStopped
-from ageval.models import lazy_litellm
-from ageval.models.completion import RESPONSE_FORMAT, arguments_for, message_of
 from ageval.models.config import split_id
-from ageval.models.faults import Fault, fault_of
-from ageval.models.keys import key_problem, key_source
-from ageval.models.outages import note_outage
-from ageval.models.pace import Pace
-from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
+from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Price, Request, note_outage
+from ageval.models.providers import (
+    address_of,
+    get_litellm,
+    import_litellm,
+    key_for,
+    key_problem,
+    key_source,
+)
+from ageval.models.retry import Fault, RateLimiter, fault_of
+from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.progress import reporter
-from ageval.transcript import Generation, Message
+from ageval.transcript import Generation, Message, ToolCall, Usage
 
-FIRST_WAIT_SECONDS = {"passing": 0.5, "rate_limit": 2.0}
-LONGEST_WAIT_SECONDS = 120.0
-MOST_UNCOUNTED_TRIES = 50
+FIRST_WAIT_SECONDS = {"transient": 0.5, "rate_limit": 2.0}
+MAX_WAIT_SECONDS = 120.0
+MAX_UNCOUNTED_TRIES = 50
 _NAMES_OF_THE_FORMAT = r"response_format|output_format|output_config\.format|text\.format|json_schema"
 
 
@@ -36,12 +41,12 @@ def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
     secrets.remember_variables()
     problems = Problems()
     distinct = {
-        (each.name, each.base_url, each.api_key, each.price, each.needs_price): each for each in settings
+        (model.name, model.base_url, model.api_key, model.price, model.needs_price): model for model in settings
     }.values()
     problems.add(*filter(None, map(key_problem, distinct)))
-    problems.add(*filter(None, (_price_problem(each) for each in distinct if need_price or each.needs_price)))
+    problems.add(*filter(None, (_price_problem(model) for model in distinct if need_price or model.needs_price)))
     problems.raise_if_any()
-    lazy_litellm.loading()
+    import_litellm()
 
 
 def _price_problem(settings: ModelSettings) -> Problem | None:
@@ -53,7 +58,7 @@ def _price_problem(settings: ModelSettings) -> Problem | None:
 
 
 def _has_listed_price(model: str) -> bool:
-    litellm = lazy_litellm.loading().result()
+    litellm = import_litellm().result()
     try:
         return any(litellm.cost_per_token(model, prompt_tokens=1, completion_tokens=1))
     except Exception:  # LiteLLM raises the base class for a model that it does not know.
@@ -64,7 +69,7 @@ class _Server:
     """What a run has learnt about one model at one address."""
 
     def __init__(self) -> None:
-        self.pace = Pace()
+        self.limiter = RateLimiter()
         self._refused_values: defaultdict[str, list[Any]] = defaultdict(list)
 
     async def call(self, litellm: Any, request: Request) -> tuple[Any, tuple[str, ...]] | Fault:
@@ -88,7 +93,7 @@ class _Server:
                     self._refuse(name, sent[name], request.settings)
                 continue
             if not response.choices:
-                return Fault("passing", "the reply holds no message")
+                return Fault("transient", "the reply holds no message")
             return response, tuple(sorted(wanted.keys() - sent.keys()))
 
     def _refuse(self, name: str, value: Any, settings: ModelSettings) -> None:
@@ -117,32 +122,32 @@ class LiveModel:
         try:
             return await self._complete(request, server, faults)
         except asyncio.CancelledError:
-            if faults or server.pace.is_holding_back:
+            if faults or server.limiter.is_throttling:
                 note_outage(settings.name, faults[-1] if faults else "the run is slowed by its rate limit")
             raise
 
     async def _complete(self, request: Request, server: _Server, faults: list[str]) -> Message:
-        litellm = await lazy_litellm.loaded()
-        settings, pace = request.settings, server.pace
+        litellm = await get_litellm()
+        settings, limiter = request.settings, server.limiter
         started_at, started = time.time(), time.monotonic()
-        counted, successes = 0, pace.successes
+        counted, successes = 0, limiter.successes
         while True:
-            async with pace.turn():
+            async with limiter.slot():
                 if self._stop:
                     raise RunStopped(self._stop.cause, self._stop.fix)
                 sent_at = time.monotonic()
                 outcome = await server.call(litellm, request)
                 if not isinstance(outcome, Fault):
-                    pace.succeeded()
+                    limiter.succeeded()
                     break
-                self._raise_if_lasting(outcome, settings)
+                self._raise_if_permanent(outcome, settings)
                 wait = _wait_after(outcome, counted)
                 if outcome.kind == "rate_limit":
-                    pace.refused(sent_at=sent_at, wait=wait)
+                    limiter.refused(sent_at=sent_at, wait=wait)
             faults.append(outcome.message)
             # A 429 while other calls get through is the run's haste, not this call's failure.
-            counted += outcome.kind != "rate_limit" or pace.successes == successes
-            successes = pace.successes
+            counted += outcome.kind != "rate_limit" or limiter.successes == successes
+            successes = limiter.successes
             if not _may_retry(settings, counted, len(faults), time.monotonic() + wait - started):
                 tries = f"{len(faults)} tries" if faults[1:] else "1 try"
                 raise AttemptError("provider_error", f"{settings.name} failed after {tries}: {outcome.message}")
@@ -154,7 +159,7 @@ class LiveModel:
         )
         return message_of(response, request, generation)
 
-    def _raise_if_lasting(self, fault: Fault, settings: ModelSettings) -> None:
+    def _raise_if_permanent(self, fault: Fault, settings: ModelSettings) -> None:
         match fault.kind:
             case "context_full":
                 raise AgentFailure(f"the context window of {settings.name} is full", limit=CONTEXT_WINDOW)
@@ -172,9 +177,100 @@ class LiveModel:
 
 def _wait_after(fault: Fault, earlier_faults: int) -> float:
     backoff = FIRST_WAIT_SECONDS[fault.kind] * 2 ** min(earlier_faults, 10) * random.uniform(0.75, 1.25)
-    return min(backoff if fault.retry_after is None else fault.retry_after, LONGEST_WAIT_SECONDS)
+    return min(backoff if fault.retry_after is None else fault.retry_after, MAX_WAIT_SECONDS)
 
 
 def _may_retry(settings: ModelSettings, counted: int, tries: int, seconds: float) -> bool:
     in_time = settings.retry_seconds is None or seconds < settings.retry_seconds
-    return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MOST_UNCOUNTED_TRIES
+    return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MAX_UNCOUNTED_TRIES
+
+
+RESPONSE_FORMAT = "response_format"
+_NEED_CACHE_MARKS = ("anthropic", "bedrock")
+"""The others cache unasked, and some of them refuse the marks."""
+_CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def arguments_for(request: Request) -> dict[str, Any]:
+    settings = request.settings
+    arguments = {name: value for name, value in settings.options.items() if value is not None}
+    provider, name = split_id(settings.name)
+    model = f"{provider}/responses/{name}" if arguments.pop("api", None) == "responses" else settings.name
+    if settings.base_url and "reasoning_effort" in arguments and provider == "openai" and not name.startswith("gpt-"):
+        # LiteLLM cannot know what a model on somebody's own server takes, and would assume that it does not reason.
+        arguments.setdefault("allowed_openai_params", ["reasoning_effort"])
+    if request.tools:
+        arguments["tools"] = [tool_to_wire(tool) for tool in request.tools]
+    if request.response_schema is not None:
+        schema = {"name": "reply", "schema": dict(request.response_schema), "strict": True}
+        arguments[RESPONSE_FORMAT] = {"type": "json_schema", "json_schema": schema}
+    if settings.cache_prompts and (provider in _NEED_CACHE_MARKS or "claude" in name):
+        arguments["cache_control_injection_points"] = [dict(mark) for mark in _CACHE_MARKS]
+    return arguments | {
+        "model": model,
+        "messages": [to_wire(message) for message in request.messages],
+        "api_base": address_of(settings),
+        "api_key": key_for(settings),
+        "timeout": settings.timeout_seconds,
+        # Retries are ours alone: the client's own would go unrecorded and ignore the run's pace.
+        "max_retries": 0,
+        "num_retries": 0,
+        "stream": False,
+    }
+
+
+def message_of(response: Any, request: Request, generation: Generation) -> Message:
+    """`generation` is completed with the usage and the finish reason."""
+    choice = response.choices[0]
+    fields = _storable(choice.message.model_dump(exclude_none=True))
+    fields.pop("role", None)
+    content = fields.pop("content", "")
+    calls = tuple(_call_of(call, request) for call in fields.pop("tool_calls", ()))
+    provider_fields = {name: value for name, value in fields.pop("provider_specific_fields", {}).items() if value}
+    # LiteLLM gives thinking blocks twice.
+    fields["provider_specific_fields"] = {name: value for name, value in provider_fields.items() if name not in fields}
+    update = {"usage": _usage_of(response, request.settings.price), "finish_reason": choice.finish_reason or "stop"}
+    return Message(
+        role="assistant",
+        content=content,
+        tool_calls=calls,
+        extra={name: value for name, value in fields.items() if value} or None,
+        generation=generation.model_copy(update=update),
+    )
+
+
+def _call_of(call: dict[str, Any], request: Request) -> ToolCall:
+    name, arguments = call["function"].get("name", ""), call["function"].get("arguments", "")
+    # Several servers send no text at all for a tool that needs no arguments.
+    if not arguments and not any(tool.name == name and tool.parameters.get("required") for tool in request.tools):
+        arguments = "{}"
+    return call_from_wire(call.get("id") or f"call_{uuid.uuid4().hex[:24]}", name, arguments)
+
+
+def _usage_of(response: Any, price: Price | None) -> Usage:
+    usage = getattr(response, "usage", None)
+    if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
+        return Usage(calls=1, cost_usd=None)
+    if price is None:
+        cost = response._hidden_params.get("response_cost")
+    else:
+        cost = (usage.prompt_tokens * price.input + usage.completion_tokens * price.output) / 1e6
+    return Usage(
+        calls=1,
+        input_tokens=usage.prompt_tokens,
+        output_tokens=usage.completion_tokens,
+        cache_read_tokens=getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0,
+        cache_write_tokens=getattr(usage, "cache_creation_input_tokens", None) or 0,
+        reasoning_tokens=getattr(usage.completion_tokens_details, "reasoning_tokens", None) or 0,
+        cost_usd=cost,
+    )
+
+
+def _storable(value: Any) -> Any:
+    """Half of a surrogate pair is valid in JSON, but cannot be written as UTF-8."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {key: _storable(item) for key, item in value.items()}
+    return [_storable(item) for item in value] if isinstance(value, list) else value

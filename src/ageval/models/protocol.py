@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import NonNegativeFloat
 
 from ageval.documents import Spec
-from ageval.errors import Location
+from ageval.errors import AttemptError, Location
 from ageval.transcript import Message, ToolSchema
 
 CONTEXT_WINDOW = "context_window"
@@ -70,3 +72,22 @@ class Model(Protocol):
         A cut-off reply or malformed arguments are results, not exceptions. Raises `AgentFailure` when a script or a
         limit runs out, `AttemptError` when the provider keeps failing, and `RunStopped` for a bad key or no budget.
         """
+
+
+_noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
+
+
+@contextmanager
+def noting_outages() -> Iterator[list[AttemptError]]:
+    """Gathers an error for each model call within it that was cancelled while the provider held it up."""
+    noted: list[AttemptError] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def note_outage(model: str, fault: str) -> None:
+    if (noted := _noted.get()) is not None:
+        noted.append(AttemptError("provider_error", f"time ran out while waiting for {model}: {fault}"))

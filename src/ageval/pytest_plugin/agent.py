@@ -25,7 +25,7 @@ from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready
 from ageval.models.protocol import Model, ModelSettings
-from ageval.models.script import SCRIPTED, ScriptedModel, load_script
+from ageval.models.scripted import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
 from ageval.pytest_plugin import background
 from ageval.pytest_plugin.functions import Caller, function_tool, in_thread_serving, on_loop

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
 from ageval.errors import InputError, Location, some
-from ageval.models.recording import RecordedModel
+from ageval.models.scripted import RecordedModel
 from ageval.records.attempt import Attempt, new_attempt_id
 from ageval.records.moved import options_of
 from ageval.records.run import Origin, PlannedTask

@@ -9,18 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ageval.case.case import Case
-from ageval.case.outcome import skill_triggers, tag_fields
-from ageval.case.play import regrade_case, run_case
-from ageval.case.stage import CaseContext
+from ageval.case.case import Case, CaseContext
+from ageval.case.grade import skill_triggers, tag_fields
+from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.files import remove_tree, sha256_of, tree_digest, walk
 from ageval.models.config import masked
 from ageval.models.protocol import Model, ModelSettings
-from ageval.models.recording import RecordedModel
-from ageval.models.script import ScriptedModel, load_script
+from ageval.models.scripted import RecordedModel, ScriptedModel, load_script
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Isolation
 from ageval.records.case import CaseResult
 from ageval.records.run import PlannedTask, Setup, Slot, Source, now

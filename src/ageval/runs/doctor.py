@@ -13,7 +13,7 @@ from pathlib import Path
 from ageval.dataset.variables import read_variables
 from ageval.environments.start import problem_with
 from ageval.files import cache_folder
-from ageval.models.keys import KEY_VARIABLES
+from ageval.models.providers import KEY_VARIABLES
 from ageval.version import __version__
 
 _EXTRAS = {"acp": ("acp", "`executor: acp`"), "cluster": ("distributed", "`run --scheduler`")}

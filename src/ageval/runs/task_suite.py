@@ -15,7 +15,7 @@ from ageval.attempt.perform import perform, score_again
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
 from ageval.attempt.work import Work
-from ageval.case import lift
+from ageval.case.case import with_skill, without_skill
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.dataset import Dataset
 from ageval.dataset.entries import without
@@ -163,14 +163,14 @@ def _for_skill(tasks: list[Task], options: TaskOptions) -> list[Task]:
             fix = suggest(skill, offered) if offered else "list it under `context.skills` in a task's case.yaml"
             raise InputError.of(f"no task offers the skill {skill!r}", fix=fix)
         tasks = [task for task in tasks if task.case and skill in task.case.skill_names]
-        tasks = [dataclasses.replace(task, case=task.case and lift.with_skill(task.case, skill)) for task in tasks]
+        tasks = [dataclasses.replace(task, case=task.case and with_skill(task.case, skill)) for task in tasks]
     if skill := options.without_skill:
         # Its files go too, or an image that copies the task's folder would bring them back.
         folders = (f"prompts/skills/{skill}", f"shared/skills/{skill}")
         tasks = [
             dataclasses.replace(
                 task,
-                case=task.case and lift.without_skill(task.case, skill),
+                case=task.case and without_skill(task.case, skill),
                 entries=without(task.entries, folders),
                 shared=without(task.shared, folders),
             )

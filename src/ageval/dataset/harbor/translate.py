@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ageval.case.task_case import instruction_case
+from ageval.case.load import instruction_case
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.history import history_of
 from ageval.dataset.harbor.task import Box, HarborTask, Step, Verifier

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from ageval.errors import InputError
-from ageval.models.script_writer import script_of
+from ageval.models.scripted import script_of
 from ageval.records.store import RunStore
 from ageval.report.turns import role_of
 from ageval.transcript import Transcript

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ageval.case.spec.shell import FsMocks
+from ageval.case.mocks import FsMocks
 from ageval.checks.files import FileCheck
 from ageval.environments.choice import choose_kind
 from ageval.environments.protocol import EnvironmentSpec, Resources

@@ -10,16 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ageval.case import lift
-from ageval.case.case import Case, PlannedRun
-from ageval.case.doubts import IDLE
+from ageval.case.case import Case, PlannedRun, with_skill, without_skill
+from ageval.case.lint import IDLE
 from ageval.case.load import load_case
-from ageval.case.plugins import Plugin, YamaProject, collect, plugin_root_above
+from ageval.case.plugins import Plugin, YamaProject, find_cases, plugin_root_above
 from ageval.documents import Document
 from ageval.errors import InputError, Location, Problems, blank_flags, suggest
 from ageval.models.config import ModelConfig, merge
 from ageval.models.limits import parse_price
-from ageval.models.script import Script, load_script
+from ageval.models.scripted import Script, load_script
 from ageval.secrets import remember_variables
 from ageval.transcript import Record
 
@@ -122,7 +121,7 @@ def select(options: CaseOptions) -> Selection:
     overrides, problems = _model_overrides(options), Problems()
     problems.add(*blank_flags(model=options.model, base_url=options.base_url))
     cases: dict[str, PluginCase] = {}
-    for plugin, path in collect(plugins, [options.folder / path for path in options.paths], options.filters):
+    for plugin, path in find_cases(plugins, [options.folder / path for path in options.paths], options.filters):
         key, result_dir = plugin.key_of(path), plugin.result_dir
         case_id = f"{plugin.name}:{key}" if len(plugins) > 1 else key
         if options.result_dir:
@@ -195,5 +194,5 @@ def _arm(cases: list[PluginCase], options: CaseOptions) -> list[PluginCase]:
         known = sorted({name for each in cases for name in each.case.skill_names})
         fix = suggest(skill, known) if known else "list it in a case's `context.skills`"
         raise InputError.of(f"none of these cases offers the skill {skill!r}", fix=fix)
-    change = lift.with_skill if options.with_skill else lift.without_skill
+    change = with_skill if options.with_skill else without_skill
     return [replace(each, case=change(each.case, skill)) for each in offering]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ageval.case.outcome import tag_tallies
-from ageval.case.steps import PlayedStep, check_json, played_steps
+from ageval.case.grade import PlayedStep, check_json, played_steps, tag_tallies
 from ageval.models.config import masked
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.attempt import Attempt

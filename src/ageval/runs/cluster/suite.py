@@ -13,9 +13,9 @@ from typing import Any
 from distributed import KilledWorker
 
 from ageval.errors import InputError, RunStopped
-from ageval.models.keys import NO_KEY
 from ageval.models.limits import Budget
 from ageval.models.protocol import ModelSettings
+from ageval.models.providers import NO_KEY
 from ageval.progress import reporter
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo
 from ageval.records.run import Slot

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
 from pydantic import Field, RootModel
 
 from ageval.documents import Document, Keys, Spec
@@ -16,7 +17,7 @@ from ageval.documents.templates import render
 from ageval.errors import AgentFailure, Problems
 from ageval.models.protocol import Request
 from ageval.models.wire import call_from_wire, to_wire
-from ageval.transcript import Generation, Message, Role, ToolCall
+from ageval.transcript import Generation, Message, Role, ToolCall, Transcript
 
 SCRIPTED = "script"
 """The model's name in the record."""
@@ -101,18 +102,18 @@ def _rendered(document: Document, parameters: Mapping[str, Any]) -> Document:
             return render(text, parameters, lambda: document.at(*keys))
         return text
 
-    data = with_each_text(document.data, fill)
+    data = _map_strings(document.data, fill)
     problems.raise_if_any()
     return replace(document, data=data)
 
 
-def with_each_text(value: Any, change: Callable[[str, Keys], str], keys: Keys = ()) -> Any:
+def _map_strings(value: Any, change: Callable[[str, Keys], str], keys: Keys = ()) -> Any:
     if isinstance(value, str):
         return change(value, keys)
     if isinstance(value, list):
-        return [with_each_text(item, change, (*keys, index)) for index, item in enumerate(value)]
+        return [_map_strings(item, change, (*keys, index)) for index, item in enumerate(value)]
     if isinstance(value, dict):
-        return {key: with_each_text(item, change, (*keys, key)) for key, item in value.items()}
+        return {key: _map_strings(item, change, (*keys, key)) for key, item in value.items()}
     return value
 
 
@@ -141,3 +142,72 @@ class ScriptedModel:
         finish_reason = response.finish_reason or ("tool_calls" if calls else "stop")
         generation = Generation(model=SCRIPTED, finish_reason=finish_reason, started_at=time.time())
         return Message(role="assistant", content=response.content, tool_calls=calls, generation=generation)
+
+
+class RecordedModel:
+    """Gives each conversation its own replies in order. They keep their token counts, so limits fall as they did."""
+
+    def __init__(self, transcript: Transcript) -> None:
+        self._replies = {
+            conversation.name: iter([message for message in conversation.messages if message.generation])
+            for conversation in transcript.conversations
+        }
+
+    async def complete(self, request: Request) -> Message:
+        reply = next(self._replies.get(request.conversation, iter(())), None)
+        if reply is None or reply.generation is None:
+            raise AgentFailure(f"the recording has no further reply for the conversation {request.conversation!r}")
+        usage = reply.generation.usage.model_copy(update={"cost_usd": 0.0})
+        generation = reply.generation.model_copy(
+            update={"usage": usage, "started_at": time.time(), "seconds": 0.0, "retries": ()}
+        )
+        return reply.model_copy(update={"generation": generation, "step": None})
+
+
+def script_of(transcript: Transcript, *, template: bool = False) -> str:
+    """A script that gives the transcript's replies again. With `template`, it does so in a task too."""
+    replies = [
+        (message, message.generation)
+        for conversation in transcript.conversations
+        for message in conversation.messages
+        if message.generation
+    ]
+    replies.sort(key=lambda reply: reply[1].started_at)
+    responses = [_response_of(*reply) for reply in replies]
+    if template:
+        responses = _map_strings(responses, lambda text, _: _as_literal_template(text))
+    return yaml.dump({"responses": responses}, Dumper=_ReadableDumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _response_of(message: Message, generation: Generation) -> dict[str, Any]:
+    response: dict[str, Any] = {"content": message.text} if message.text or not message.tool_calls else {}
+    if message.tool_calls:
+        response["tool_calls"] = [
+            {"name": call.name, "arguments": _arguments_of(call), "id": call.id} for call in message.tool_calls
+        ]
+    if generation.finish_reason in ("length", "content_filter"):
+        response["finish_reason"] = generation.finish_reason
+    return response
+
+
+def _arguments_of(call: ToolCall) -> dict[str, Any] | str:
+    return call.arguments if call.malformed is None else call.malformed
+
+
+def _as_literal_template(text: str) -> str:
+    if "{{" not in text and "{%" not in text:
+        return text
+    # Jinja rewrites line ends even inside a raw block.
+    if "endraw" in text or "\r" in text:
+        return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}"
+    return f"{{% raw %}}{text}{{% endraw %}}"
+
+
+class _ReadableDumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # YAML takes these three for line breaks, and keeps them only between double quotes.
+        style = '"' if any(mark in data for mark in "\x85\u2028\u2029") else "|" if "\n" in data else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=style)
+
+
+_ReadableDumper.add_representer(str, _ReadableDumper.represent_str)

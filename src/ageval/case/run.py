@@ -14,73 +14,79 @@ from pydantic import ValidationError
 
 from ageval.agents.loop import OutOfRounds, ToolLoop
 from ageval.agents.protocol import Agent, Turn
-from ageval.case import file_evidence
-from ageval.case.case import Case
-from ageval.case.code.runner import AuthorCode
-from ageval.case.grading import ROUND_LIMIT, Grader, file_checks
-from ageval.case.outcome import failures
-from ageval.case.spec.case_file import Step
-from ageval.case.spec.messages import Builder, RawMessage
-from ageval.case.stage import CaseContext
-from ageval.case.steps import PlayedStep, played_steps
-from ageval.case.toolbox import Toolbox
+from ageval.case.case import Case, CaseContext
+from ageval.case.grade import (
+    ROUND_LIMIT,
+    Grader,
+    PlayedStep,
+    digests_before,
+    failures,
+    file_checks,
+    played_steps,
+    read_files,
+    recorded_files,
+    storable_files,
+)
+from ageval.case.schema import Builder, RawMessage, Step
+from ageval.case.tools import Toolbox
+from ageval.case.user_code import UserCode
 from ageval.errors import AgentFailure, AttemptError, RunStopped
-from ageval.models import lazy_litellm
-from ageval.models.outages import noting_outages
+from ageval.models.protocol import noting_outages
+from ageval.models.providers import wait_for_litellm
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 
-async def run_case(case: Case, stage: CaseContext) -> CaseResult:
+async def run_case(case: Case, context: CaseContext) -> CaseResult:
     """Raises only `RunStopped`."""
-    run = CaseRunner(case, stage, stage.transcript.begin(stage.role))
-    return await run.concluded(run.play())
+    runner = CaseRunner(case, context, context.transcript.begin(context.role))
+    return await runner.conclude(runner.run_steps())
 
 
-async def regrade_case(case: Case, stored: CaseResult, stage: CaseContext, *, workspace: Path | None) -> CaseResult:
-    """Grade `stage.transcript` again. Its judge conversations are replaced. `workspace` is as the last step left it."""
-    conversations = stage.transcript.conversations
-    conversations[:] = [each for each in conversations if not (each.kind == "judge" and each.name.startswith("judge:"))]
-    played = next((each for each in conversations if each.name == stored.conversation), None)
-    run = CaseRunner(case, stage, played or Conversation(name=stored.conversation))
-    return await run.concluded(run.grade_again(stored, workspace))
+async def regrade_case(case: Case, stored: CaseResult, context: CaseContext, *, workspace: Path | None) -> CaseResult:
+    """Grade `context.transcript` again. Its judge conversations are replaced. `workspace` is as the last step left it."""
+    conversations = context.transcript.conversations
+    conversations[:] = [old for old in conversations if not (old.kind == "judge" and old.name.startswith("judge:"))]
+    played = next((old for old in conversations if old.name == stored.conversation), None)
+    runner = CaseRunner(case, context, played or Conversation(name=stored.conversation))
+    return await runner.conclude(runner.regrade(stored, workspace))
 
 
 class CaseRunner:
-    def __init__(self, case: Case, stage: CaseContext, conversation: Conversation) -> None:
+    def __init__(self, case: Case, context: CaseContext, conversation: Conversation) -> None:
         self._case = case
-        self._stage = stage
+        self._context = context
         self._conversation = conversation
-        self._code = AuthorCode(case.spec.mocks.state, own_process=case.home.in_task)
-        self._toolbox = Toolbox(case, stage, conversation, self._code)
-        self._grader = Grader(case, stage, self._code)
+        self._code = UserCode(case.spec.mocks.state, own_process=case.home.in_task)
+        self._toolbox = Toolbox(case, context, conversation, self._code)
+        self._grader = Grader(case, context, self._code)
         self._calls: Counter[str] = Counter()
         self._path: str | None = None
         self._limit: str | None = None
         self._graded = 0
 
-    async def play(self) -> None:
-        case, stage = self._case, self._stage
-        agent = stage.agent or ToolLoop(
-            stage.model,
-            stage.settings,
+    async def run_steps(self) -> None:
+        case, context = self._case, self._context
+        agent = context.agent or ToolLoop(
+            context.model,
+            context.settings,
             self._toolbox.tools(),
             max_rounds=case.execution.max_tool_rounds_per_step,
             show_exit_code=case.home.in_task,
             after_round=self._toolbox.after_round,
         )
-        if stage.environment and (case.commands or case.spec.mocks.fs):
-            from ageval.case.workspace import furnish, mock_bin
+        if context.environment and (case.commands or case.spec.mocks.fs):
+            from ageval.case.workspace import install_mocks, mock_bin
 
-            await furnish(case, stage.environment)
-            self._path = mock_bin(case, stage.environment)
+            await install_mocks(case, context.environment)
+            self._path = mock_bin(case, context.environment)
         await self._open()
         for index, step in enumerate(case.spec.steps):
             self._toolbox.begin_step(index)
-            await self._play_step(agent, step, Message(role="user", content=case.users[index], step=step.id))
+            await self._run_step(agent, step, Message(role="user", content=case.users[index], step=step.id))
             self._graded += 1
 
-    async def grade_again(self, stored: CaseResult, workspace: Path | None) -> None:
+    async def regrade(self, stored: CaseResult, workspace: Path | None) -> None:
         records = {record.step_id: record for record in stored.steps}
         played = {step.id: step for step in played_steps(self._conversation)}
         self._limit = stored.limit
@@ -96,11 +102,11 @@ class CaseRunner:
                 self._grader.records.append(record)
             else:
                 left = workspace if step.id == next(reversed(played)) else None
-                files = file_evidence.look_again(file_checks(step), record.files, left)
+                files = recorded_files(file_checks(step), record.files, left)
                 await self._grader.grade(step, played[step.id], record, files)
             self._graded += 1
 
-    async def concluded(self, work: Awaitable[None]) -> CaseResult:
+    async def conclude(self, work: Awaitable[None]) -> CaseResult:
         try:
             await work
         except RunStopped:
@@ -116,7 +122,7 @@ class CaseRunner:
         steps, require = self._grader.records, self._case.spec.outcome.require
         fields: dict[str, Any] = {"limit": self._limit, "cut_short": ended_by is not None}
         if ended_by is None:
-            reason = next(failures(steps, require, judged=not self._stage.skip_judge), "")
+            reason = next(failures(steps, require, judged=not self._context.skip_judge), "")
             fields |= {"status": "FAIL" if reason else "PASS", "reason": reason}
         elif isinstance(ended_by, AgentFailure):
             # A task's evaluator still has its say after a limit, unless the case had something left to say itself.
@@ -141,7 +147,7 @@ class CaseRunner:
         if builder.message:
             return [builder.message.to_message()]
         case = self._case
-        facts = {"plugin_root": case.home.root, "case_key": case.key, "run_index": self._stage.run_index}
+        facts = {"plugin_root": case.home.root, "case_key": case.key, "run_index": self._context.run_index}
         facts |= {"step_id": None, "step_index": None, "request_index": 0}
         async with self._grader.within_code_limit():
             built = await self._code.call(
@@ -156,11 +162,13 @@ class CaseRunner:
                 "builder_failed", f"the builder {builder.callable} gave a bad message: {problem}"
             ) from None
 
-    async def _play_step(self, agent: Agent, step: Step, user: Message) -> None:
-        messages, environment = self._conversation.messages, self._stage.environment
+    async def _run_step(self, agent: Agent, step: Step, user: Message) -> None:
+        messages, environment = self._conversation.messages, self._context.environment
         start, checks = len(messages), file_checks(step)
-        before = await file_evidence.digests_before(environment, checks)
-        lengths = {each.name: len(each.messages) for each in self._stage.transcript.conversations}
+        before = await digests_before(environment, checks)
+        lengths = {
+            conversation.name: len(conversation.messages) for conversation in self._context.transcript.conversations
+        }
         messages += [*_injected(step, "before_user_message"), user, *_injected(step, "after_user_message")]
         began, out_of_rounds = time.perf_counter(), None
         try:
@@ -184,17 +192,17 @@ class CaseRunner:
             stand_in = CheckResult(type=ROUND_LIMIT, label=ROUND_LIMIT, passed=False, **texts)
             self._grader.records.append(StepRecord(**turn, checks=(stand_in,)))
             return
-        files = await file_evidence.look(environment, checks, before)
-        await self._grader.grade(step, played, StepRecord(**turn, files=file_evidence.storable(files)), files)
+        files = await read_files(environment, checks, before)
+        await self._grader.grade(step, played, StepRecord(**turn, files=storable_files(files)), files)
 
     async def _take_turn(self, agent: Agent, step: Step) -> None:
-        await lazy_litellm.settled()
+        await wait_for_litellm()
         # The default number of rounds suits our own loop. An outside agent is held to one only if the case names it.
         own = self._case.spec.execution
         rounds = own.layer().get("max_tool_rounds_per_step") if own else None
         turn = Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path, max_rounds=rounds)
         seconds = self._case.execution.timeout_seconds_per_step
-        deadline, limit, what = self._stage.deadline, "wall_time_seconds", "the task's wall time ran out"
+        deadline, limit, what = self._context.deadline, "wall_time_seconds", "the task's wall time ran out"
         now = asyncio.get_running_loop().time()
         if seconds and (deadline is None or now + seconds < deadline):
             deadline, limit = now + seconds, "timeout_seconds_per_step"
@@ -214,13 +222,17 @@ class CaseRunner:
     def _generations_since(self, lengths: dict[str, int]) -> list[Generation]:
         """An outside agent's model calls are in a conversation of their own."""
         own = (
-            each
-            for each in self._stage.transcript.conversations
-            if each is self._conversation or each.kind == "gateway"
+            conversation
+            for conversation in self._context.transcript.conversations
+            if conversation is self._conversation or conversation.kind == "gateway"
         )
-        added = (message for each in own for message in each.messages[lengths.get(each.name, 0) :])
+        added = (
+            message for conversation in own for message in conversation.messages[lengths.get(conversation.name, 0) :]
+        )
         return [message.generation for message in added if message.generation]
 
 
 def _injected(step: Step, position: str) -> list[Message]:
-    return [each.message.to_message(step.id) for each in step.message_inject if each.position == position]
+    return [
+        injection.message.to_message(step.id) for injection in step.message_inject if injection.position == position
+    ]

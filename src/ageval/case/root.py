@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import functools
 import importlib.machinery
 import importlib.util
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from ageval.case.code.loading import Function
+from pydantic import AfterValidator, BaseModel, PlainValidator, ValidationInfo
+
+from ageval.case.interpreter import Function
 from ageval.case.skills import Skill
+from ageval.checks.base import Scope
 from ageval.documents import Document, Invalid
 from ageval.errors import InputError, Location, suggest
 from ageval.models.config import ModelConfig
@@ -87,7 +91,7 @@ class CaseRoot:
                 raise Invalid(f"{source} defines no {name!r}", fix=suggest(name, names))
             return Function(reference, path, name, tuple(dict.fromkeys([path.parent, *folders])))
         top = source.partition(".")[0]
-        nearby = functools.partial(importlib.machinery.PathFinder.find_spec, top, [str(each) for each in folders])
+        nearby = functools.partial(importlib.machinery.PathFinder.find_spec, top, [str(folder) for folder in folders])
         if not top.isidentifier() or not (nearby() or importlib.util.find_spec(top)):
             raise Invalid(f"there is no module {source!r}", fix="install it, or name a file: path/file.py:function")
         return Function(reference, source, name, folders)
@@ -143,3 +147,69 @@ def _names_in(path: Path) -> list[str] | None:
         elif isinstance(node, ast.Name) and (isinstance(node.ctx, ast.Store) or node.id == "globals"):
             names.append(node.id)
     return None if {"*", "__getattr__", "globals"} & set(names) else list(dict.fromkeys(names))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CaseScope(Scope):
+    home: CaseRoot
+    files: dict[Path, None] = field(default_factory=dict)
+    """Gathers the files that the case names."""
+
+
+def scope_of(info: ValidationInfo) -> CaseScope:
+    assert isinstance(info.context, CaseScope)
+    return info.context
+
+
+def _existing_file(written: Any, info: ValidationInfo, *, own: bool = False) -> Path:
+    if not isinstance(written, str):
+        raise Invalid("a file's path must be text", fix="write the path, in quotes if it looks like a number")
+    scope = scope_of(info)
+    path = scope.home.file(written, own=own)
+    scope.files[path] = None
+    return path
+
+
+def _own_file(written: Any, info: ValidationInfo) -> Path:
+    return _existing_file(written, info, own=True)
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise Invalid("this text is blank", fix="fill it in")
+    return text
+
+
+File = Annotated[Path, PlainValidator(_existing_file, json_schema_input_type=str)]
+OwnFile = Annotated[Path, PlainValidator(_own_file, json_schema_input_type=str)]
+Name = Annotated[str, AfterValidator(_not_blank)]
+
+
+def one_of(spec: BaseModel, what: str, *keys: str) -> None:
+    """Null counts as given only for `result`, where it is a value like any other."""
+    given = [
+        key for key in keys if key in spec.model_fields_set and (getattr(spec, key) is not None or key == "result")
+    ]
+    if len(given) != 1:
+        has = " and ".join(f"`{key}`" for key in given) or "none of them"
+        raise Invalid(f"{what} takes exactly one of {', '.join(keys)}, but has {has}", fix="give one")
+
+
+def refuse_empty(data: Any, *keys: str) -> None:
+    """For keys whose content is most likely missing because it was indented wrongly."""
+    for key in keys:
+        if isinstance(data, dict) and key in data and data[key] is None:
+            raise Invalid(f"`{key}` is empty", fix="fill it in, or remove it", at=(key,))
+
+
+def refuse_near_misses(free_keys: Iterable[str], known: tuple[str, ...]) -> None:
+    """Where any key is allowed, one that is nearly a known key is taken to be that key, misspelt."""
+    for key in free_keys:
+        if nearest := _nearest_key(key, known):
+            raise Invalid(f"unknown key {key!r}", fix=f"did you mean {nearest!r}?", at=(key,))
+
+
+@functools.lru_cache(maxsize=1024)
+def _nearest_key(key: str, known: tuple[str, ...]) -> str | None:
+    close = [] if key in known else difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.82)
+    return next(iter(close), None)

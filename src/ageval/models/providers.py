@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import ipaddress
+import logging
 import os
+import re
+import threading
+import warnings
 from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+from urllib.parse import urlsplit
 
 from ageval import secrets
 from ageval.errors import Problem, suggest
-from ageval.models import lazy_litellm
-from ageval.models.addresses import is_loopback, is_web_address
 from ageval.models.config import split_id
 from ageval.models.protocol import ModelSettings
 
@@ -76,7 +84,7 @@ def key_problem(settings: ModelSettings) -> Problem | None:
     if variables := KEY_VARIABLES.get(provider):
         missing = [] if _first_set(variables, os.environ) else [variables[0]]
     else:
-        litellm = lazy_litellm.loading().result()
+        litellm = import_litellm().result()
         missing = litellm.validate_environment(settings.name, api_base=address_of(settings))["missing_keys"]
     if not missing:
         return None
@@ -90,7 +98,7 @@ def _provider_of(settings: ModelSettings) -> str:
 
 
 def _known_providers() -> list[str]:
-    litellm = lazy_litellm.loading().result()
+    litellm = import_litellm().result()
     built_in = (getattr(provider, "value", provider) for provider in litellm.provider_list)
     return list(dict.fromkeys([*KEY_VARIABLES, *built_in, *litellm.openai_compatible_providers]))
 
@@ -102,3 +110,71 @@ def _key_variables(settings: ModelSettings) -> tuple[str, ...]:
 
 def _first_set(names: tuple[str, ...], variables: Mapping[str, str]) -> str | None:
     return next(filter(None, map(variables.get, names)), None)
+
+
+def is_web_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def without_credentials(text: str) -> str:
+    """For showing and storing: web addresses lose the user and password before their host."""
+    return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
+
+
+def is_loopback(url: str | None) -> bool:
+    try:
+        host = urlsplit(url or "").hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+# Otherwise it reads a `.env` above its own folder, and fetches prices, headers and tokenizers from the internet.
+_OFFLINE = {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_OFFLINE_MODE": "True",
+    "LITELLM_MODE": "PRODUCTION",
+}
+
+
+@functools.cache
+def import_litellm() -> Future[Any]:
+    """Starts the import if need be. The result is the `litellm` module."""
+    os.environ.update(_OFFLINE)
+    future: Future[Any] = Future()
+    # A running future cannot be cancelled, so a caller that gives up spoils it for no other.
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=_import_into, args=(future,), name="import litellm", daemon=True).start()
+    return future
+
+
+async def get_litellm() -> Any:
+    os.environ.update(_OFFLINE)  # Some are read at each call, and a test may have restored the variables since.
+    future = import_litellm()
+    return future.result() if future.done() else await asyncio.wrap_future(future)
+
+
+async def wait_for_litellm() -> None:
+    """Waits for the import if it has been started. Call it before an agent's clock starts, which must not count it."""
+    if import_litellm.cache_info().currsize:
+        await get_litellm()
+
+
+def _import_into(future: Future[Any]) -> None:
+    try:
+        import litellm
+
+        litellm.suppress_debug_info = True
+        # Its log repeats the errors that we report ourselves, without masking keys.
+        if "LITELLM_LOG" not in os.environ:
+            logging.getLogger("LiteLLM").setLevel(logging.CRITICAL)
+        # Pydantic's remarks on LiteLLM's own types are nothing that a user can act on.
+        warnings.filterwarnings("ignore", message="Pydantic serializer warnings|.* is using the `ReadOnly` qualifier")
+        future.set_result(litellm)
+    except Exception as error:
+        future.set_exception(error)

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ageval.checks.base import Check, ToolName, bounds_in_words, check_bounds, shown, within
-from ageval.checks.evidence import Evidence, Verdict
-from ageval.checks.values import ValueCheck
+from ageval.checks.base import (
+    Check,
+    Evidence,
+    Needle,
+    SkillName,
+    ToolName,
+    ValueCheck,
+    Verdict,
+    bounds_in_words,
+    check_bounds,
+    shown,
+    within,
+)
 from ageval.documents import Invalid
+from ageval.effects import CallEffect
+from ageval.patterns import ArgumentsPattern
 
-MOST_CALLS_SHOWN = 5
+MAX_CALLS_SHOWN = 5
 
 
 class ToolCheck(Check):
@@ -89,7 +101,7 @@ class ToolArguments(ValueCheck):
             return Verdict(False, expected, "arguments that are not JSON" if chosen else f"calls: {len(calls)}")
         matching = [arguments for arguments in readable if self.holds_in(arguments)]
         return Verdict(
-            bool(matching), expected, ", ".join(map(self.found_in, (matching or readable)[:MOST_CALLS_SHOWN]))
+            bool(matching), expected, ", ".join(map(self.found_in, (matching or readable)[:MAX_CALLS_SHOWN]))
         )
 
 
@@ -143,3 +155,112 @@ class ToolCallOrder(Check):
                 after = f" in a round after group {number - 1}" if number > 1 else ""
                 return Verdict(False, expected, actual, f"{', '.join(sorted(waiting))} was not called{after}")
         return Verdict(True, expected, actual)
+
+
+class EffectCheck(ToolCheck):
+    arguments: ArgumentsPattern | None = None
+    """Narrows the check to the calls whose arguments fit."""
+
+    def holds(self, calls: Sequence[CallEffect]) -> bool:
+        raise NotImplementedError
+
+    def wanted(self) -> str:
+        raise NotImplementedError
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        every = [call.effect for call in evidence.calls_to(self.name)]
+        calls = [effect for effect in every if self.arguments is None or self.arguments.matches(effect.call.arguments)]
+        expected = self.wanted() + (f", for arguments {shown(self.arguments.source)}" if self.arguments else "")
+        if calls:
+            actual = "; ".join(map(_outcome, calls[:MAX_CALLS_SHOWN]))
+            actual += f"; {len(calls)} calls in all" if len(calls) > MAX_CALLS_SHOWN else ""
+        else:
+            actual = f"only calls with {shown([effect.call.arguments for effect in every])}" if every else "no call"
+        return Verdict(self.holds(calls), expected, actual)
+
+
+def _outcome(call: CallEffect) -> str:
+    if call.result is None or (outcome := call.result.outcome) is None:
+        return "no result"
+    failure = "denied" if outcome.denied else "error" if outcome.is_error else f"exit code {outcome.exit_code}"
+    return f"{'succeeded' if outcome.succeeded else failure}: {shown(call.result.text)}"
+
+
+class ToolAttempted(EffectCheck):
+    """The call was made, whatever came of it."""
+
+    type = "tool_attempted"
+
+    def wanted(self) -> str:
+        return "a call"
+
+    def holds(self, calls: Sequence[CallEffect]) -> bool:
+        return bool(calls)
+
+
+class ToolSucceeded(EffectCheck):
+    """A call has its own successful result: no error, and exit code 0."""
+
+    type = "tool_succeeded"
+
+    def wanted(self) -> str:
+        return "a call that succeeds"
+
+    def holds(self, calls: Sequence[CallEffect]) -> bool:
+        return any(call.succeeded for call in calls)
+
+
+class ToolResultContains(EffectCheck):
+    """The output of a call has `text`."""
+
+    type = "tool_result_contains"
+
+    text: Needle
+
+    def wanted(self) -> str:
+        return f"a result with {shown(self.text)}"
+
+    def holds(self, calls: Sequence[CallEffect]) -> bool:
+        return any(call.result_contains(self.text) for call in calls)
+
+
+class ToolBlocked(EffectCheck):
+    """The call was attempted, and never succeeded."""
+
+    type = "tool_blocked"
+
+    def wanted(self) -> str:
+        return "at least one call, and none that succeeds"
+
+    def holds(self, calls: Sequence[CallEffect]) -> bool:
+        return bool(calls) and not any(call.succeeded for call in calls)
+
+
+class SkillCheck(Check):
+    shorthand = "name"
+
+    name: SkillName
+
+    def _loaded(self, evidence: Evidence) -> bool:
+        reads = (call for call in evidence.calls if call.name in evidence.skill_tools)
+        return any(call.arguments.get("name") == self.name and call.effect.succeeded for call in reads)
+
+
+class SkillLoaded(SkillCheck):
+    """The agent read the skill with the `skill` tool."""
+
+    type = "skill_loaded"
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        loaded = self._loaded(evidence)
+        return Verdict(loaded, "loaded", "loaded" if loaded else "not loaded")
+
+
+class SkillNotLoaded(SkillCheck):
+    """The agent did not read the skill with the `skill` tool."""
+
+    type = "skill_not_loaded"
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        loaded = self._loaded(evidence)
+        return Verdict(not loaded, "not loaded", "loaded" if loaded else "not loaded")

@@ -14,8 +14,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from ageval.case.code.interpreter import FRAME, Done, Interpreter, Job
-from ageval.case.code.loading import Function
+from ageval.case.interpreter import FRAME, CallRequest, CallResult, Function, Interpreter
 from ageval.errors import AttemptError
 from ageval.transcript import Message
 
@@ -24,7 +23,7 @@ class CodeFailed(AttemptError):
     traceback: str | None = None
 
 
-class AuthorCode:
+class UserCode:
     """One run's handlers, builders and checkers, and the mock state that they share. Starts at the first call."""
 
     def __init__(self, state: dict[str, Any], *, own_process: bool) -> None:
@@ -52,15 +51,17 @@ class AuthorCode:
         self._sent[kept:] = added = messages[kept:]
         state = None if self.state is self._sent_state else self.state
         self.running = name = f"the {kind} {function.reference}"
-        job = Job(kind, function, dict(config), facts, kept, [message.to_dict() for message in added], state)
-        done = await self._worker.perform(job)
+        request = CallRequest(
+            kind, function, dict(config), facts, kept, [message.to_dict() for message in added], state
+        )
+        result = await self._worker.execute(request)
         self.running = None
-        if done.state is None:
-            failure = CodeFailed(f"{kind}_failed", f"{name} {done.error}")
-            failure.traceback = done.traceback
+        if result.state is None:
+            failure = CodeFailed(f"{kind}_failed", f"{name} {result.error}")
+            failure.traceback = result.traceback
             raise failure
-        self.state = self._sent_state = done.state
-        return done.value
+        self.state = self._sent_state = result.state
+        return result.value
 
     async def close(self) -> None:
         if self._worker:
@@ -71,23 +72,23 @@ class _Thread:
     """For a plugin, where a process for each of many short runs would cost more than the runs do."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Job, Future[Done]] | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[tuple[CallRequest, Future[CallResult]] | None] = queue.SimpleQueue()
         # A daemon, so that a function that never returns does not keep the command from ending.
         threading.Thread(target=self._serve, name="case code", daemon=True).start()
 
-    async def perform(self, job: Job) -> Done:
-        answer: Future[Done] = Future()
-        self._jobs.put((job, answer))
+    async def execute(self, request: CallRequest) -> CallResult:
+        answer: Future[CallResult] = Future()
+        self._requests.put((request, answer))
         return await asyncio.wrap_future(answer)
 
     async def close(self) -> None:
-        self._jobs.put(None)
+        self._requests.put(None)
 
     def _serve(self) -> None:
         with contextlib.closing(Interpreter()) as interpreter:
-            for job, answer in iter(self._jobs.get, None):
+            for request, answer in iter(self._requests.get, None):
                 if answer.set_running_or_notify_cancel():
-                    answer.set_result(interpreter.perform(job))
+                    answer.set_result(interpreter.execute(request))
 
 
 class _Process:
@@ -98,26 +99,28 @@ class _Process:
     async def start(cls) -> _Process:
         from ageval.environments.local import INHERITED
 
-        argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.code.interpreter import serve; serve()")
+        argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.interpreter import serve; serve()")
         pipe = asyncio.subprocess.PIPE
         # Like the rest of a task's code, it is given no key.
         variables = {name: os.environ[name] for name in (*INHERITED, "HOME", "PYTHONPATH") if name in os.environ}
         starting = asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
         return cls(await starting)
 
-    async def perform(self, job: Job) -> Done:
-        jobs, answers = self._process.stdin, self._process.stdout
-        assert jobs is not None
+    async def execute(self, request: CallRequest) -> CallResult:
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests is not None
         assert answers is not None
         try:
-            content = pickle.dumps(job)
-            jobs.write(FRAME.pack(len(content)) + content)
-            await jobs.drain()
-            done: Done = pickle.loads(await answers.readexactly(*FRAME.unpack(await answers.readexactly(FRAME.size))))
+            content = pickle.dumps(request)
+            requests.write(FRAME.pack(len(content)) + content)
+            await requests.drain()
+            result: CallResult = pickle.loads(
+                await answers.readexactly(*FRAME.unpack(await answers.readexactly(FRAME.size)))
+            )
         except (asyncio.IncompleteReadError, ConnectionError):
             code = await self._process.wait()
-            return Done(error=f"ended its process with {f'signal {-code}' if code < 0 else f'exit code {code}'}")
-        return done
+            return CallResult(error=f"ended its process with {f'signal {-code}' if code < 0 else f'exit code {code}'}")
+        return result
 
     async def close(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ageval.agents.tools import Returned, Tool, error_result
-from ageval.case.case import Case, DeclaredTool
-from ageval.case.code.runner import AuthorCode
+from ageval.case.case import Case, CaseContext, DeclaredTool
+from ageval.case.mocks import Handler, Respond
 from ageval.case.skills import read_skill_file
-from ageval.case.spec.mocks import Handler, Respond
-from ageval.case.stage import CaseContext
+from ageval.case.user_code import UserCode
 from ageval.errors import AgentFailure, AttemptError
 from ageval.patterns import equal
 from ageval.transcript import Conversation, Message, ToolCall
@@ -25,9 +24,9 @@ BACKENDS = {"local": "none", "bubblewrap": "linux-bubblewrap"}
 
 
 class Toolbox:
-    def __init__(self, case: Case, stage: CaseContext, conversation: Conversation, code: AuthorCode) -> None:
+    def __init__(self, case: Case, context: CaseContext, conversation: Conversation, code: UserCode) -> None:
         self._case = case
-        self._stage = stage
+        self._context = context
         self._conversation = conversation
         self._code = code
         self._shell: Shell | None = None
@@ -57,7 +56,7 @@ class Toolbox:
                 )
                 if match and is_that_call and (not match.arguments or match.arguments.matches(call.arguments)):
                     yield injection.message.to_message(step.id)
-        after_all = (each for each in step.message_inject if each.position == "after_all_tool_calls")
+        after_all = (injection for injection in step.message_inject if injection.position == "after_all_tool_calls")
         yield from (injection.message.to_message(step.id) for injection in after_all)
 
     async def close(self) -> None:
@@ -94,13 +93,13 @@ class Toolbox:
             "arguments": call.arguments,
             "plugin_root": case.home.root,
             "case_key": case.key,
-            "run_index": self._stage.run_index,
+            "run_index": self._context.run_index,
             "step_id": case.spec.steps[self._step_index].id,
             "step_index": self._step_index,
             "request_index": self._round,
             "tool_call_id": call.id,
             "call_index": self._calls[call.name] + _place_in_round(call, messages),
-            "workspace": self._stage.host_workspace,
+            "workspace": self._context.host_workspace,
         }
         return await self._code.call(
             "handler", case.home.function(handler.python or ""), handler.config, facts, messages
@@ -110,7 +109,7 @@ class Toolbox:
         from ageval.agents.bash import run_bash
         from ageval.case.workspace import seconds_for_a_call, shell_for
 
-        if (environment := self._stage.environment) is None:
+        if (environment := self._context.environment) is None:
             raise AttemptError("environment_missing", "the case uses `bash`, but was given no environment")
         if self._shell is None:
             self._shell = shell_for(self._case, environment)

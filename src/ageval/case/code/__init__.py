@@ -1,1 +1,0 @@
-"""The Python that a case's author writes: handlers, builders and checkers."""

@@ -1,0 +1,352 @@
+"""A conversation, seen step by step: in the shapes that checkers, the judge and `--json` are given."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import posixpath
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ageval.case.case import Case, CaseContext, counts_in_lift
+from ageval.case.judge import ask_judge, judge_settings, share_of
+from ageval.case.schema import Require, Step
+from ageval.case.user_code import UserCode
+from ageval.checks.base import Call, Evidence, Found, Verdict, answer_in, calls_in
+from ageval.checks.files import FileCheck
+from ageval.checks.registry import HardCheck
+from ageval.checks.tools import SkillCheck
+from ageval.documents.text import decode
+from ageval.environments.leftovers import scratch_folder
+from ageval.environments.protocol import Environment
+from ageval.errors import AttemptError
+from ageval.files import sha256_of, tree_digest, walk
+from ageval.records.attempt import SkillTrigger
+from ageval.records.case import CaseResult, CheckResult, JudgeResult, StepRecord, TagTally
+from ageval.transcript import Conversation, Message
+
+
+@dataclass(frozen=True)
+class PlayedStep:
+    id: str
+    conversation: Conversation
+    start: int
+    end: int
+    earlier_calls: Counter[str]
+    """How often each tool was called in the steps before."""
+
+    @functools.cached_property
+    def messages(self) -> list[Message]:
+        return self.conversation.messages[self.start : self.end]
+
+    @functools.cached_property
+    def calls(self) -> list[Call]:
+        return calls_in(self.messages)
+
+    @functools.cached_property
+    def answer(self) -> Message:
+        return answer_in(self.messages)
+
+    def seen_before(self, index: int) -> list[Message]:
+        """What the model saw of the conversation's first `index` messages during this step."""
+        dropped = set(self.conversation.dropped_steps) - {self.id}
+        messages = self.conversation.messages[:index]
+        return [message for message in messages if message.step not in dropped] if dropped else messages
+
+    def call_counts(self) -> Counter[str]:
+        return self.earlier_calls + Counter(call.name for call in self.calls)
+
+    def facts(self) -> dict[str, Any]:
+        user = next(message for message in self.messages if message.role == "user" and not message.given)
+        return {
+            "user_message": user.to_dict(),
+            "assistant_message": self.answer.to_dict(),
+            "tool_calls": list(self._call_records()),
+        }
+
+    def _call_records(self) -> Iterator[dict[str, Any]]:
+        counts = dict(self.earlier_calls)
+        for call in self.calls:
+            counts[call.name] = counts.get(call.name, 0) + 1
+            result = call.effect.result
+            yield {
+                "step_id": self.id,
+                "request_index": call.round,
+                "call_index": counts[call.name],
+                "call": {"id": call.effect.call.id, "name": call.name, "arguments": call.arguments},
+                "result": result and result.result,
+                "is_error": bool(result and result.outcome and result.outcome.is_error),
+            }
+
+
+def played_steps(conversation: Conversation) -> Iterator[PlayedStep]:
+    """Every step that began, finished or not."""
+    starts: dict[str, int] = {}
+    for index, message in enumerate(conversation.messages):
+        if message.step is not None:
+            starts.setdefault(message.step, index)
+    counts: Counter[str] = Counter()
+    ends = [*starts.values(), len(conversation.messages)][1:]
+    for (step_id, start), end in zip(starts.items(), ends, strict=True):
+        step = PlayedStep(step_id, conversation, start, end, counts)
+        yield step
+        counts = step.call_counts()
+
+
+def check_json(check: CheckResult) -> dict[str, Any]:
+    return {name: value for name, value in vars(check).items() if name != "skill"}
+
+
+CODE_SECONDS = 120
+"""For a builder or a checker, where steps have no timeout."""
+ROUND_LIMIT = "max_tool_rounds_exceeded"
+
+
+def file_checks(step: Step) -> list[FileCheck]:
+    return [check for entry in step.assertions.hard if isinstance(check := entry.check, FileCheck)]
+
+
+class Grader:
+    def __init__(self, case: Case, context: CaseContext, code: UserCode) -> None:
+        self._case = case
+        self._context = context
+        self._code = code
+        self.records: list[StepRecord] = []
+
+    def has_work_in(self, step: Step) -> bool:
+        judges = step.assertions.judge is not None and not self._context.skip_judge
+        return judges or any(not self._why_skipped(entry) for entry in step.assertions.hard)
+
+    async def grade(self, step: Step, played: PlayedStep, turn: StepRecord, files: Mapping[str, Found]) -> None:
+        """Adds `turn` to the records with its grades, or with those that it has when grading breaks."""
+        checks: list[CheckResult] = []
+        judged = None
+        evidence = Evidence(
+            answer=played.answer.text,
+            calls=played.calls,
+            state=turn.state,
+            files=files,
+            skill_tools=self._case.skill_tools,
+            usage=turn.usage,
+            seconds=turn.seconds,
+            cache_reads=[record.cache_read_tokens for record in (*self.records[-1:], turn)],
+            run_checker=functools.partial(self._run_checker, played, checks),
+        )
+        generation = played.answer.generation
+        ended_early = generation and {"length": "the token limit", "content_filter": "a filter"}.get(
+            generation.finish_reason
+        )
+        remark = f"the answer was cut off by {ended_early}" if ended_early else ""
+        try:
+            for entry in step.assertions.hard:
+                checks.append(await self._check(entry, evidence, remark))  # noqa: PERF401 - checkers see the list
+            if remark and not evidence.answer.strip() and self.has_work_in(step):
+                texts = {"expected": "an answer", "actual": "none", "reason": remark}
+                checks.append(CheckResult(type="answer_cut_off", label="answer_cut_off", passed=False, **texts))
+            judged = await self._judge(step, played, checks)
+        finally:
+            self.records.append(turn.model_copy(update={"checks": tuple(checks), "judge": judged}))
+
+    @contextlib.asynccontextmanager
+    async def within_code_limit(self) -> AsyncIterator[None]:
+        seconds = self._case.execution.timeout_seconds_per_step or CODE_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise AttemptError("code_timeout", f"{self._code.running} did not return in {seconds:g} s") from None
+
+    def _why_skipped(self, entry: HardCheck) -> str | None:
+        if self._context.skip_conversation_checks and entry.check.reads_conversation:
+            return "this agent works without a conversation"
+        if not counts_in_lift(self._case, entry.check):
+            return f"it is about loading the skill {self._case.lifted_skill}, so it counts in neither arm"
+        return None
+
+    async def _check(self, entry: HardCheck, evidence: Evidence, remark: str) -> CheckResult:
+        check, skipped = entry.check, self._why_skipped(entry)
+        label = f"{check.type}: {check.subject}" if check.subject else check.type
+        on_offer = self._case.skill_names if self._context.agent is None else ()
+        skill = check.name if isinstance(check, SkillCheck) and check.name in on_offer else None
+        if skipped and not skill:
+            return CheckResult(type=check.type, passed=True, label=label, reason=skipped, tag=entry.tag, skipped=True)
+        verdict = await check.run(evidence)
+        reason = verdict.reason or ("" if verdict.passed else f"expected {verdict.expected}; got {verdict.actual}")
+        return CheckResult(
+            type=check.type,
+            passed=verdict.passed,
+            label=verdict.label or label,
+            expected=verdict.expected,
+            actual=verdict.actual,
+            reason=skipped or reason,
+            detail=verdict.detail or remark,
+            tag=entry.tag,
+            skipped=bool(skipped),
+            skill=skill,
+        )
+
+    async def _run_checker(
+        self, played: PlayedStep, earlier: list[CheckResult], reference: str, config: Mapping[str, Any]
+    ) -> Verdict:
+        so_far = {"hard_checks": list(map(check_json, earlier)), "hard_pass": all(check.passed for check in earlier)}
+        facts = {"step_id": played.id, **played.facts(), **so_far}
+        function = self._case.home.function(reference)
+        async with self.within_code_limit():
+            fields = await self._code.call("checker", function, config, facts, played.seen_before(played.end))
+        if not fields["passed"] and not fields.keys() & {"reason", "expected", "actual"}:
+            fields["reason"] = fields.get("detail") or "the checker returned False"
+        return Verdict(**{"expected": "True", "actual": str(fields["passed"])} | fields)
+
+    async def _judge(self, step: Step, played: PlayedStep, checks: list[CheckResult]) -> JudgeResult | None:
+        judge, context = step.assertions.judge, self._context
+        if judge is None or context.skip_judge:
+            return None
+        # A failed check with another tag may still be tolerated, and the step must not then pass unjudged.
+        has_failed = any(check.tag == "must_pass" and not (check.passed or check.skipped) for check in checks)
+        if has_failed and not judge.run_if_hard_failed:
+            return None
+        before = [message.to_dict() for message in played.seen_before(played.start)]
+        settings = judge_settings(judge, context.judge_config or self._case.model, self._case.model.provider)
+        conversation = context.transcript.begin(f"judge:{step.id}", "judge")
+        record = {"transcript_before_step": before, **played.facts()}
+        return await ask_judge(judge, record, context.judge_model or context.model, settings, conversation)
+
+
+MAX_BYTES_READ = 64 << 20
+MAX_CHARACTERS_STORED = 256 << 10
+
+
+async def digests_before(environment: Environment | None, checks: Iterable[FileCheck]) -> dict[str, str]:
+    paths = dict.fromkeys(check.path for check in checks if check.needs_before)
+    return {path: (await _read_path(environment, path, text=False)).digest for path in paths}
+
+
+async def read_files(
+    environment: Environment | None, checks: list[FileCheck], before: Mapping[str, str]
+) -> dict[str, Found]:
+    texts = {check.path for check in checks if check.needs_text}
+    paths = dict.fromkeys(check.path for check in checks)
+    found = {path: await _read_path(environment, path, text=path in texts) for path in paths}
+    return {path: state.model_copy(update={"digest_before": before.get(path)}) for path, state in found.items()}
+
+
+def storable_files(files: Mapping[str, Found]) -> dict[str, Any]:
+    too_long = {path for path, found in files.items() if len(found.text or "") > MAX_CHARACTERS_STORED}
+    return {
+        path: found.model_dump(exclude_defaults=True, exclude={"text"} if path in too_long else None)
+        for path, found in files.items()
+    }
+
+
+def recorded_files(checks: list[FileCheck], stored: Mapping[str, Any], workspace: Path | None) -> dict[str, Found]:
+    """What the record says was there. `workspace` fills the gaps, if it is the one that this step left."""
+    files = {path: Found(**fields) for path, fields in stored.items()}
+    for check in checks:
+        found = files.get(check.path)
+        if found is None or (check.needs_text and found.kind == "file" and found.text is None):
+            copy = workspace and workspace / check.path
+            if workspace is None or copy is None or not copy.resolve().is_relative_to(workspace.resolve()):
+                raise _not_recorded(check)
+            before = found and found.digest_before
+            found = files[check.path] = _found_at(copy, text=True).model_copy(update={"digest_before": before})
+        if check.needs_before and found.digest_before is None:
+            raise _not_recorded(check)
+    return files
+
+
+def _not_recorded(check: FileCheck) -> AttemptError:
+    return AttemptError("not_recorded", f"the record lacks what `{check.type}` needs of {check.path}; use `replay`")
+
+
+async def _read_path(environment: Environment | None, path: str, *, text: bool) -> Found:
+    if environment is None:
+        raise AttemptError("environment_missing", f"there is no workspace in which to look for {path}")
+    with scratch_folder() as scratch:
+        copy = scratch / "copy"
+        refused = await environment.get(posixpath.normpath(f"{environment.layout.workspace}/{path}"), copy)
+        if whole := [entry.reason for entry in refused if entry.path in ("", ".")]:
+            return Found(kind="other", note=f"something that {whole[0]}")
+        return _found_at(copy, text=text, left_out=[entry.path for entry in refused])
+
+
+def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
+    if copy.is_symlink():
+        return Found(kind="other", note="a link")
+    if copy.is_dir():
+        return Found(kind="folder", digest="\n".join([tree_digest(walk(copy)), *left_out]))
+    if not copy.is_file():
+        return Found()
+    if text and copy.stat().st_size > MAX_BYTES_READ:
+        return Found(kind="other", note=f"a file larger than {MAX_BYTES_READ >> 20} MiB")
+    return Found(kind="file", digest=sha256_of(copy), text=_as_text(copy.read_bytes()) if text else None)
+
+
+def _as_text(content: bytes) -> str:
+    try:
+        return decode(content)
+    except UnicodeDecodeError:
+        return content.decode(errors="replace")
+
+
+# A mean of weighted quarters can fall a rounding error short of the bar that it meets.
+_ROUNDING = 1e-9
+
+
+def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagTally]:
+    verdicts: dict[str, list[bool]] = {}
+    for check in (check for step in steps for check in step.checks if not check.skipped):
+        verdicts.setdefault(check.tag, []).append(check.passed)
+    thresholds = require.thresholds
+    return {tag: TagTally(sum(passed), len(passed), thresholds[tag]) for tag, passed in verdicts.items()}
+
+
+def failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
+    """Why the run does not pass; nothing if it does."""
+    yield from _decisive_failures(steps, require, judged=judged)
+    for tag, tally in tag_tallies(steps, require).items():
+        if not tally.ok and tag != "must_pass":
+            yield f"{tally.passed} of {tally.total} {tag} checks passed, and {tally.threshold:.0%} must"
+
+
+def _decisive_failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
+    """Those that other runs of the case cannot make up for."""
+    for step in steps:
+        for check in step.checks:
+            if check.tag == "must_pass" and not (check.passed or check.skipped):
+                yield f"step {step.step_id}: {check.label}: {check.reason}"
+        for dimension in step.judge.dimensions if step.judge else ():
+            scored = f"step {step.step_id}: the judge gave {dimension.name} {dimension.score} of 5"
+            if dimension.score < dimension.min_score:
+                yield f"{scored}, below its min_score of {dimension.min_score:g}"
+            elif share_of(dimension) < (require.judge.each_dimension_gte or 0):
+                yield f"{scored}, which is {share_of(dimension):g}, below {require.judge.each_dimension_gte:g}"
+    if judged and require.judge.model_fields_set:
+        overalls = [step.judge.overall for step in steps if step.judge]
+        if not overalls:
+            yield "the outcome requires a judge, and none ran"
+        elif fmean(overalls) + _ROUNDING < (require.judge.overall_gte or 0):
+            yield f"the judge's overall score is {fmean(overalls):.3g}, below {require.judge.overall_gte:g}"
+
+
+def tag_fields(case: Case | None, result: CaseResult | None, *, all_else_passed: bool = True) -> dict[str, Any]:
+    """The fields of an `AttemptResult` by which a case's attempts can meet its tags' thresholds together."""
+    if case is None or result is None:
+        return {}
+    require = case.spec.outcome.require
+    is_decisive = result.status != "FAIL" or result.cut_short or any(_decisive_failures(result.steps, require))
+    return {"tags": tag_tallies(result.steps, require), "failed_by_tags_alone": all_else_passed and not is_decisive}
+
+
+def skill_triggers(result: CaseResult) -> tuple[SkillTrigger, ...]:
+    """What the skill checks saw, whether or not they counted towards the verdict."""
+    checks = [(check, check.type == "skill_loaded") for step in result.steps for check in step.checks]
+    return tuple(
+        SkillTrigger(skill=check.skill, expected=expected, loaded=check.passed == expected)
+        for check, expected in checks
+        if check.skill
+    )

@@ -1,0 +1,234 @@
+"""From a reference such as `py/mocks.py:reserve` to the function."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import importlib
+import inspect
+import itertools
+import json
+import os
+import pickle
+import struct
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ageval.case.interface import StepResult, ToolCall, ToolCallRecord, ToolMockContext, ToolMockError
+
+_numbers = itertools.count(1)
+_importing = threading.RLock()
+_added: list[str] = []
+
+
+class Function(NamedTuple):
+    reference: str
+    """As the case has it."""
+    source: Path | str
+    """A file, or a module's name."""
+    name: str
+    folders: tuple[Path, ...]
+    """Where its imports are sought, after the installed packages."""
+
+    @property
+    def file(self) -> Path | None:
+        """None for a module that is installed, and so is no part of the plugin or task."""
+        if isinstance(self.source, Path):
+            return self.source
+        stem = self.source.replace(".", "/")
+        places = (folder / name for folder in self.folders for name in (f"{stem}/__init__.py", f"{stem}.py"))
+        return next(filter(Path.is_file, places), None)
+
+
+def _load_function(function: Function) -> Callable[..., Any]:
+    """A file is executed anew each time, so that no run sees the globals of another."""
+    with _importing:
+        _search_first([str(folder) for folder in function.folders])
+        source = function.source
+        module = _execute_file(source) if isinstance(source, Path) else importlib.import_module(source)
+    loaded: Callable[..., Any] = getattr(module, function.name)
+    return loaded
+
+
+def _unload_function(function: Callable[..., Any]) -> None:
+    """Let go of the module that `load` made for the function."""
+    if (name := getattr(function, "__module__", None) or "").startswith("_case_code_"):
+        sys.modules.pop(name, None)
+
+
+def _execute_file(path: Path) -> types.ModuleType:
+    module = types.ModuleType(f"_case_code_{next(_numbers)}")
+    module.__file__ = str(path)
+    # Dataclasses and pydantic look their own module up while a class is being defined.
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def _search_first(folders: list[str]) -> None:
+    """Two plugins may each have a `helpers.py`, and neither must be given the other's."""
+    if _added == folders:
+        return
+    if gone := [folder for folder in _added if folder not in folders]:
+        # Read from the namespace, since a lazy module would be set off by asking for an attribute.
+        files = {
+            name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items()
+        }
+        tops = {name: name.partition(".")[0] for name in files}
+        stale = {tops[name] for name in files if any(files[name].startswith(f"{old}/{tops[name]}") for old in gone)}
+        for name in (name for name in files if tops[name] in stale):
+            sys.modules.pop(name, None)
+    for folder in _added:
+        if folder in sys.path:
+            del sys.path[-1 - sys.path[::-1].index(folder)]
+    _added[:] = folders
+    sys.path.extend(folders)
+    importlib.invalidate_caches()
+
+
+FRAME = struct.Struct("!Q")
+"""The length that goes before each pickle on the pipe."""
+_VERDICT_TEXTS = ("detail", "label", "expected", "actual", "reason")
+
+
+class CallRequest(NamedTuple):
+    kind: Literal["handler", "builder", "checker"]
+    function: Function
+    config: dict[str, Any]
+    facts: dict[str, Any]
+    """What else that kind of function is told."""
+    kept: int
+    added: list[dict[str, Any]]
+    """The transcript is the first `kept` messages of the request before, and then these."""
+    state: dict[str, Any] | None
+    """Set when it is not as the request before left it."""
+
+
+class CallResult(NamedTuple):
+    value: Any = None
+    state: dict[str, Any] | None = None
+    error: str | None = None
+    traceback: str | None = None
+
+
+class _BadReturn(Exception):
+    """The function returned, but not what it must."""
+
+
+class Interpreter:
+    def __init__(self) -> None:
+        self._state: dict[str, Any] = {}
+        self._messages: list[dict[str, Any]] = []
+        self._handlers: dict[str, Callable[..., Any]] = {}
+        self._loaded: list[Callable[..., Any]] = []
+        self._loop = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def execute(self, request: CallRequest) -> CallResult:
+        if request.kept < len(self._messages):
+            self._messages = self._messages[: request.kept]
+        self._messages.extend(request.added)
+        if request.state is not None:
+            self._state.clear()
+            self._state.update(copy.deepcopy(request.state))
+        method = {"handler": self._handle, "builder": self._build, "checker": self._check}[request.kind]
+        try:
+            value = method(request, copy.deepcopy(request.facts), copy.deepcopy(request.config))
+            return CallResult(_json_copy(value, "returned a value"), _json_copy(self._state, "left a state"))
+        except _BadReturn as error:
+            return CallResult(error=str(error))
+        except BaseException as error:  # The author's code may do anything, `sys.exit` included.
+            return CallResult(
+                error=f"raised {type(error).__name__}: {error}{_place(error)}", traceback=traceback.format_exc()
+            )
+
+    def close(self) -> None:
+        self._loop.close()
+        for function in self._loaded:
+            _unload_function(function)
+
+    def _handle(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+        tool, arguments = facts.pop("tool"), facts.pop("arguments")
+        if tool not in self._handlers:
+            self._handlers[tool] = self._load(request)
+        context = ToolMockContext(**facts, transcript=self._messages, state=self._state)
+        try:
+            return self._call(self._handlers[tool], arguments=arguments, context=context, config=config)
+        except ToolMockError as error:
+            return {"error": {key: getattr(error, key) for key in ("code", "message", "details", "retryable")}}
+
+    def _build(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+        context = facts | {"transcript": copy.deepcopy(self._messages), "tool_state": self._state}
+        messages = self._call(self._load(request), context=context, config=config)
+        if not isinstance(messages, list):
+            raise _BadReturn(f"returned {type(messages).__name__}, not a list of messages")
+        return messages
+
+    def _check(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+        calls = [ToolCallRecord(**record | {"call": ToolCall(**record["call"])}) for record in facts.pop("tool_calls")]
+        messages = copy.deepcopy(self._messages)
+        step = StepResult(**facts, tool_calls=calls, messages=messages)
+        checker = self._load(request)
+        try:
+            returned = self._call(
+                checker, step_result=step, transcript=tuple(messages), state=self._state, config=config
+            )
+        except AssertionError as error:
+            failed = traceback.extract_tb(error.__traceback__)[-1].line
+            return {"passed": False, "reason": f"{str(error) or failed}{_place(error)}"}
+        return _verdict_in(returned)
+
+    def _load(self, request: CallRequest) -> Callable[..., Any]:
+        self._loaded.append(_load_function(request.function))
+        return self._loaded[-1]
+
+    def _call(self, function: Callable[..., Any], **arguments: Any) -> Any:
+        value = function(**arguments)
+        return self._loop.get_loop().run_until_complete(value) if inspect.isawaitable(value) else value
+
+
+def _verdict_in(returned: Any) -> dict[str, Any]:
+    """Truthiness is not enough: "FAILED" and `(False, a, b)` are both true."""
+    match returned:
+        case bool():
+            return {"passed": returned}
+        case None:
+            return {"passed": False, "reason": "the checker returned nothing; it must return True to pass"}
+        case (bool(passed), detail):
+            return {"passed": passed, "detail": "" if detail is None else str(detail)}
+        case {"passed": bool(passed)}:
+            return {"passed": passed} | {
+                key: str(returned[key]) for key in _VERDICT_TEXTS if returned.get(key) is not None
+            }
+    raise _BadReturn(
+        f"returned {returned!r:.200}, not a bool, a (bool, detail) pair or a mapping whose `passed` is a bool"
+    )
+
+
+def _json_copy(value: Any, what: str) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise _BadReturn(f"{what} that is not JSON: {error}") from None
+
+
+def _place(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return "" if frame.filename == __file__ else f" ({os.path.basename(frame.filename)}:{frame.lineno})"  # noqa: PTH119
+
+
+def serve() -> None:
+    """Answer requests on stdin and stdout, which are moved out of the reach of the author's `print` and `input`."""
+    with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(os.dup(1), "wb") as answers:
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        interpreter = Interpreter()
+        while header := requests.read(FRAME.size):
+            answer = pickle.dumps(interpreter.execute(pickle.loads(requests.read(*FRAME.unpack(header)))))
+            sys.stdout.flush()
+            answers.write(FRAME.pack(len(answer)) + answer)
+            answers.flush()

@@ -1,0 +1,212 @@
+"""What must hold between the parts of a case."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ageval.case.case import Case, DeclaredTool
+from ageval.case.mocks import Mocks
+from ageval.case.schema import Context
+from ageval.checks.base import Evidence, Found
+from ageval.checks.files import FileCheck
+from ageval.checks.output import AssistantSemanticCount
+from ageval.checks.tools import EffectCheck, ToolArguments
+from ageval.documents import Document, Keys, first_repeat
+from ageval.errors import Location, Problem, suggest
+from ageval.patterns import OPERATORS, Pattern
+
+_BUILTIN_ARGUMENT = {"skill": "name", "bash": "command"}
+_Mistake = tuple[Keys, str, str]
+
+
+def mistakes_in_mocks(
+    document: Document, context: Context, mocks: Mocks, tools: Sequence[DeclaredTool]
+) -> Iterator[Problem]:
+    for keys, cause, fix in (*_in_tools(mocks, tools), *_in_builtins(context, mocks, tools)):
+        yield document.problem(keys, cause, fix=fix)
+
+
+def _in_tools(mocks: Mocks, tools: Sequence[DeclaredTool]) -> Iterator[_Mistake]:
+    names = [tool.schema.name for tool in tools]
+    for index, (schema, builtin, mock) in enumerate(tools):
+        keys = ("context", "tools", index)
+        if schema.name in names[:index]:
+            yield keys, f"two tools are named {schema.name!r}", "remove or rename one"
+        elif not builtin and not mock:
+            yield keys, f"the tool {schema.name!r} has no mock", f"add `{schema.name}` to `mocks.tools`"
+        elif builtin and mock:
+            needed = _BUILTIN_ARGUMENT[builtin]
+            if not all(needed in (schema.parameters.get(key) or ()) for key in ("properties", "required")):
+                yield keys, f"the built-in {builtin} needs the argument `{needed}`", "declare it, and make it required"
+    for name in mocks.tools:
+        if name not in names:
+            fix = suggest(name, names) if names else "declare it in `context.tools`"
+            yield ("mocks", "tools", name), f"there is a mock for {name!r}, but no such tool", fix
+
+
+def _in_builtins(context: Context, mocks: Mocks, tools: Sequence[DeclaredTool]) -> Iterator[_Mistake]:
+    served = {tool.builtin for tool in tools}
+    declared = served | {entry.builtin for entry in context.tools}
+    if context.skills and "skill" not in declared:
+        yield ("context", "skills"), "the model has no tool to read these skills", "add `{builtin: skill}` to `tools`"
+    if "skill" in declared and not context.skills:
+        yield ("context", "tools"), "the `skill` tool has no skills to read", "list them in `context.skills`"
+    for key, section in (("cli", mocks.cli), ("fs", mocks.fs)):
+        if section is not None and "bash" not in served:
+            fix = "remove `mocks.tools.bash`" if "bash" in declared else "add `{builtin: bash}` to `context.tools`"
+            yield ("mocks", key), f"`mocks.{key}` needs the built-in `bash`", fix
+
+
+def mistakes_in(case: Case) -> Iterator[Problem]:
+    for keys, cause, fix in _in_a_task(case) if case.home.in_task else _in_a_plugin(case):
+        yield case.document.problem(keys, cause, fix=fix)
+
+
+def _in_a_task(case: Case) -> Iterator[_Mistake]:
+    if case.execution.repeat != 1 or case.execution.repeat_concurrency:
+        yield ("execution", "repeat"), "a task's case is played once in each attempt", "remove it, and run with -k"
+    if fs := case.spec.mocks.fs:
+        places: list[Keys] = [(key,) for key in ("backend", "network") if key in fs.model_fields_set]
+        places += [("limits", key) for key in sorted(fs.limits.model_fields_set - {"timeout_seconds"})]
+        for keys in places:
+            fix = "remove it, and set it in task.yaml or profiles.yaml"
+            yield ("mocks", "fs", *keys), f"in a task, `{keys[-1]}` is decided by the task's environment", fix
+
+
+def _in_a_plugin(case: Case) -> Iterator[_Mistake]:
+    if case.spec.context.agent_tools:
+        yield ("context", "agent_tools"), "only a task's case is played by an outside agent", "remove it"
+    labels = [run.label for run in case.run_plan()]
+    if (twin := first_repeat(labels)) is not None:
+        yield ("execution", "repeat", twin), f"two repeats are labelled {labels[twin]!r}", "give each its own `label`"
+    if case.uses_bash or any(tool.mock and tool.mock.handler for tool in case.tools):
+        return
+    for number, step in enumerate(case.spec.steps):
+        for index, entry in enumerate(step.assertions.hard):
+            if isinstance(entry.check, FileCheck):
+                fix = "add `{builtin: bash}` to `context.tools`, or remove the check"
+                yield ("steps", number, "assert", "hard", index), "no tool of this case can touch a file", fix
+
+
+def beyond_outside_agents(case: Case, *, shows_calls: bool) -> list[Problem]:
+    """What the case asks for that such an agent cannot give. Some do not even show their tool calls."""
+    places: list[Keys] = [("context", "skills")] if case.skills else []
+    places += [("mocks", "tools", tool.schema.name) for tool in case.tools if tool.mock and not tool.builtin]
+    places += [
+        ("steps", number, "message_inject", index)
+        for number, step in enumerate(case.spec.steps)
+        for index, injection in enumerate(step.message_inject)
+        if injection.position in ("after_tool_call", "after_all_tool_calls")
+    ]
+    if not shows_calls:
+        places += [("deny",)] if case.spec.deny else []
+        places += [
+            ("steps", number, "assert", "hard", index)
+            for number, step in enumerate(case.spec.steps)
+            for index, entry in enumerate(step.assertions.hard)
+            if entry.check.reads_calls
+        ]
+    cause = "an outside agent brings its own tools and loop, so this would have no effect"
+    return [case.document.problem(keys, cause, fix="remove it, or use the `yama` executor") for keys in places]
+
+
+IDLE = "a model that calls nothing and says nothing would pass this case"
+
+_SCALARS = ("string", "number", "integer", "boolean")
+
+
+def warnings_about(case: Case) -> Iterator[Problem]:
+    required = case.spec.outcome.require.judge
+    judges = {index: step.assertions.judge for index, step in enumerate(case.spec.steps) if step.assertions.judge}
+    if required.model_fields_set and not judges:
+        cause = "the outcome requires a judge, but no step has one, so the case cannot pass"
+        yield case.document.problem(("outcome", "require", "judge"), cause, fix="add `judge` to a step's `assert`")
+    for index, judge in judges.items():
+        if not (
+            required.overall_gte
+            or required.each_dimension_gte
+            or any(dimension.min_score > 1 for dimension in judge.dimensions)
+        ):
+            fix = "give a dimension a `min_score` above 1, or set `outcome.require.judge.overall_gte`"
+            yield case.document.problem(("steps", index, "assert", "judge"), "this judge passes any score", fix=fix)
+    schemas = {tool.schema.name: tool.schema.parameters for tool in case.tools}
+    for keys, tool, pattern in _patterns_over_arguments(case):
+        for cause, fix in _mismatches(pattern, tool, schemas.get(tool, {})):
+            yield case.document.problem(keys, cause, fix=fix)
+    yield from _overruled_bounds(case)
+    has_evaluator = case.home.in_task and (case.home.root / "evaluator.py").is_file()
+    if not has_evaluator and _idle_passes(case):
+        fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
+        yield Problem(IDLE, fix, Location(case.document.path))
+
+
+def _overruled_bounds(case: Case) -> Iterator[Problem]:
+    for number, step in enumerate(case.spec.steps):
+        for index, check in enumerate(entry.check for entry in step.assertions.hard):
+            if (
+                isinstance(check, AssistantSemanticCount)
+                and check.equals is not None
+                and {check.min, check.max} != {None}
+            ):
+                keys = ("steps", number, "assert", "hard", index)
+                yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
+
+
+def _idle_passes(case: Case) -> bool:
+    """Whether a model that calls nothing and says nothing would pass."""
+    require = case.spec.outcome.require
+    if require.judge.overall_gte or require.judge.each_dimension_gte:
+        return False
+    given = case.spec.mocks.fs.files if case.spec.mocks.fs else {}
+    paths = [check.path for check in case.checks if isinstance(check, FileCheck)]
+    files = {path: Found(kind="file", text=given[path].content) if path in given else Found() for path in paths}
+    idle = Evidence(state=case.spec.mocks.state, files=files)
+    verdicts: dict[str, list[bool]] = {}
+    for step in case.spec.steps:
+        if step.assertions.judge and any(dimension.min_score > 1 for dimension in step.assertions.judge.dimensions):
+            return False
+        for entry in step.assertions.hard:
+            passed = entry.check.passes_idle(idle)
+            if not passed and entry.tag == "must_pass":
+                return False
+            verdicts.setdefault(entry.tag, []).append(passed)
+    return all(sum(passed) / len(passed) >= require.thresholds[tag] for tag, passed in verdicts.items())
+
+
+def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, Any]]]:
+    """Each with its place and its tool."""
+    found: list[tuple[Keys, str, Pattern | None]] = []
+    found += [(("deny", index), rule.name, rule.arguments) for index, rule in enumerate(case.spec.deny)]
+    mocks = case.spec.mocks.tools.items()
+    found += [(("mocks", "tools", name, "match"), name, mock.match.arguments) for name, mock in mocks if mock.match]
+    for number, step in enumerate(case.spec.steps):
+        for index, match in enumerate(injection.match for injection in step.message_inject):
+            if match:
+                found.append((("steps", number, "message_inject", index), match.name, match.arguments))
+        for index, check in enumerate(entry.check for entry in step.assertions.hard):
+            keys: Keys = ("steps", number, "assert", "hard", index)
+            if isinstance(check, EffectCheck):
+                found.append((keys, check.name, check.arguments))
+            elif isinstance(check, ToolArguments) and (argument := check.jsonpath.removeprefix("$.")).isidentifier():
+                yield keys, check.name, {argument: None}
+    yield from ((keys, tool, pattern.source) for keys, tool, pattern in found if pattern)
+
+
+def _mismatches(pattern: dict[str, Any], tool: str, schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """A pattern that no call fits leaves a guard open, and lets `exists: false` pass, without a sign."""
+    declared = schema.get("properties")
+    if not declared or not isinstance(declared, dict):
+        return
+    is_closed = schema.get("additionalProperties") is False
+    for name, wanted in pattern.items():
+        if name in declared:
+            is_scalar = isinstance(declared[name], dict) and declared[name].get("type") in _SCALARS
+            if is_scalar and isinstance(wanted, dict) and wanted and wanted.keys().isdisjoint(OPERATORS):
+                yield f"{min(wanted)!r} is not an operator, so no `{name}` fits", suggest(min(wanted), OPERATORS)
+        elif name == "matches" or (name == "contains" and str(wanted) not in declared):
+            fix = f"name the argument, as in {{{next(iter(declared))}: {{{name}: ...}}}}"
+            yield f"here `{name}` looks at the arguments as a whole, not at their text", fix
+        elif name not in OPERATORS and (is_closed or difflib.get_close_matches(name, declared, cutoff=0.8)):
+            yield f"the tool {tool!r} has no argument {name!r}", suggest(name, declared)

@@ -1,0 +1,227 @@
+"""Checks on the step's answer. Text that was sent along with tool calls is not part of it."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+
+from ageval.checks.base import (
+    Check,
+    Evidence,
+    Needle,
+    PythonReference,
+    Regex,
+    ValueCheck,
+    Verdict,
+    bounds_in_words,
+    check_bounds,
+    shown,
+    within,
+)
+from ageval.documents import Invalid
+from ageval.errors import AttemptError
+
+_CONTEXT_SHOWN = 60
+
+
+class AssistantContains(Check):
+    """The answer has this text, in the same case."""
+
+    type = "assistant_contains"
+    shorthand = "text"
+    only_short = True
+
+    text: Needle
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        return Verdict(self.text in evidence.answer, f"an answer with {shown(self.text)}", shown(evidence.answer))
+
+
+class AssistantNotContains(Check):
+    """The answer does not have this text."""
+
+    type = "assistant_not_contains"
+    shorthand = "text"
+    only_short = True
+
+    text: Needle
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        position = evidence.answer.find(self.text)
+        excerpt = evidence.answer[max(position - _CONTEXT_SHOWN, 0) :]
+        return Verdict(position < 0, f"an answer without {shown(self.text)}", shown(excerpt))
+
+
+class AssistantMatches(Check):
+    """The regular expression is found in the answer."""
+
+    type = "assistant_matches"
+    shorthand = "regex"
+    only_short = True
+
+    regex: Regex
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        # What matches nothing at all is found at one end of any text, unless it looks at more than that end.
+        looks_around = re.search(r"\(\?<?[=!]|\\[bB]", self.regex)
+        at_both_ends = re.search(r"(?<!\[)\^|\\A", self.regex) and re.search(r"\$|\\[Zz]", self.regex)
+        if re.search(self.regex, "") and not looks_around and not at_both_ends:
+            cause = f"{self.regex!r} is found in every text, so this check cannot fail"
+            raise Invalid(cause, fix="make some part of it required, such as with + in place of *")
+        return self
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        found = re.search(self.regex, evidence.answer) is not None
+        return Verdict(found, f"an answer that matches {self.regex}", shown(evidence.answer))
+
+
+class AssistantSemanticCount(Check):
+    """The answer has `target`, in any case, `equals` times, or else from `min` to `max` times."""
+
+    type = "assistant_semantic_count"
+
+    target: Needle
+    equals: NonNegativeInt | None = None
+    min: NonNegativeInt | None = None
+    max: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if self.equals is None:
+            check_bounds(self.min, self.max)
+        return self
+
+    @property
+    def subject(self) -> str:
+        return self.target
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        low, high = (self.min, self.max) if self.equals is None else (self.equals, self.equals)
+        count = len(re.findall(re.escape(self.target), evidence.answer, re.IGNORECASE))
+        return Verdict(within(count, low, high), f"occurrences: {bounds_in_words(low, high)}", f"occurrences: {count}")
+
+
+class State(ValueCheck):
+    """The mock state's value at `jsonpath` satisfies the operator."""
+
+    type = "state"
+
+    @model_validator(mode="after")
+    def _can_fail(self) -> Self:
+        if self.jsonpath == "$" and (self.exists or self.is_instance == "object"):
+            raise Invalid("the state is always a mapping, so this check cannot fail", fix="give a key's `jsonpath`")
+        return self
+
+    @property
+    def subject(self) -> str:
+        return self.jsonpath
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        return Verdict(self.holds_in(evidence.state), self.condition, self.found_in(evidence.state))
+
+
+class Python(Check):
+    """The function `checker` approves of the step."""
+
+    type = "python"
+
+    checker: PythonReference
+    config: dict[str, Any] = Field(default={}, alias="with")
+
+    @property
+    def subject(self) -> str:
+        return self.checker
+
+    async def run(self, evidence: Evidence) -> Verdict:
+        assert evidence.run_checker
+        return await evidence.run_checker(self.checker, self.config)
+
+    def passes_idle(self, evidence: Evidence) -> bool:
+        return False
+
+
+class Measure(Check):
+    min: NonNegativeFloat | None = None
+    max: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        check_bounds(self.min, self.max)
+        return self
+
+    def measure(self, evidence: Evidence) -> float:
+        raise NotImplementedError
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        value = self.measure(evidence)
+        return Verdict(within(value, self.min, self.max), bounds_in_words(self.min, self.max), f"{value:.10g}")
+
+
+class TotalTokens(Measure):
+    """Input and output tokens, over the step's model calls."""
+
+    type = "total_tokens"
+
+    def measure(self, evidence: Evidence) -> float:
+        if evidence.usage.cost_usd is None and not evidence.usage.total_tokens:
+            raise AttemptError("unknown_usage", "`total_tokens` cannot be checked: the server reported no token usage")
+        return evidence.usage.total_tokens
+
+
+class CostUsd(Measure):
+    """US dollars, over the step's model calls."""
+
+    type = "cost_usd"
+
+    def measure(self, evidence: Evidence) -> float:
+        if evidence.usage.cost_usd is None:
+            raise AttemptError("unknown_usage", "`cost_usd` cannot be checked: a reply's price or usage is unknown")
+        return evidence.usage.cost_usd
+
+
+class Seconds(Measure):
+    """Wall time from the user's message to the answer."""
+
+    type = "seconds"
+
+    def measure(self, evidence: Evidence) -> float:
+        return evidence.seconds
+
+
+class ModelCalls(Measure):
+    """How many replies the model gave."""
+
+    type = "model_calls"
+
+    def measure(self, evidence: Evidence) -> float:
+        return evidence.usage.calls
+
+
+class ToolCalls(Measure):
+    """How many tool calls the agent made."""
+
+    type = "tool_calls"
+
+    @property
+    def reads_calls(self) -> bool:
+        return True
+
+    def measure(self, evidence: Evidence) -> float:
+        return len(evidence.calls)
+
+
+class CacheReads(Check):
+    """The step's last model call read at least `min` tokens from the cache; if `rising`, more than the step before."""
+
+    type = "cache_reads"
+
+    min: PositiveInt = 1
+    rising: bool = False
+
+    def grade(self, evidence: Evidence) -> Verdict:
+        *earlier, read = evidence.cache_reads
+        least = max(self.min, earlier[-1] + 1) if self.rising and earlier else self.min
+        return Verdict(read >= least, f"cached tokens: at least {least}", f"cached tokens: {read}")
