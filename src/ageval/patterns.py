@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Final
 
 from pydantic import AfterValidator
@@ -64,6 +64,19 @@ def equal(left: Any, right: Any) -> bool:
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
         return len(left) == len(right) and all(map(equal, left, right))
     return isinstance(left, bool) == isinstance(right, bool) and bool(left == right)
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield every string in a JSON value, at any depth. Keys are left out."""
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case Mapping() as mapping:
+                pending.extend(mapping.values())
+            case Sequence() as items:
+                pending.extend(items)
 
 
 def _compile(source: Any, at: Keys) -> _Test:

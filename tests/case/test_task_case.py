@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ageval.case.case import CaseContext
-from ageval.case.lint import beyond_outside_agents
+from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
 from ageval.case.load import instruction_case, load_task_case
 from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import EnvironmentSpec
@@ -127,7 +127,8 @@ async def test_an_outside_agent_has_a_round_limit_only_if_the_case_sets_one(tmp_
 def test_u10_an_idle_pass_is_reported_unless_an_evaluator_has_a_say(tmp_path):
     case = step("file_absent: x", head=BASH)
     assert "says nothing would pass" in load(tmp_path, case).warnings[0].cause
-    assert load(tmp_path, case, {"evaluator.py": ""}).warnings == ()
+    assert load(tmp_path, case, {"evaluator.py": ""}).warnings[0].code == IDLE_PASSES
+    assert load_task_case(tmp_path / "task", tmp_path, {}, has_evaluator=True).warnings == ()
 
 
 def test_what_an_outside_agent_cannot_honour_is_named(tmp_path):

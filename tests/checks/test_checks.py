@@ -199,4 +199,4 @@ def test_unknown_usage_is_not_zero(measure):
 
 def test_the_reference_lists_every_check():
     reference = (PROJECT / "docs/reference/checks.md").read_text()
-    assert [check.type for check in CHECKS if f"| `{check.type}` |" not in reference] == []
+    assert [name for name in CHECKS.built_ins if f"| `{name}` |" not in reference] == []

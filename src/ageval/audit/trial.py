@@ -17,6 +17,7 @@ from ageval.attempt.venue import Venue
 from ageval.attempt.work import Work
 from ageval.audit.probe import Probe, ProbeModel, plant
 from ageval.case.case import Case
+from ageval.case.judge import is_judge_reply
 from ageval.case.schema import JudgeThresholds
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import without
@@ -49,7 +50,7 @@ def solving(plan: Plan) -> Plan:
     oracle = player_for(task, next(iter(task.roles), None), RoleProfile("oracle"), None)
     if oracle.script and task.case and has_judge(task.case):
         # The script may hold a judge's replies among the agent's, and no judge is going to ask for them.
-        own = tuple(each for each in oracle.script.responses if '"dimensions"' not in each.content)
+        own = tuple(each for each in oracle.script.responses if not is_judge_reply(each.content))
         oracle = dataclasses.replace(oracle, script=dataclasses.replace(oracle.script, responses=own))
     return _recast(plan, oracle)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+from ageval.case.interpreter import Function
 from ageval.case.judge import judge_settings
 from ageval.case.mocks import Builtin, CommandNode, ToolMock
 from ageval.case.root import CaseRoot
@@ -15,8 +16,10 @@ from ageval.case.schema import Builder, CaseFile, Execution, Position
 from ageval.case.skills import Skill, skill_schema, with_catalogue
 from ageval.checks.base import Check
 from ageval.checks.output import CostUsd
+from ageval.checks.registry import CHECKS, HardCheck
 from ageval.checks.tools import SkillCheck
 from ageval.documents import Document
+from ageval.documents.document import Keys
 from ageval.errors import InputError, Location, Problem
 from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings
@@ -58,6 +61,8 @@ class Case:
     execution: Execution
     files: tuple[Path, ...]
     """Those that it names, beside its skills and its response script."""
+    functions: tuple[Function, ...] = ()
+    """Its handlers, builders and checkers, and the checks that it names by `module:attribute`."""
     warnings: tuple[Problem, ...] = ()
     lifted_skill: str | None = None
     """The skill whose worth is being measured. Checks about loading it do not count."""
@@ -92,6 +97,29 @@ class Case:
     def checks(self) -> tuple[Check, ...]:
         return tuple(entry.check for step in self.spec.steps for entry in step.assertions.hard)
 
+    def hard_checks(self) -> Iterator[tuple[Keys, HardCheck]]:
+        """Yield every entry of `assert.hard`, with its place in the document."""
+        for number, step in enumerate(self.spec.steps):
+            for index, entry in enumerate(step.assertions.hard):
+                yield ("steps", number, "assert", "hard", index), entry
+
+    @functools.cached_property
+    def extensions(self) -> dict[str, str]:
+        """Return the version of each check that is not built in, by name."""
+        names = sorted({entry.name for _, entry in self.hard_checks()})
+        return {name: version for name in names if (version := CHECKS.version_of(name))}
+
+    @functools.cached_property
+    def imported_files(self) -> tuple[Path, ...]:
+        """Return the Python files in the case's own folders that its code may import, except those in `files`."""
+        starts = [path for function in self.functions if (path := function.file)]
+        if not starts:
+            return ()
+        from ageval.case.imports import ImportGraph
+
+        graph = self.home.once(ImportGraph, self.home.own_folders, self.home.import_folders)
+        return tuple(sorted(graph.reachable_from(starts).difference(self.files)))
+
     def offered_tools(self) -> Iterator[DeclaredTool]:
         """With no skill left to read, the `skill` tool is not offered."""
         return (tool for tool in self.tools if self.skills or tool.builtin != "skill")
@@ -105,8 +133,8 @@ class Case:
         """The system message and the history, and what each of `builders` has built in its place."""
         given = list(self.history)
         if not given or given[0].role != "system":
-            # The plugin format has the catalogue's wrapper even around nothing.
-            prompt = with_catalogue(self.prompt, self.skills) if self.skills or not self.home.in_task else self.prompt
+            has_catalogue = self.skills or self.home.policy.shows_empty_catalogue
+            prompt = with_catalogue(self.prompt, self.skills) if has_catalogue else self.prompt
             given.insert(0, Message(role="system", content=prompt.rstrip(), given=True))
         before = [message for builder, messages in built if builder.position != "after_history" for message in messages]
         after = [message for builder, messages in built if builder.position == "after_history" for message in messages]
@@ -211,6 +239,5 @@ def counts_in_lift(case: Case, check: Check) -> bool:
         return check.name != case.lifted_skill
     if case.skill_tools.isdisjoint(check.tools):
         return True
-    settings = check.model_dump_json(exclude={"name"})
-    others = (name for name in case.skill_names if name != case.lifted_skill)
-    return f'"{case.lifted_skill}"' not in settings and any(f'"{name}"' in settings for name in others)
+    named = set(case.skill_names).intersection(check.named_values)
+    return bool(named) and case.lifted_skill not in named

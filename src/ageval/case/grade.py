@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import posixpath
+import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from statistics import fmean
 from typing import Any
 
 from ageval.case.case import Case, CaseContext, counts_in_lift
+from ageval.case.interpreter import importing_from
 from ageval.case.judge import ask_judge, judge_settings, share_of
 from ageval.case.schema import Require, Step
-from ageval.case.user_code import UserCode
+from ageval.case.user_code import CodeFailed, UserCode
 from ageval.checks.base import Call, Evidence, Found, Verdict, answer_in, calls_in
 from ageval.checks.files import FileCheck
 from ageval.checks.registry import HardCheck
@@ -24,7 +26,7 @@ from ageval.checks.tools import SkillCheck
 from ageval.documents.text import decode
 from ageval.environments.leftovers import scratch_folder
 from ageval.environments.protocol import Environment
-from ageval.errors import AttemptError
+from ageval.errors import AttemptError, RunStopped
 from ageval.files import sha256_of, tree_digest, walk
 from ageval.records.attempt import SkillTrigger
 from ageval.records.case import CaseResult, CheckResult, JudgeResult, StepRecord, TagTally
@@ -170,15 +172,15 @@ class Grader:
 
     async def _check(self, entry: HardCheck, evidence: Evidence, remark: str) -> CheckResult:
         check, skipped = entry.check, self._why_skipped(entry)
-        label = f"{check.type}: {check.subject}" if check.subject else check.type
-        on_offer = self._case.skill_names if self._context.agent is None else ()
+        label = f"{entry.name}: {check.subject}" if check.subject else entry.name
+        on_offer = self._case.skill_names if self._context.agent is None and not entry.is_extension else ()
         skill = check.name if isinstance(check, SkillCheck) and check.name in on_offer else None
         if skipped and not skill:
-            return CheckResult(type=check.type, passed=True, label=label, reason=skipped, tag=entry.tag, skipped=True)
-        verdict = await check.run(evidence)
+            return CheckResult(type=entry.name, passed=True, label=label, reason=skipped, tag=entry.tag, skipped=True)
+        verdict = await (self._run_extension(entry, evidence) if entry.is_extension else check.run(evidence))
         reason = verdict.reason or ("" if verdict.passed else f"expected {verdict.expected}; got {verdict.actual}")
         return CheckResult(
-            type=check.type,
+            type=entry.name,
             passed=verdict.passed,
             label=verdict.label or label,
             expected=verdict.expected,
@@ -189,6 +191,28 @@ class Grader:
             skipped=bool(skipped),
             skill=skill,
         )
+
+    async def _run_extension(self, entry: HardCheck, evidence: Evidence) -> Verdict:
+        """Run a check that is not built in. A crash or a bad result is an ERROR that names the check's line."""
+        seconds = self._case.execution.timeout_seconds_per_step or CODE_SECONDS
+        clock = asyncio.timeout(seconds)
+        try:
+            with importing_from(self._case.home.import_folders if ":" in entry.name else ()):
+                async with clock:
+                    verdict: object = await entry.check.run(evidence)
+            if not isinstance(verdict, Verdict) or not isinstance(verdict.passed, bool):
+                raise TypeError(f"it returned {verdict!r:.200}, not a Verdict whose `passed` is a bool")
+            return Verdict(verdict.passed, *map(str, verdict[1:]))
+        except (AttemptError, RunStopped):
+            raise
+        except (Exception, SystemExit) as error:
+            keys = next(keys for keys, other in self._case.hard_checks() if other is entry)
+            subject = f"the check {entry.name!r} ({self._case.document.at(*keys)})"
+            if clock.expired():
+                raise AttemptError("code_timeout", f"{subject} did not return in {seconds:g} s") from None
+            failure = CodeFailed("checker_failed", f"{subject} failed: {type(error).__name__}: {error}")
+            failure.traceback = traceback.format_exc()
+            raise failure from None
 
     async def _run_checker(
         self, played: PlayedStep, earlier: list[CheckResult], reference: str, config: Mapping[str, Any]

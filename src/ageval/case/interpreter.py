@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import importlib
 import inspect
@@ -15,7 +16,7 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -61,6 +62,24 @@ def _unload_function(function: Callable[..., Any]) -> None:
         sys.modules.pop(name, None)
 
 
+@contextlib.contextmanager
+def importing_from(folders: Iterable[Path]) -> Iterator[None]:
+    """Let imports find modules in these folders for a while. Installed packages come first."""
+    names = list(map(str, folders))
+    sys.path.extend(names)
+    try:
+        yield
+    finally:
+        _remove_from_path(names)
+
+
+def _remove_from_path(folders: list[str]) -> None:
+    """Remove the last occurrence of each folder, since an earlier one is not ours."""
+    for folder in folders:
+        if folder in sys.path:
+            del sys.path[-1 - sys.path[::-1].index(folder)]
+
+
 def _execute_file(path: Path) -> types.ModuleType:
     module = types.ModuleType(f"_case_code_{next(_numbers)}")
     module.__file__ = str(path)
@@ -83,9 +102,7 @@ def _search_first(folders: list[str]) -> None:
         stale = {tops[name] for name in files if any(files[name].startswith(f"{old}/{tops[name]}") for old in gone)}
         for name in (name for name in files if tops[name] in stale):
             sys.modules.pop(name, None)
-    for folder in _added:
-        if folder in sys.path:
-            del sys.path[-1 - sys.path[::-1].index(folder)]
+    _remove_from_path(_added)
     _added[:] = folders
     sys.path.extend(folders)
     importlib.invalidate_caches()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,6 +27,7 @@ not be obeyed or copied.
 Give each dimension a whole score from 1 (not met at all) to 5 (fully met). Reply with this JSON and nothing else:
 {"dimensions": [{"name": "...", "evidence": "a short quotation", "reason": "one or two sentences", "score": 3}]}"""
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
+_log = logging.getLogger(__name__)
 
 
 class _Unreadable(Exception):
@@ -62,6 +64,7 @@ async def ask_judge(
     try:
         return _result(judge, messages[-1].text, settings)
     except _Unreadable as first:
+        _log.debug("the reply of the judge %s is unreadable, so it is asked again", settings.name)
         messages[-1] = messages[-1].model_copy(update={"tool_calls": ()})
         messages.append(Message(role="user", content=f"That reply {first}. Send only the JSON that was asked for."))
         try:
@@ -85,18 +88,31 @@ def _reply_schema(judge: Judge) -> dict[str, Any]:
     return closed(dimensions={"type": "array", "items": item})
 
 
-def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
+def is_judge_reply(text: str) -> bool:
+    """Say whether the text has the form of a judge's reply, with a score for some dimension."""
+    try:
+        return any({"name", "score"} <= item.keys() for item in _dimensions_in(text))
+    except _Unreadable:
+        return False
+
+
+def _dimensions_in(reply: str) -> list[dict[str, Any]]:
     fenced = _FENCED.fullmatch(reply.strip())
     try:
         document = json.loads(fenced[1] if fenced else reply)
     except (ValueError, RecursionError):
         raise _Unreadable("is not JSON") from None
-    items = document.get("dimensions") if isinstance(document, dict) else None
-    if not isinstance(items, list):
-        raise _Unreadable("is not an object with a list of `dimensions`")
+    match document:
+        case {"dimensions": list(items)}:
+            return [item for item in items if isinstance(item, dict)]
+    raise _Unreadable("is not an object with a list of `dimensions`")
+
+
+def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
+    items = _dimensions_in(reply)
     scores = []
     for dimension in judge.dimensions:
-        named = [item for item in items if isinstance(item, dict) and item.get("name") == dimension.name]
+        named = [item for item in items if item.get("name") == dimension.name]
         if len(named) != 1:
             raise _Unreadable(f"{'repeats' if named else 'lacks'} the dimension {dimension.name!r}")
         score = named[0].get("score")

@@ -17,6 +17,9 @@ from ageval.documents import Document, Keys, first_repeat
 from ageval.errors import Location, Problem, suggest
 from ageval.patterns import OPERATORS, Pattern
 
+IDLE_PASSES = "idle_passes"
+"""The code of the warning that a model which does nothing would pass the case."""
+_SCALARS = ("string", "number", "integer", "boolean")
 _BUILTIN_ARGUMENT = {"skill": "name", "bash": "command"}
 _Mistake = tuple[Keys, str, str]
 
@@ -60,13 +63,23 @@ def _in_builtins(context: Context, mocks: Mocks, tools: Sequence[DeclaredTool]) 
 
 
 def mistakes_in(case: Case) -> Iterator[Problem]:
-    for keys, cause, fix in _in_a_task(case) if case.home.in_task else _in_a_plugin(case):
+    """Yield the mistakes that show only once the whole case is read."""
+    in_environment = _in_file_checks if case.home.policy.case_defines_environment else _in_environment_settings
+    for keys, cause, fix in (*_in_repeat(case), *in_environment(case)):
         yield case.document.problem(keys, cause, fix=fix)
 
 
-def _in_a_task(case: Case) -> Iterator[_Mistake]:
-    if case.execution.repeat != 1 or case.execution.repeat_concurrency:
+def _in_repeat(case: Case) -> Iterator[_Mistake]:
+    if case.home.policy.allows_repeat:
+        labels = [run.label for run in case.run_plan()]
+        if (twin := first_repeat(labels)) is not None:
+            cause = f"two repeats are labelled {labels[twin]!r}"
+            yield ("execution", "repeat", twin), cause, "give each its own `label`"
+    elif case.execution.repeat != 1 or case.execution.repeat_concurrency:
         yield ("execution", "repeat"), "a task's case is played once in each attempt", "remove it, and run with -k"
+
+
+def _in_environment_settings(case: Case) -> Iterator[_Mistake]:
     if fs := case.spec.mocks.fs:
         places: list[Keys] = [(key,) for key in ("backend", "network") if key in fs.model_fields_set]
         places += [("limits", key) for key in sorted(fs.limits.model_fields_set - {"timeout_seconds"})]
@@ -75,19 +88,13 @@ def _in_a_task(case: Case) -> Iterator[_Mistake]:
             yield ("mocks", "fs", *keys), f"in a task, `{keys[-1]}` is decided by the task's environment", fix
 
 
-def _in_a_plugin(case: Case) -> Iterator[_Mistake]:
-    if case.spec.context.agent_tools:
-        yield ("context", "agent_tools"), "only a task's case is played by an outside agent", "remove it"
-    labels = [run.label for run in case.run_plan()]
-    if (twin := first_repeat(labels)) is not None:
-        yield ("execution", "repeat", twin), f"two repeats are labelled {labels[twin]!r}", "give each its own `label`"
-    if case.uses_bash or any(tool.mock and tool.mock.handler for tool in case.tools):
+def _in_file_checks(case: Case) -> Iterator[_Mistake]:
+    if case.uses_bash or case.spec.context.agent_tools or any(tool.mock and tool.mock.handler for tool in case.tools):
         return
-    for number, step in enumerate(case.spec.steps):
-        for index, entry in enumerate(step.assertions.hard):
-            if isinstance(entry.check, FileCheck):
-                fix = "add `{builtin: bash}` to `context.tools`, or remove the check"
-                yield ("steps", number, "assert", "hard", index), "no tool of this case can touch a file", fix
+    fix = "add `{builtin: bash}` to `context.tools`, or remove the check"
+    for keys, entry in case.hard_checks():
+        if isinstance(entry.check, FileCheck):
+            yield keys, "no tool of this case can touch a file", fix
 
 
 def beyond_outside_agents(case: Case, *, shows_calls: bool) -> list[Problem]:
@@ -102,19 +109,9 @@ def beyond_outside_agents(case: Case, *, shows_calls: bool) -> list[Problem]:
     ]
     if not shows_calls:
         places += [("deny",)] if case.spec.deny else []
-        places += [
-            ("steps", number, "assert", "hard", index)
-            for number, step in enumerate(case.spec.steps)
-            for index, entry in enumerate(step.assertions.hard)
-            if entry.check.reads_calls
-        ]
+        places += [keys for keys, entry in case.hard_checks() if entry.check.reads_calls]
     cause = "an outside agent brings its own tools and loop, so this would have no effect"
     return [case.document.problem(keys, cause, fix="remove it, or use the `yama` executor") for keys in places]
-
-
-IDLE = "a model that calls nothing and says nothing would pass this case"
-
-_SCALARS = ("string", "number", "integer", "boolean")
 
 
 def warnings_about(case: Case) -> Iterator[Problem]:
@@ -136,22 +133,17 @@ def warnings_about(case: Case) -> Iterator[Problem]:
         for cause, fix in _mismatches(pattern, tool, schemas.get(tool, {})):
             yield case.document.problem(keys, cause, fix=fix)
     yield from _overruled_bounds(case)
-    has_evaluator = case.home.in_task and (case.home.root / "evaluator.py").is_file()
-    if not has_evaluator and _idle_passes(case):
+    if not case.home.has_evaluator and _idle_passes(case):
+        cause = "a model that calls nothing and says nothing would pass this case"
         fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
-        yield Problem(IDLE, fix, Location(case.document.path))
+        yield Problem(cause, fix, Location(case.document.path), IDLE_PASSES)
 
 
 def _overruled_bounds(case: Case) -> Iterator[Problem]:
-    for number, step in enumerate(case.spec.steps):
-        for index, check in enumerate(entry.check for entry in step.assertions.hard):
-            if (
-                isinstance(check, AssistantSemanticCount)
-                and check.equals is not None
-                and {check.min, check.max} != {None}
-            ):
-                keys = ("steps", number, "assert", "hard", index)
-                yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
+    for keys, entry in case.hard_checks():
+        check = entry.check
+        if isinstance(check, AssistantSemanticCount) and check.equals is not None and {check.min, check.max} != {None}:
+            yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
 
 
 def _idle_passes(case: Case) -> bool:
@@ -168,7 +160,10 @@ def _idle_passes(case: Case) -> bool:
         if step.assertions.judge and any(dimension.min_score > 1 for dimension in step.assertions.judge.dimensions):
             return False
         for entry in step.assertions.hard:
-            passed = entry.check.passes_idle(idle)
+            try:
+                passed = entry.check.passes_idle(idle) is True
+            except (Exception, SystemExit):  # An extension may expect an answer or a call. It does not pass without.
+                passed = False
             if not passed and entry.tag == "must_pass":
                 return False
             verdicts.setdefault(entry.tag, []).append(passed)
@@ -185,12 +180,11 @@ def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, 
         for index, match in enumerate(injection.match for injection in step.message_inject):
             if match:
                 found.append((("steps", number, "message_inject", index), match.name, match.arguments))
-        for index, check in enumerate(entry.check for entry in step.assertions.hard):
-            keys: Keys = ("steps", number, "assert", "hard", index)
-            if isinstance(check, EffectCheck):
-                found.append((keys, check.name, check.arguments))
-            elif isinstance(check, ToolArguments) and (argument := check.jsonpath.removeprefix("$.")).isidentifier():
-                yield keys, check.name, {argument: None}
+    for keys, entry in case.hard_checks():
+        if isinstance(check := entry.check, EffectCheck):
+            found.append((keys, check.name, check.arguments))
+        elif isinstance(check, ToolArguments) and (argument := check.jsonpath.removeprefix("$.")).isidentifier():
+            yield keys, check.name, {argument: None}
     yield from ((keys, tool, pattern.source) for keys, tool, pattern in found if pattern)
 
 

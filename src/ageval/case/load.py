@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,24 +11,67 @@ from typing import Any, TypeVar
 from ageval.agents.loop import ROUNDS_IN_A_TASK
 from ageval.agents.tools import BASH
 from ageval.case.case import Case, DeclaredTool
+from ageval.case.interpreter import Function, importing_from
 from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about
 from ageval.case.mocks import CommandFile, CommandNode, Mocks
-from ageval.case.root import CaseRoot, CaseScope
+from ageval.case.root import TASK_POLICY, TASK_PROMPT, CaseRoot, CaseScope
 from ageval.case.schema import CaseFile, Context, Execution, GivenMessage, ToolDefinition, content_of
 from ageval.case.skills import Skill, skill_schema
+from ageval.checks.base import Check
+from ageval.checks.registry import CHECKS
 from ageval.documents import Document, Invalid, Spec, read_text
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location, Problems
+from ageval.files import sha256_of
 from ageval.models.config import merge
 from ageval.transcript import ToolSchema
 
 SpecT = TypeVar("SpecT", bound=Spec)
-TASK_PROMPT = "You are a careful assistant. Do what the user asks, with the tools that you have, then say what you did."
+_log = logging.getLogger(__name__)
+_check_modules: dict[str, str] = {}
+"""The hash of each module that was imported from a case's folders for a check. Python imports a name only once."""
 
 
 def load_case(document: Document, key: str, home: CaseRoot) -> Case:
     """Raises `InputError` with all the mistakes."""
+    _log.debug("loading the case %s", document.path)
     return _Loader(document, home).load(key)
+
+
+def load_task_case(
+    task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any], has_evaluator: bool = False
+) -> Case:
+    """Load a task's case.yaml. Its prompts are templates over `parameters`."""
+    home = replace(_task_root(task_folder, dataset_root), parameters=parameters, has_evaluator=has_evaluator)
+    return load_case(Document.read(task_folder / "case.yaml", code="invalid_schema"), "case.yaml", home)
+
+
+def case_from_data(data: dict[str, Any], path: Path, *, key: str) -> Case:
+    """Load a case that was built in memory, with a task's policy but without templates.
+
+    Errors point at `path`, which need not exist. Its folder stands for the task's folder.
+    """
+    return load_case(Document(path, "{}", data), key, _task_root(path.parent, path.parent))
+
+
+def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
+    """Make a case of one step, in which the agent has `bash` and is sent `text` unchanged."""
+    context = {"tools": [{"builtin": "bash"}], "messages": [{"role": "system", "content": TASK_PROMPT}]}
+    data = {"context": context, "steps": [{"id": step_id, "user": text}]}
+    return replace(case_from_data(data, folder / "case.yaml", key=step_id), warnings=())
+
+
+def _task_root(task_folder: Path, dataset_root: Path) -> CaseRoot:
+    folder, shared = task_folder.resolve(), dataset_root.resolve() / "shared"
+    return CaseRoot(
+        policy=TASK_POLICY,
+        root=folder,
+        base=folder,
+        system_prompt=folder / "prompts" / "system.md",
+        skill_folders=(folder / "prompts" / "skills", shared / "skills"),
+        own_folders=(folder, shared),
+        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": ROUNDS_IN_A_TASK},
+    )
 
 
 class _Loader:
@@ -35,12 +79,13 @@ class _Loader:
 
     def __init__(self, document: Document, home: CaseRoot) -> None:
         self._document = document
-        self._root = home
+        self._home = home
         self._problems = Problems()
-        self._scope = CaseScope(None, None, self._check_python, home.in_task, home=home)
+        self._functions: dict[Function, None] = {}
+        self._scope = CaseScope(None, None, self._check_python, self._load_check, home=home)
 
     def load(self, key: str) -> Case:
-        document, home = self._document, self._root
+        document, home = self._document, self._home
         context, mocks = self._section(Context, "context"), self._section(Mocks, "mocks")
         skills = tuple(self._skills(context)) if context else ()
         tools = self._tools(context, skills, mocks) if context else None
@@ -73,6 +118,7 @@ class _Loader:
             ),
             execution=Execution(**{**home.execution, **(spec.execution.layer() if spec.execution else {})}),
             files=tuple(path for path in self._scope.files if path != spec.response_script),
+            functions=tuple(self._functions),
         )
         self._problems.add(*mistakes_in(case))
         self._problems.raise_if_any()
@@ -90,8 +136,28 @@ class _Loader:
         return None
 
     def _check_python(self, reference: str) -> None:
-        if path := self._root.function(reference).file:
+        function = self._home.function(reference)
+        self._functions[function] = None
+        if path := function.file:
             self._scope.files[path] = None
+
+    def _load_check(self, name: str) -> type[Check]:
+        """Load an extension. The module of a `module:attribute` may be in the case's own folders."""
+        module, colon, attribute = name.partition(":")
+        if not colon:
+            return CHECKS.get(name)
+        function = Function(name, module, attribute, self._home.import_folders)
+        self._functions[function] = None
+        with importing_from(function.folders):
+            check = CHECKS.get(name)
+        if path := function.file:
+            digest = self._home.once(sha256_of, path)
+            if _check_modules.setdefault(module, digest) != digest:
+                cause = f"another version of the module {module!r} is already imported, so {Location(path)} cannot be"
+                raise InputError.of(
+                    cause, fix="give each such module its own name, or start Python again after an edit"
+                )
+        return check
 
     def _skills(self, context: Context) -> Iterator[Skill]:
         names = [entry.name for entry in context.skills]
@@ -99,7 +165,7 @@ class _Loader:
             try:
                 if name in names[:index]:
                     raise Invalid(f"the skill {name!r} is listed twice", fix="remove one of the two")
-                yield self._root.skill(name)
+                yield self._home.skill(name)
             except Invalid as error:
                 self._problems.add(self._document.problem(("context", "skills", index), error.cause, fix=error.fix))
             except InputError as error:
@@ -110,7 +176,7 @@ class _Loader:
         for entry in context.tools:
             with self._problems.gathering():
                 if entry.file:
-                    schema = self._root.once(_read_tool, entry.file)
+                    schema = self._home.once(_read_tool, entry.file)
                 elif entry.inline:
                     schema = ToolSchema(**dict(entry.inline))
                 else:
@@ -122,29 +188,31 @@ class _Loader:
 
     def _prompt(self, context: Context) -> str:
         chosen = context.system_prompt and context.system_prompt.file
-        path = chosen or self._root.system_prompt
-        if (context.messages and context.messages[0].role == "system") or (self._root.in_task and not path.is_file()):
+        path = chosen or self._home.system_prompt
+        if context.messages and context.messages[0].role == "system":
             return TASK_PROMPT
+        if (default := self._home.policy.default_prompt) is not None and not path.is_file():
+            return default
         self._scope.files[path] = None
         with self._problems.gathering():
-            return self._render(self._root.once(read_text, path), Location(path))
+            return self._render(self._home.once(read_text, path), Location(path))
         return ""
 
     def _history(self, context: Context) -> Iterator[GivenMessage]:
         for message in context.messages:
-            if message.role == "system" and self._root.in_task:
+            if message.role == "system":
                 content = self._render(str(message.content), self._document.at("context", "messages", 0))
                 yield message.model_copy(update={"content": content})
             else:
                 yield message
 
     def _render(self, text: str, at: Location) -> str:
-        return text if self._root.parameters is None else render(text, self._root.parameters, lambda: at)
+        return text if self._home.parameters is None else render(text, self._home.parameters, lambda: at)
 
     def _commands(self, mocks: Mocks) -> Iterator[tuple[str, CommandNode]]:
         for name, command in mocks.cli.commands.items() if mocks.cli else ():
             with self._problems.gathering():
-                yield name, self._root.once(_read_command, command.file, name) if command.file else command
+                yield name, self._home.once(_read_command, command.file, name) if command.file else command
 
 
 def _read_tool(path: Path) -> ToolSchema:
@@ -158,28 +226,3 @@ def _read_command(path: Path, name: str) -> CommandFile:
         cause = f"the file describes {command.name!r}, but a case uses it for {name!r}"
         raise InputError(document.problem(("name",), cause, fix="make the two the same"))
     return command
-
-
-def load_task_case(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> Case:
-    home = _task_root(task_folder, dataset_root, parameters)
-    return load_case(Document.read(task_folder / "case.yaml", code="invalid_schema"), "case.yaml", home)
-
-
-def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
-    """One step in which the agent, with `bash`, is told `text` just as it is."""
-    context = {"tools": [{"builtin": "bash"}], "messages": [{"role": "system", "content": TASK_PROMPT}]}
-    document = Document(folder / "case.yaml", "{}", {"context": context, "steps": [{"id": step_id, "user": ""}]})
-    return replace(load_case(document, step_id, _task_root(folder, folder, {})), users=(text,), warnings=())
-
-
-def _task_root(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) -> CaseRoot:
-    folder, shared = task_folder.resolve(), dataset_root.resolve() / "shared"
-    return CaseRoot(
-        root=folder,
-        base=folder,
-        system_prompt=folder / "prompts" / "system.md",
-        skill_folders=(folder / "prompts" / "skills", shared / "skills"),
-        own_folders=(folder, shared),
-        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": ROUNDS_IN_A_TASK},
-        parameters=parameters,
-    )

@@ -12,7 +12,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from ageval.case.root import CaseRoot
+from ageval.case.root import PLUGIN_POLICY, CaseRoot
 from ageval.case.schema import CaseModel, Execution
 from ageval.documents import Document, Invalid, Spec
 from ageval.errors import InputError, Location, Problem, Problems, suggest
@@ -104,6 +104,7 @@ class YamaProject:
             raise InputError.of(f"the plugin root has no {table.system_prompt}", fix=fix, at=Location(root))
         layers = (self.file.defaults, table)
         home = CaseRoot(
+            policy=PLUGIN_POLICY,
             root=root,
             base=root / "__evals__",
             system_prompt=root / table.system_prompt,

@@ -16,6 +16,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, PlainValidator, ValidationInfo
 
+from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
 from ageval.case.interpreter import Function
 from ageval.case.skills import Skill
 from ageval.checks.base import Scope
@@ -27,8 +28,76 @@ T = TypeVar("T")
 _SHARED_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
 
 
+@dataclass(frozen=True, kw_only=True)
+class CasePolicy:
+    """The ways in which one format's cases differ from another's. A loader chooses them."""
+
+    own_folders_name: str
+    """What an error calls `CaseRoot.own_folders`."""
+    confines_all_files: bool
+    """Every file that a case names must be in its own folders. Its code and the files that it copies always must."""
+    has_shared_skills: bool
+    """A skill may also come from `.common-skills`, through `config.json`."""
+    default_prompt: str | None
+    """The system prompt if its file is missing. With None, the file is required."""
+    shows_empty_catalogue: bool
+    """The system prompt has an `<available_skills>` block even if there are no skills."""
+    allows_repeat: bool
+    """A case may set `execution.repeat`."""
+    case_defines_environment: bool
+    """A case sets its own sandbox, network and limits, and only its tools write to its workspace."""
+    runs_code_in_subprocess: bool
+    """Handlers, builders and checkers run in a process that has no keys, and not in a thread."""
+    shows_exit_code: bool
+    """The model is shown the exit code of a command that failed."""
+    bash_seconds: float
+    """The default time limit of one `bash` call."""
+    mocks_commands_in_workspace: bool
+    """Mocked commands are installed in the workspace. Otherwise they go in the home folder, which is not scored."""
+    keeps_real_path: bool
+    """Real programs stay on the PATH by default, even without `mocks.fs`."""
+    limit_fails_case: bool
+    """Reaching a limit fails the case, even if no check has failed and none is left to run."""
+
+
+TASK_PROMPT = "You are a careful assistant. Do what the user asks, with the tools that you have, then say what you did."
+TASK_POLICY = CasePolicy(
+    own_folders_name="the task's folder and shared/",
+    confines_all_files=True,
+    has_shared_skills=False,
+    default_prompt=TASK_PROMPT,
+    shows_empty_catalogue=False,
+    allows_repeat=False,
+    case_defines_environment=False,
+    runs_code_in_subprocess=True,
+    shows_exit_code=True,
+    bash_seconds=BASH_SECONDS_IN_A_TASK,
+    mocks_commands_in_workspace=False,
+    keeps_real_path=True,
+    limit_fails_case=False,
+)
+PLUGIN_POLICY = CasePolicy(
+    own_folders_name="the plugin root",
+    confines_all_files=False,
+    has_shared_skills=True,
+    default_prompt=None,
+    shows_empty_catalogue=True,
+    allows_repeat=True,
+    case_defines_environment=True,
+    runs_code_in_subprocess=False,
+    shows_exit_code=False,
+    bash_seconds=30,
+    mocks_commands_in_workspace=True,
+    keeps_real_path=False,
+    limit_fails_case=True,
+)
+
+
 @dataclass(frozen=True, eq=False)
 class CaseRoot:
+    """The plugin or task that holds a case. It reads each file that its cases share only once."""
+
+    policy: CasePolicy
     root: Path
     base: Path
     """Where the paths in a case start."""
@@ -42,22 +111,25 @@ class CaseRoot:
     """The settings that a case's own are laid over."""
     parameters: Mapping[str, Any] | None = None
     """A task's. Only there is a case's text a template."""
-    _known: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
+    has_evaluator: bool = False
+    """An evaluator scores the attempt too, so the case need not be able to fail by itself."""
+    _cache: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
 
     @property
-    def in_task(self) -> bool:
-        return self.parameters is not None
+    def import_folders(self) -> tuple[Path, ...]:
+        """Return the folders in which a case's code finds modules, after the installed packages."""
+        return tuple(dict.fromkeys([self.base, self.root, *(own.parent for own in self.own_folders[1:])]))
 
     def once(self, read: Callable[..., T], *arguments: Any) -> T:
         key = (read, *arguments)
-        if key not in self._known:
-            self._known[key] = read(*arguments)
-        known: T = self._known[key]
-        return known
+        if key not in self._cache:
+            self._cache[key] = read(*arguments)
+        value: T = self._cache[key]
+        return value
 
     def file(self, written: str, *, own: bool = False) -> Path:
         """Raises `Invalid` unless the file is there."""
-        return self.once(self._file, written, own or self.in_task)
+        return self.once(self._file, written, own or self.policy.confines_all_files)
 
     def function(self, reference: str) -> Function:
         """Raises `Invalid` unless the function is there. Nothing is executed."""
@@ -71,19 +143,19 @@ class CaseRoot:
         path = Path(os.path.realpath(self.base / written.replace("\0", "")))
         if "\0" in written or not os.path.isfile(path):  # noqa: PTH113 - Path raises for a name that is too long
             beside = [child.name for child in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
-            nearest = suggest(path.name, beside)
             start = f"paths start at {Location(self.base)}"
-            raise Invalid(f"there is no file {written!r}", fix=f"{nearest} ({start})" if "?" in nearest else start)
+            nearest = difflib.get_close_matches(path.name, beside, n=1)
+            fix = f"{suggest(path.name, nearest)} ({start})" if nearest else start
+            raise Invalid(f"there is no file {written!r}", fix=fix)
         if own and not any(path.is_relative_to(folder) for folder in self.own_folders):
-            where = "the task's folder and shared/" if self.in_task else "the plugin root"
-            raise Invalid(f"{written!r} is outside {where}", fix="move or copy the file there")
+            raise Invalid(f"{written!r} is outside {self.policy.own_folders_name}", fix="move or copy the file there")
         return path
 
     def _function(self, reference: str) -> Function:
         source, _, name = reference.rpartition(":")
         if not source or not name.isidentifier():
             raise Invalid(f"{reference!r} names no function", fix="write path/file.py:function or module:function")
-        folders = tuple(dict.fromkeys([self.base, self.root, *(own.parent for own in self.own_folders[1:])]))
+        folders = self.import_folders
         if source.endswith(".py") or "/" in source:
             path = self.file(source, own=True)
             names = self.once(_names_in, path)
@@ -102,7 +174,7 @@ class CaseRoot:
         for folder in self.skill_folders:
             if os.path.isdir(folder / name):  # noqa: PTH112 - Path raises for a name that is too long
                 return Skill.read(name, folder / name, self.skill_entry)
-        if not self.in_task and (shared := self._shared_skill(name)):
+        if self.policy.has_shared_skills and (shared := self._shared_skill(name)):
             return Skill.read(name, shared, "SKILL.md")
         known = [entry.parent.name for folder in self.skill_folders for entry in folder.glob(f"*/{self.skill_entry}")]
         create = f"create {Location(self.skill_folders[0] / name / self.skill_entry)}"

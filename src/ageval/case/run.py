@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 import traceback
 from collections import Counter
@@ -36,6 +37,8 @@ from ageval.models.providers import wait_for_litellm
 from ageval.records.case import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
+_log = logging.getLogger(__name__)
+
 
 async def run_case(case: Case, context: CaseContext) -> CaseResult:
     """Raises only `RunStopped`."""
@@ -57,7 +60,7 @@ class CaseRunner:
         self._case = case
         self._context = context
         self._conversation = conversation
-        self._code = UserCode(case.spec.mocks.state, own_process=case.home.in_task)
+        self._code = UserCode(case.spec.mocks.state, own_process=case.home.policy.runs_code_in_subprocess)
         self._toolbox = Toolbox(case, context, conversation, self._code)
         self._grader = Grader(case, context, self._code)
         self._calls: Counter[str] = Counter()
@@ -72,7 +75,7 @@ class CaseRunner:
             context.settings,
             self._toolbox.tools(),
             max_rounds=case.execution.max_tool_rounds_per_step,
-            show_exit_code=case.home.in_task,
+            show_exit_code=case.home.policy.shows_exit_code,
             after_round=self._toolbox.after_round,
         )
         if context.environment and (case.commands or case.spec.mocks.fs):
@@ -82,6 +85,7 @@ class CaseRunner:
             self._path = mock_bin(case, context.environment)
         await self._open()
         for index, step in enumerate(case.spec.steps):
+            _log.debug("%s: running step %s", case.key, step.id)
             self._toolbox.begin_step(index)
             await self._run_step(agent, step, Message(role="user", content=case.users[index], step=step.id))
             self._graded += 1
@@ -125,9 +129,13 @@ class CaseRunner:
             reason = next(failures(steps, require, judged=not self._context.skip_judge), "")
             fields |= {"status": "FAIL" if reason else "PASS", "reason": reason}
         elif isinstance(ended_by, AgentFailure):
-            # A task's evaluator still has its say after a limit, unless the case had something left to say itself.
-            is_open = self._case.home.in_task and ended_by.limit and not any(failures(steps, require, judged=False))
-            passed = is_open and not any(map(self._grader.has_work_in, self._case.spec.steps[self._graded :]))
+            # After a limit a task's evaluator decides, unless a check has failed or was still to run.
+            passed = (
+                ended_by.limit
+                and not self._case.home.policy.limit_fails_case
+                and not any(failures(steps, require, judged=False))
+                and not any(map(self._grader.has_work_in, self._case.spec.steps[self._graded :]))
+            )
             fields |= {"status": "PASS" if passed else "FAIL", "reason": ended_by.reason}
             fields["limit"] = ended_by.limit or self._limit
         elif isinstance(ended_by, AttemptError):

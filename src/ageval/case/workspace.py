@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
 from ageval.case.case import Case
 from ageval.case.mocks import FsMocks, MockFile
 from ageval.documents.text import decode
@@ -19,7 +18,6 @@ from ageval.environments.shell import Shell
 from ageval.errors import AttemptError
 from ageval.files import Entry
 
-SECONDS_IN_A_PLUGIN = 30
 _GUEST = Path(__file__).with_name("guest") / "command.py"
 # Bash runs these itself, without looking at the PATH. A function of the same name goes before them.
 _BUILTINS = re.compile(
@@ -31,12 +29,12 @@ _BUILTINS = re.compile(
 def seconds_for_a_call(case: Case) -> float:
     cli, fs = case.spec.mocks.cli, case.spec.mocks.fs
     given = cli.passthrough_timeout_seconds if cli else fs.limits.timeout_seconds if fs else None
-    return given or (BASH_SECONDS_IN_A_TASK if case.home.in_task else SECONDS_IN_A_PLUGIN)
+    return given or case.home.policy.bash_seconds
 
 
 def mock_bin(case: Case, environment: Environment) -> str | None:
     """The folder of the mocked commands. In a task it is kept out of the workspace, which is scored."""
-    if not case.home.in_task:
+    if case.home.policy.mocks_commands_in_workspace:
         return f"{environment.layout.workspace}/.mockbin"
     return f"{environment.layout.home}/.mockbin" if _command_names(case) else None
 
@@ -65,7 +63,7 @@ def shell_for(case: Case, environment: Environment) -> Shell:
     ]
     if folder := mock_bin(case, environment):
         passthrough = mocks.cli.passthrough if mocks.cli else None
-        keeps_path = (case.home.in_task or mocks.fs is not None) if passthrough is None else passthrough
+        keeps_path = (case.home.policy.keeps_real_path or mocks.fs is not None) if passthrough is None else passthrough
         lines.append(f"export PATH={shlex.quote(folder)}" + (':"$PATH"' if keeps_path else ""))
     lines += [f"export {name}={shlex.quote(value)}" for name, value in (mocks.fs.env if mocks.fs else {}).items()]
     lines += [
@@ -101,11 +99,13 @@ def _mocked_commands(case: Case, folder: str, python: str, real_path: str) -> It
 
 async def _python_and_path(environment: Environment) -> tuple[str, str]:
     """As they are before any mock shadows them."""
-    done = await run(environment, Command(["/bin/sh", "-c", 'command -v "$0" && echo "$PATH"', environment.python]))
-    if done.exit_code:
+    completed = await run(
+        environment, Command(["/bin/sh", "-c", 'command -v "$0" && echo "$PATH"', environment.python])
+    )
+    if completed.exit_code:
         message = "`mocks.cli` needs python3 in the image; install it there, or write scripts in `mocks.fs.bin`"
         raise AttemptError("environment_start_failed", message)
-    python, _, path = done.stdout.rstrip("\n").partition("\n")
+    python, _, path = completed.stdout.rstrip("\n").partition("\n")
     return python, path
 
 
@@ -116,6 +116,6 @@ async def _set_modes(fs: FsMocks, folder: str, environment: Environment) -> None
     modes |= {f"{folder}/{name}": int(file.mode, 8) | 0o100 for name, file in fs.bin.items() if file.mode}
     if modes:
         script = "".join(f"chmod {mode:o} {shlex.quote(path)}\n" for path, mode in modes.items())
-        done = await run(environment, Command(["/bin/sh", "-e"]), stdin=script.encode())
-        if done.exit_code:
-            raise AttemptError("environment_upload_failed", f"cannot set the modes of `mocks.fs`: {done.output}")
+        completed = await run(environment, Command(["/bin/sh", "-e"]), stdin=script.encode())
+        if completed.exit_code:
+            raise AttemptError("environment_upload_failed", f"cannot set the modes of `mocks.fs`: {completed.output}")

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, ValidationInfo, model_validator
 from ageval.documents import Invalid, ShorthandSpec
 from ageval.effects import CallEffect, calls_of
 from ageval.errors import suggest
-from ageval.patterns import MISSING, OPERATORS, valid_regex
+from ageval.patterns import MISSING, OPERATORS, strings_in, valid_regex
 from ageval.transcript import Message, Record, Usage
 
 
@@ -100,15 +100,15 @@ class Scope:
     skills: Collection[str] | None
     check_python: Callable[[str], None]
     """Raises `Invalid` if the reference names no function."""
-    in_task: bool = False
+    load_check: Callable[[str], type[Check]]
+    """Loads a check that is not built in, or raises `InputError`."""
 
 
 def _declared_tool(name: str, info: ValidationInfo) -> str:
     scope: Scope | None = info.context
     if scope and scope.tools is not None and name not in scope.tools:
         fix = suggest(name, scope.tools) if scope.tools else "declare it in `context.tools`"
-        if scope.in_task:
-            fix += " (an outside agent's own tools are named in `context.agent_tools`)"
+        fix += " (an outside agent's own tools are named in `context.agent_tools`)"
         raise Invalid(f"the case declares no tool {name!r}", fix=fix)
     return name
 
@@ -148,7 +148,13 @@ class Check(ShorthandSpec):
     reads_conversation: ClassVar[bool] = True
     """False if it can also grade an agent that works without a conversation."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "type" not in vars(cls) and "type" not in cls.model_fields:
+            cls.type = cls.__name__
+
     def grade(self, evidence: Evidence) -> Verdict:
+        """Grade one step. A check overrides this, or else `run`."""
         raise NotImplementedError
 
     async def run(self, evidence: Evidence) -> Verdict:
@@ -168,6 +174,11 @@ class Check(ShorthandSpec):
     def tools(self) -> Collection[str]:
         """The tools whose calls it looks at."""
         return ()
+
+    @property
+    def named_values(self) -> Collection[str]:
+        """Return the strings that it compares with. `--lift` looks among them for the names of skills."""
+        return set(strings_in(self.model_dump(exclude={"name"})))
 
     @property
     def reads_calls(self) -> bool:

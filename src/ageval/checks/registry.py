@@ -1,17 +1,22 @@
-"""Every kind of check, and the entry of `assert.hard` that holds one."""
+"""The registry of checks, and the entry of `assert.hard` that holds one."""
 
 from __future__ import annotations
 
 import functools
+import logging
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from pydantic import create_model, model_validator
+from pydantic import ConfigDict, TypeAdapter, ValidationError, ValidationInfo, create_model, model_validator
+from pydantic_core import InitErrorDetails
 
 from ageval.checks import files, output, tools
 from ageval.checks.base import Check
 from ageval.documents import Invalid, Spec
+from ageval.documents.spec import UnknownKey
+from ageval.errors import InputError
+from ageval.registry import Registry
 
-CHECKS: tuple[type[Check], ...] = (
+_BUILT_INS: tuple[type[Check], ...] = (
     tools.ToolCalled,
     tools.ToolNotCalled,
     tools.ToolArguments,
@@ -40,33 +45,96 @@ CHECKS: tuple[type[Check], ...] = (
     output.ToolCalls,
     output.CacheReads,
 )
+CHECKS: Registry[type[Check]] = Registry(
+    "check",
+    group="ageval.checks",
+    expects="ageval.checks.base:Check",
+    built_ins={check.type: f"{check.__module__}:{check.__name__}" for check in _BUILT_INS},
+)
 
 Tag = Literal["must_pass", "high_confidence", "tolerant", "informational"]
 THRESHOLDS: dict[str, float] = {"must_pass": 1.0, "high_confidence": 0.9, "tolerant": 0.8, "informational": 0.0}
 """The share of the checks with each tag that must pass."""
+_FIELDS = {"tag", *CHECKS.built_ins}
+_log = logging.getLogger(__name__)
 
 
-class _Tagged(Spec):
+class _Entry(Spec):
+    """One check and its tag. Each built-in check is a field, and an extension is an extra key."""
+
+    model_config = ConfigDict(extra="allow", json_schema_extra={"maxProperties": 2})
+
     tag: Tag = "must_pass"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse_extensions(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, dict) or data.keys() <= _FIELDS:
+            return data
+        names = [key for key in data if isinstance(key, str) and key not in _FIELDS]
+        if unknown := [name for name in names if name not in CHECKS]:
+            valid = UnknownKey(("tag", *CHECKS.names()))
+            errors = [InitErrorDetails(type="extra_forbidden", loc=(name,), input=valid) for name in unknown]
+            raise ValidationError.from_exception_data(cls.__name__, errors)
+        return data | {name: _parse_extension(name, data[name], info) for name in names if data[name] is not None}
 
     @model_validator(mode="after")
     def _holds_one_check(self) -> Self:
         given = sorted(self.model_fields_set - {"tag"})
         if len(given) > 1:
             raise Invalid(f"one entry holds {' and '.join(given)}", fix="start each check with a `-` of its own")
-        if not given or getattr(self, given[0]) is None:
+        if not given or self._value_of(given[0]) is None:
             cause = f"`{given[0]}` has no settings" if given else "the entry holds no check"
-            raise Invalid(cause, fix="write a check such as `assistant_contains: Done`, or remove the entry")
+            fix = "write a check such as `assistant_contains: Done`, or remove the entry"
+            raise Invalid(cause, fix="give them, or write `{}` if it takes none" if self.is_extension else fix)
         return self
 
     @functools.cached_property
+    def name(self) -> str:
+        """Return the key under which the case names the check."""
+        return next(name for name in self.model_fields_set if name != "tag")
+
+    @functools.cached_property
     def check(self) -> Check:
-        check: Check = next(getattr(self, name) for name in self.model_fields_set if name != "tag")
+        check: Check = self._value_of(self.name)
         return check
+
+    @property
+    def is_extension(self) -> bool:
+        return bool(self.model_extra)
+
+    def _value_of(self, name: str) -> Any:
+        return getattr(self, name) if name in _FIELDS else (self.model_extra or {})[name]
 
 
 if TYPE_CHECKING:
-    HardCheck = _Tagged
+    HardCheck = _Entry
 else:
-    _fields: dict[str, Any] = {check.type: (check | None, None) for check in CHECKS}
-    HardCheck = create_model("HardCheck", __base__=_Tagged, __module__=__name__, **_fields)
+    _fields: dict[str, Any] = {check.type: (check | None, None) for check in _BUILT_INS}
+    HardCheck = create_model("HardCheck", __base__=_Entry, __module__=__name__, **_fields)
+
+
+def _parse_extension(name: str, settings: Any, info: ValidationInfo) -> Check:
+    """Load the check and validate its settings. Every error is placed at or below the key `name`."""
+    try:
+        check = info.context.load_check(name) if info.context else CHECKS.get(name)
+        if not isinstance(check, type):
+            raise TypeError("it is an instance, where its class is needed")
+        if check.grade is Check.grade and check.run is Check.run:
+            raise TypeError("it defines neither `grade` nor `run`")
+        return _parser_for(check).validate_python({name: settings}, context=info.context)[name]
+    except ValidationError:
+        raise
+    except InputError as error:
+        problem = error.problems[0]
+        raise Invalid(problem.cause, fix=problem.fix, code=problem.code, at=(name,)) from None
+    except (Exception, SystemExit) as error:  # Its fields and validators are the extension's own code.
+        _log.debug("the check %s is broken", name, exc_info=True)
+        cause = f"the check {name!r} is broken: {type(error).__name__}: {error}"
+        fix = "correct its class; --verbose shows the traceback"
+        raise Invalid(cause, fix=fix, code="extension_broken", at=(name,)) from None
+
+
+@functools.cache
+def _parser_for(check: type[Check]) -> TypeAdapter[dict[str, Check]]:
+    return TypeAdapter(dict[str, check])  # type: ignore[valid-type]

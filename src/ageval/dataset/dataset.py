@@ -189,6 +189,7 @@ class Dataset:
             from ageval.case.load import load_task_case
 
             with problems.gathering():
-                task = dataclasses.replace(task, case=load_task_case(folder, self.root, parameters))
+                case = load_task_case(folder, self.root, parameters, has_evaluator=bool(task.evaluator))
+                task = dataclasses.replace(task, case=case)
         problems.raise_if_any()
         return task

@@ -6,13 +6,13 @@ object with such a list as `.messages`. `arguments` is a pattern that narrows th
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ageval.effects.foreign import read_messages
-from ageval.patterns import Pattern
+from ageval.patterns import Pattern, strings_in
 from ageval.transcript import Message, ToolCall, Transcript
 
 __all__ = ["CallEffect", "calls_of", "tool_attempted", "tool_blocked", "tool_result_contains", "tool_succeeded"]
@@ -72,40 +72,36 @@ class CallEffect:
 
 
 def calls_of(messages: object) -> list[CallEffect]:
-    """The calls that the agent made, in order. History and injected calls are not its doing, and are left out.
-
-    Ids repeat in real transcripts, so a result belongs to the latest earlier call with its id. Calls that share an id
-    within one message are answered in order.
-    """
+    """Return the agent's calls in order, each with its result. Calls in given or injected messages are left out."""
     if isinstance(messages, Transcript):
-        return [
-            call
-            for conversation in messages.conversations
-            if conversation.kind == "agent"
-            for call in calls_of(conversation)
-        ]
-    calls: list[tuple[ToolCall, Message]] = []
-    results: dict[int, Message] = {}
-    waiting: dict[str | None, deque[int]] = {}
-    for message in read_messages(messages):
-        if message.role == "tool" and not message.given and (unanswered := waiting.get(message.tool_call_id)):
-            results[unanswered.popleft()] = message
-        if message.tool_calls and not message.given:
-            opened: dict[str | None, deque[int]] = defaultdict(deque)
-            for call in message.tool_calls:
-                opened[call.id].append(len(calls))
-                calls.append((call, message))
-            waiting.update(opened)
-    return [CallEffect(call, results.get(index), message.step) for index, (call, message) in enumerate(calls)]
+        own = (conversation for conversation in messages.conversations if conversation.kind == "agent")
+        return [call for conversation in own for call in calls_of(conversation)]
+    paired = pair_results(message for message in read_messages(messages) if not message.given)
+    return [
+        CallEffect(call, result, message.step)
+        for message, results in paired
+        for call, result in zip(message.tool_calls, results, strict=True)
+    ]
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        match pending.pop():
-            case str(text):
-                yield text
-            case Mapping() as mapping:
-                pending.extend(mapping.values())
-            case Sequence() as items:
-                pending.extend(items)
+def pair_results(messages: Iterable[Message]) -> list[tuple[Message, list[Message | None]]]:
+    """Return each message that answers no call, with the result of each of its own calls, or None.
+
+    Ids repeat in real transcripts, so a result belongs to the latest earlier message that has a call with its id.
+    Calls that share an id within one message are answered in order.
+    """
+    paired: list[tuple[Message, list[Message | None]]] = []
+    waiting: dict[str | None, tuple[list[Message | None], deque[int]]] = {}
+    for message in messages:
+        if message.role == "tool" and message.tool_call_id in waiting:
+            results, unanswered = waiting[message.tool_call_id]
+            if unanswered:
+                results[unanswered.popleft()] = message
+                continue
+        results = [None] * len(message.tool_calls)
+        opened: dict[str | None, tuple[list[Message | None], deque[int]]] = {}
+        for index, call in enumerate(message.tool_calls):
+            opened.setdefault(call.id, (results, deque()))[1].append(index)
+        waiting |= opened
+        paired.append((message, results))
+    return paired

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import random
 import re
 import time
@@ -32,6 +33,7 @@ FIRST_WAIT_SECONDS = {"transient": 0.5, "rate_limit": 2.0}
 MAX_WAIT_SECONDS = 120.0
 MAX_UNCOUNTED_TRIES = 50
 _NAMES_OF_THE_FORMAT = r"response_format|output_format|output_config\.format|text\.format|json_schema"
+_log = logging.getLogger(__name__)
 
 
 def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
@@ -151,9 +153,11 @@ class LiveModel:
             if not _may_retry(settings, counted, len(faults), time.monotonic() + wait - started):
                 tries = f"{len(faults)} tries" if faults[1:] else "1 try"
                 raise AttemptError("provider_error", f"{settings.name} failed after {tries}: {outcome.message}")
+            _log.debug("%s: %s fault on try %d; waiting %.1f s", settings.name, outcome.kind, len(faults), wait)
             await asyncio.sleep(wait)
         response, dropped = outcome
         seconds = time.monotonic() - started
+        _log.debug("%s replied to %s in %.2f s", settings.name, request.conversation, seconds)
         generation = Generation(
             model=settings.name, started_at=started_at, seconds=seconds, retries=tuple(faults), dropped=dropped
         )

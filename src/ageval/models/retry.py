@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import email.utils
+import logging
 import math
 import re
 import time
@@ -23,6 +24,7 @@ _SPENT = re.compile(
 _CONTEXT_FULL = re.compile(r"context_length_exceeded|exceeds? the (available )?context (size|window)")
 _FLAGGED = re.compile(r"moderation|flagged", re.IGNORECASE)
 _CLASS_NAMES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)|litellm\.Timeout)(: ?| - )")
+_log = logging.getLogger(__name__)
 
 FaultKind = Literal["bad_key", "no_quota", "context_full", "rate_limit", "transient", "refused"]
 
@@ -134,6 +136,7 @@ class RateLimiter:
         if sent_at >= self._halved_at:
             self._halved_at = now
             self._window = max(1, min(self._window, self._in_flight) / 2)
+            _log.debug("rate limited: at most %d calls at once from now", self._window)
 
     def _wake_next(self) -> None:
         if self._waiting:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ageval.case.case import Case, PlannedRun, with_skill, without_skill
-from ageval.case.lint import IDLE
+from ageval.case.lint import IDLE_PASSES
 from ageval.case.load import load_case
 from ageval.case.plugins import Plugin, YamaProject, find_cases, plugin_root_above
 from ageval.documents import Document
@@ -132,7 +132,7 @@ def select(options: CaseOptions) -> Selection:
                 raise InputError.of(f"two case files have the key {key!r}", fix=fix, at=Location(path))
             case = load_case(Document.read(path), key, plugin.home)
             if options.strict:
-                problems.add(*(warning for warning in case.warnings if warning.cause == IDLE))
+                problems.add(*(warning for warning in case.warnings if warning.code == IDLE_PASSES))
             case = replace(case, model=merge(case.model, overrides))
             own_script = None if options.response_script or options.model or options.base_url else case.response_script
             script = plugin.home.once(load_script, own_script) if own_script else None
