@@ -19,7 +19,7 @@ _Test = Callable[[Any], bool]
 
 
 class Pattern:
-    """Raises `Invalid` for a pattern that cannot mean what its author meant. Usable as a field of a `Spec`.
+    """A test on a JSON value, usable as a field of a `Spec`. Raises `Invalid` for a pattern that is malformed.
 
     A mapping whose one key is an operator applies it. Any other mapping matches key by key, and ignores further keys.
     Lists and scalars must be equal as a whole.
@@ -58,7 +58,7 @@ ArgumentsPattern = Annotated[Pattern, AfterValidator(_over_arguments)]
 
 
 def equal(left: Any, right: Any) -> bool:
-    """JSON's equality: 1 equals 1.0, but not `true`."""
+    """Compare as JSON does: 1 equals 1.0, but not `true`."""
     if isinstance(left, Mapping) and isinstance(right, Mapping):
         return left.keys() == right.keys() and all(equal(value, right[key]) for key, value in left.items())
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ageval.case.judge import INSTRUCTIONS, judge_settings
+from ageval.case.judge import INSTRUCTIONS, is_judge_reply, judge_settings
 from ageval.case.schema import Judge
 from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
@@ -65,3 +65,9 @@ def test_a_judge_named_by_itself_keeps_the_settings_but_no_key_crosses_providers
     assert settings("b") == ModelSettings("openai/b", None, "k", {"temperature": 0, "top_p": 0.5}, 120)
     assert settings("anthropic/b").api_key is None
     assert settings({"name": "b"}) == ModelSettings("openai/b", timeout_seconds=120)
+
+
+def test_a_reply_of_a_judge_is_told_from_an_answer_that_has_dimensions():
+    assert is_judge_reply(scores(a=5))
+    assert is_judge_reply(f"```json\n{scores(a=5)}\n```")
+    assert not any(map(is_judge_reply, ['{"dimensions": [3, 4]}', 'Set "dimensions" to 3.', "[]"]))

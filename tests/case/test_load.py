@@ -6,6 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ageval.case.case import counts_in_lift, with_skill
 from ageval.case.load import load_case
 from ageval.case.plugins import YamaProject
 from ageval.documents import Document
@@ -76,3 +77,19 @@ def test_any_odd_value_is_either_usable_or_refused(home, keys, odd):
         case = load(holder["case"], home)
         assert case.prompts()
         assert case.model.resolve().name
+
+
+def test_a_plugin_may_name_the_tools_of_an_outside_agent(home):
+    steps = [{"id": "a", "user": "Go.", "assert": {"hard": [{"tool_called": "edit"}, {"file_exists": "a.txt"}]}}]
+    assert len(load({"context": {"agent_tools": ["edit"]}, "steps": steps}, home).checks) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "counts"),
+    [({"name": "refunds"}, False), ({"name": {"one_of": ["shipping"]}}, True), ({"shipping": "x"}, False)],
+)
+def test_a_lift_counts_a_check_on_the_skill_tool_only_if_it_names_another_skill(home, arguments, counts):
+    context = {"skills": ["refunds", "shipping"], "tools": [{"builtin": "skill"}]}
+    hard = [{"tool_succeeded": {"name": "skill", "arguments": arguments}}]
+    case = load({"context": context, "steps": [{"id": "a", "user": "Go.", "assert": {"hard": hard}}]}, home)
+    assert counts_in_lift(with_skill(case, "refunds"), case.checks[0]) == counts

@@ -6,7 +6,7 @@ import pytest
 
 from ageval.case.case import CaseContext
 from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
-from ageval.case.load import instruction_case, load_task_case
+from ageval.case.load import case_from_data, instruction_case, load_task_case
 from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
@@ -172,3 +172,11 @@ async def test_a_record_is_graded_again_without_the_agent(tmp_path):
     assert (stored.status, (await regrade_case(mended, stored, stage, workspace=None)).status) == ("FAIL", "PASS")
     assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=None)).error_title == "not_recorded"
     assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=tmp_path)).status == "PASS"
+
+
+def test_a_case_built_in_memory_is_no_template_and_its_errors_name_the_given_path(tmp_path):
+    data = {"context": {}, "steps": [{"id": "a", "user": "Say {{ params.word }}."}]}
+    case = case_from_data(data, tmp_path / "evals.json", key="first")
+    assert (case.key, case.users) == ("first", ("Say {{ params.word }}.",))
+    with pytest.raises(InputError, match=r"evals\.json: .*unknown key 'stpes'"):
+        case_from_data(data | {"stpes": []}, tmp_path / "evals.json", key="first")

@@ -1,1 +1,1 @@
-"""Cases: declarative conversations, with mocks and checks. One engine plays them, in plugins and in tasks."""
+"""Cases: declarative conversations with mocks and checks. One engine runs them, in plugins and in tasks."""

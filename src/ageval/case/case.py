@@ -1,4 +1,4 @@
-"""A case that has been read and checked, with every file that it names."""
+"""A loaded case, the context in which it runs, and the two arms of `--lift`."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class DeclaredTool(NamedTuple):
     schema: ToolSchema
     builtin: Builtin | None
-    """The built-in that serves it, if one does."""
+    """The built-in that implements the tool, if any."""
     mock: ToolMock | None
 
 
@@ -45,6 +45,8 @@ class PlannedRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """A case that has been read and checked, with every file that it names."""
+
     key: str
     home: CaseRoot
     document: Document
@@ -60,12 +62,12 @@ class Case:
     model: ModelConfig
     execution: Execution
     files: tuple[Path, ...]
-    """Those that it names, beside its skills and its response script."""
+    """The files that the case names, except its skills and its response script."""
     functions: tuple[Function, ...] = ()
     """Its handlers, builders and checkers, and the checks that it names by `module:attribute`."""
     warnings: tuple[Problem, ...] = ()
     lifted_skill: str | None = None
-    """The skill whose worth is being measured. Checks about loading it do not count."""
+    """The skill that `--lift` measures. Checks about loading it do not count."""
 
     @property
     def needs_price(self) -> bool:
@@ -90,7 +92,7 @@ class Case:
 
     @functools.cached_property
     def skill_tools(self) -> frozenset[str]:
-        """The names under which the model can read a skill."""
+        """Return the names of the tools with which the model can read a skill."""
         return frozenset(tool.schema.name for tool in self.tools if "skill" in (tool.builtin, tool.schema.name))
 
     @functools.cached_property
@@ -121,16 +123,16 @@ class Case:
         return tuple(sorted(graph.reachable_from(starts).difference(self.files)))
 
     def offered_tools(self) -> Iterator[DeclaredTool]:
-        """With no skill left to read, the `skill` tool is not offered."""
+        """Yield the tools that the model is offered. The `skill` tool is left out if there are no skills."""
         return (tool for tool in self.tools if self.skills or tool.builtin != "skill")
 
     @property
     def builders(self) -> list[Builder]:
-        """In the order in which they are run."""
+        """Return the builders in the order in which they run."""
         return sorted(self.spec.context.builders, key=lambda builder: get_args(Position).index(builder.position))
 
     def opening(self, built: Sequence[tuple[Builder, list[Message]]] = ()) -> list[Message]:
-        """The system message and the history, and what each of `builders` has built in its place."""
+        """Return the system message and the history, with each builder's messages at its position."""
         given = list(self.history)
         if not given or given[0].role != "system":
             has_catalogue = self.skills or self.home.policy.shows_empty_catalogue
@@ -167,7 +169,7 @@ class Case:
             yield from () if isinstance(content, str) else (part for part in content if "fixture" in part)
 
     def prompts(self) -> list[str]:
-        """All the text that the agent is shown without asking for it."""
+        """Return all the text that the agent is shown without asking for it."""
         given = [builder.message for builder in self.spec.context.builders if builder.message]
         given += [injection.message for step in self.spec.steps for injection in step.message_inject]
         users = [Message(role="user", content=content) for content in self.users]
@@ -177,6 +179,8 @@ class Case:
 
 @dataclass(frozen=True)
 class CaseContext:
+    """The model, agent and environment of one run of a case."""
+
     model: Model
     settings: ModelSettings
     transcript: Transcript
@@ -187,10 +191,10 @@ class CaseContext:
     """Takes the turns in place of the tool loop. The caller closes it."""
     judge_model: Model | None = None
     judge_config: ModelConfig | None = None
-    """What a judge uses unless it names its own. They default to the agent's `model` and the case's settings."""
+    """The model and settings of a judge that names none. They default to the agent's `model` and the case's."""
     run_index: int = 1
     deadline: float | None = None
-    """For the agent's turns, in the event loop's time."""
+    """When the agent's turns must end, in the event loop's time."""
     skip_conversation_checks: bool = False
     skip_judge: bool = False
     workspace: Path | None = None
@@ -202,12 +206,15 @@ class CaseContext:
 
 
 def with_skill(case: Case, name: str) -> Case:
-    """The arm of a comparison that keeps the skill."""
+    """Return the case for the arm of `--lift` that keeps the skill."""
     return replace(case, lifted_skill=name) if name in case.skill_names else case
 
 
 def without_skill(case: Case, name: str) -> Case:
-    """The baseline: the skill is in no prompt, no tool and no workspace. Whoever starts `bash` hides its folder."""
+    """Return the case for the baseline arm of `--lift`: the skill is in no prompt, tool or workspace.
+
+    The caller must hide the skill's folder from `bash`.
+    """
     removed = next((skill for skill in case.skills if skill.name == name), None)
     if removed is None:
         return case
@@ -232,7 +239,7 @@ def without_skill(case: Case, name: str) -> Case:
 
 
 def counts_in_lift(case: Case, check: Check) -> bool:
-    """False for a check about loading the lifted skill, which only one of the two arms could pass."""
+    """Say whether the check counts. One about loading the lifted skill does not, as only one arm could pass it."""
     if case.lifted_skill is None:
         return True
     if isinstance(check, SkillCheck):

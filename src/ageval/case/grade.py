@@ -1,4 +1,7 @@
-"""A conversation, seen step by step: in the shapes that checkers, the judge and `--json` are given."""
+"""Grades a case: splits the conversation into steps, runs each step's checks and judge, and decides the outcome.
+
+Files are read through a copy that follows no link, and never through the agent's shell.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +35,14 @@ from ageval.records.attempt import SkillTrigger
 from ageval.records.case import CaseResult, CheckResult, JudgeResult, StepRecord, TagTally
 from ageval.transcript import Conversation, Message
 
+CODE_SECONDS = 120
+"""The time limit of a builder, a checker or an outside check, if steps have no timeout."""
+ROUND_LIMIT = "max_tool_rounds_exceeded"
+MAX_BYTES_READ = 64 << 20
+MAX_CHARACTERS_STORED = 256 << 10
+# A mean of weighted quarters can fall a rounding error short of the threshold that it meets.
+_ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class PlayedStep:
@@ -55,7 +66,7 @@ class PlayedStep:
         return answer_in(self.messages)
 
     def seen_before(self, index: int) -> list[Message]:
-        """What the model saw of the conversation's first `index` messages during this step."""
+        """Return those of the conversation's first `index` messages that the model saw during this step."""
         dropped = set(self.conversation.dropped_steps) - {self.id}
         messages = self.conversation.messages[:index]
         return [message for message in messages if message.step not in dropped] if dropped else messages
@@ -87,7 +98,7 @@ class PlayedStep:
 
 
 def played_steps(conversation: Conversation) -> Iterator[PlayedStep]:
-    """Every step that began, finished or not."""
+    """Yield every step that began, finished or not."""
     starts: dict[str, int] = {}
     for index, message in enumerate(conversation.messages):
         if message.step is not None:
@@ -104,16 +115,13 @@ def check_json(check: CheckResult) -> dict[str, Any]:
     return {name: value for name, value in vars(check).items() if name != "skill"}
 
 
-CODE_SECONDS = 120
-"""For a builder or a checker, where steps have no timeout."""
-ROUND_LIMIT = "max_tool_rounds_exceeded"
-
-
 def file_checks(step: Step) -> list[FileCheck]:
     return [check for entry in step.assertions.hard if isinstance(check := entry.check, FileCheck)]
 
 
 class Grader:
+    """Grades the steps of one run: for each, its hard checks in order and then its judge."""
+
     def __init__(self, case: Case, context: CaseContext, code: UserCode) -> None:
         self._case = case
         self._context = context
@@ -125,7 +133,7 @@ class Grader:
         return judges or any(not self._why_skipped(entry) for entry in step.assertions.hard)
 
     async def grade(self, step: Step, played: PlayedStep, turn: StepRecord, files: Mapping[str, Found]) -> None:
-        """Adds `turn` to the records with its grades, or with those that it has when grading breaks."""
+        """Grade the step, and add `turn` to the records with its grades. If grading breaks, those so far are kept."""
         checks: list[CheckResult] = []
         judged = None
         evidence = Evidence(
@@ -241,10 +249,6 @@ class Grader:
         return await ask_judge(judge, record, context.judge_model or context.model, settings, conversation)
 
 
-MAX_BYTES_READ = 64 << 20
-MAX_CHARACTERS_STORED = 256 << 10
-
-
 async def digests_before(environment: Environment | None, checks: Iterable[FileCheck]) -> dict[str, str]:
     paths = dict.fromkeys(check.path for check in checks if check.needs_before)
     return {path: (await _read_path(environment, path, text=False)).digest for path in paths}
@@ -268,7 +272,10 @@ def storable_files(files: Mapping[str, Found]) -> dict[str, Any]:
 
 
 def recorded_files(checks: list[FileCheck], stored: Mapping[str, Any], workspace: Path | None) -> dict[str, Found]:
-    """What the record says was there. `workspace` fills the gaps, if it is the one that this step left."""
+    """Return the files as they were recorded, for a regrade.
+
+    What the record lacks is read from `workspace`, which must be as this step left it.
+    """
     files = {path: Found(**fields) for path, fields in stored.items()}
     for check in checks:
         found = files.get(check.path)
@@ -317,10 +324,6 @@ def _as_text(content: bytes) -> str:
         return content.decode(errors="replace")
 
 
-# A mean of weighted quarters can fall a rounding error short of the bar that it meets.
-_ROUNDING = 1e-9
-
-
 def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagTally]:
     verdicts: dict[str, list[bool]] = {}
     for check in (check for step in steps for check in step.checks if not check.skipped):
@@ -330,7 +333,7 @@ def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagT
 
 
 def failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
-    """Why the run does not pass; nothing if it does."""
+    """Yield each reason why the run does not pass."""
     yield from _decisive_failures(steps, require, judged=judged)
     for tag, tally in tag_tallies(steps, require).items():
         if not tally.ok and tag != "must_pass":
@@ -338,7 +341,7 @@ def failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = Tr
 
 
 def _decisive_failures(steps: Sequence[StepRecord], require: Require, *, judged: bool = True) -> Iterator[str]:
-    """Those that other runs of the case cannot make up for."""
+    """Yield the failures that other runs of the case cannot make up for."""
     for step in steps:
         for check in step.checks:
             if check.tag == "must_pass" and not (check.passed or check.skipped):
@@ -358,7 +361,7 @@ def _decisive_failures(steps: Sequence[StepRecord], require: Require, *, judged:
 
 
 def tag_fields(case: Case | None, result: CaseResult | None, *, all_else_passed: bool = True) -> dict[str, Any]:
-    """The fields of an `AttemptResult` by which a case's attempts can meet its tags' thresholds together."""
+    """Return the fields of an `AttemptResult` that let a case's attempts meet its tags' thresholds together."""
     if case is None or result is None:
         return {}
     require = case.spec.outcome.require
@@ -367,7 +370,7 @@ def tag_fields(case: Case | None, result: CaseResult | None, *, all_else_passed:
 
 
 def skill_triggers(result: CaseResult) -> tuple[SkillTrigger, ...]:
-    """What the skill checks saw, whether or not they counted towards the verdict."""
+    """Return what the skill checks saw, whether or not they counted towards the verdict."""
     checks = [(check, check.type == "skill_loaded") for step in result.steps for check in step.checks]
     return tuple(
         SkillTrigger(skill=check.skill, expected=expected, loaded=check.passed == expected)

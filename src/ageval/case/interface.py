@@ -43,12 +43,12 @@ class ToolMockContext:
 
     @functools.cached_property
     def transcript(self) -> tuple[dict[str, Any], ...]:
-        """A copy, made only when it is asked for, since it grows with every round."""
+        """Return a copy of the messages so far. It is made only on request, since it grows with every round."""
         return copy.deepcopy(tuple(self._messages[: self._length]))
 
 
 def workspace_dir(context: ToolMockContext) -> Path:
-    """The folder in which this run's `bash` works. It need not exist yet."""
+    """Return the folder in which this run's `bash` works. It need not exist yet."""
     if context._workspace is None:
         raise RuntimeError("the workspace is inside a container; read it with a file check or in evaluator.py")
     return context._workspace

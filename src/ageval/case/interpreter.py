@@ -1,4 +1,7 @@
-"""From a reference such as `py/mocks.py:reserve` to the function."""
+"""Loads and calls a case's handlers, builders and checkers.
+
+It imports little, because a task starts it as a process.
+"""
 
 from __future__ import annotations
 
@@ -25,20 +28,23 @@ from ageval.case.interface import StepResult, ToolCall, ToolCallRecord, ToolMock
 _numbers = itertools.count(1)
 _importing = threading.RLock()
 _added: list[str] = []
+FRAME = struct.Struct("!Q")
+"""The length that goes before each pickle on the pipe."""
+_VERDICT_TEXTS = ("detail", "label", "expected", "actual", "reason")
 
 
 class Function(NamedTuple):
     reference: str
-    """As the case has it."""
+    """The reference as the case writes it, such as `py/mocks.py:reserve`."""
     source: Path | str
     """A file, or a module's name."""
     name: str
     folders: tuple[Path, ...]
-    """Where its imports are sought, after the installed packages."""
+    """The folders in which its imports are found, after the installed packages."""
 
     @property
     def file(self) -> Path | None:
-        """None for a module that is installed, and so is no part of the plugin or task."""
+        """Return the function's file, or None for an installed module, which is no part of the plugin or task."""
         if isinstance(self.source, Path):
             return self.source
         stem = self.source.replace(".", "/")
@@ -47,7 +53,7 @@ class Function(NamedTuple):
 
 
 def _load_function(function: Function) -> Callable[..., Any]:
-    """A file is executed anew each time, so that no run sees the globals of another."""
+    """Import the function. A file is executed anew each time, so that no run sees the globals of another."""
     with _importing:
         _search_first([str(folder) for folder in function.folders])
         source = function.source
@@ -57,7 +63,7 @@ def _load_function(function: Function) -> Callable[..., Any]:
 
 
 def _unload_function(function: Callable[..., Any]) -> None:
-    """Let go of the module that `load` made for the function."""
+    """Drop the module that `_load_function` made for the function."""
     if (name := getattr(function, "__module__", None) or "").startswith("_case_code_"):
         sys.modules.pop(name, None)
 
@@ -90,11 +96,14 @@ def _execute_file(path: Path) -> types.ModuleType:
 
 
 def _search_first(folders: list[str]) -> None:
-    """Two plugins may each have a `helpers.py`, and neither must be given the other's."""
+    """Put these folders on `sys.path` in place of the previous ones, and drop the modules imported from those.
+
+    Two plugins may each have a `helpers.py`, and neither must be given the other's.
+    """
     if _added == folders:
         return
     if gone := [folder for folder in _added if folder not in folders]:
-        # Read from the namespace, since a lazy module would be set off by asking for an attribute.
+        # Read from the namespace, since a lazy module would be loaded by asking for an attribute.
         files = {
             name: str(getattr(module, "__dict__", {}).get("__file__")) for name, module in sys.modules.copy().items()
         }
@@ -108,22 +117,17 @@ def _search_first(folders: list[str]) -> None:
     importlib.invalidate_caches()
 
 
-FRAME = struct.Struct("!Q")
-"""The length that goes before each pickle on the pipe."""
-_VERDICT_TEXTS = ("detail", "label", "expected", "actual", "reason")
-
-
 class CallRequest(NamedTuple):
     kind: Literal["handler", "builder", "checker"]
     function: Function
     config: dict[str, Any]
     facts: dict[str, Any]
-    """What else that kind of function is told."""
+    """The other values that this kind of function is given."""
     kept: int
     added: list[dict[str, Any]]
-    """The transcript is the first `kept` messages of the request before, and then these."""
+    """The transcript is the first `kept` messages of the previous request, and then these."""
     state: dict[str, Any] | None
-    """Set when it is not as the request before left it."""
+    """The mock state, if it has changed since the previous request."""
 
 
 class CallResult(NamedTuple):
@@ -134,7 +138,7 @@ class CallResult(NamedTuple):
 
 
 class _BadReturn(Exception):
-    """The function returned, but not what it must."""
+    """The function returned a value that is not allowed."""
 
 
 class Interpreter:
@@ -158,7 +162,7 @@ class Interpreter:
             return CallResult(_json_copy(value, "returned a value"), _json_copy(self._state, "left a state"))
         except _BadReturn as error:
             return CallResult(error=str(error))
-        except BaseException as error:  # The author's code may do anything, `sys.exit` included.
+        except BaseException as error:  # The user's code may do anything, `sys.exit` included.
             return CallResult(
                 error=f"raised {type(error).__name__}: {error}{_place(error)}", traceback=traceback.format_exc()
             )
@@ -209,7 +213,7 @@ class Interpreter:
 
 
 def _verdict_in(returned: Any) -> dict[str, Any]:
-    """Truthiness is not enough: "FAILED" and `(False, a, b)` are both true."""
+    """Read a checker's result. Truthiness is not enough, since "FAILED" and `(False, a, b)` are both true."""
     match returned:
         case bool():
             return {"passed": returned}
@@ -239,7 +243,7 @@ def _place(error: BaseException) -> str:
 
 
 def serve() -> None:
-    """Answer requests on stdin and stdout, which are moved out of the reach of the author's `print` and `input`."""
+    """Answer requests on stdin and stdout, which are first moved away from the user's `print` and `input`."""
     with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(os.dup(1), "wb") as answers:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)

@@ -51,9 +51,9 @@ def judge_settings(judge: Judge, default: ModelConfig, provider: str | None) -> 
 async def ask_judge(
     judge: Judge, record: Mapping[str, Any], model: Model, settings: ModelSettings, conversation: Conversation
 ) -> JudgeResult:
-    """A reply that is not exactly the JSON asked for gets one more try.
+    """Ask the judge for its scores. A reply that is not exactly the JSON asked for gets one more try.
 
-    No JSON is picked out of prose, since that could be a grade that the agent wrote and the judge only quoted.
+    JSON is never picked out of prose, since it could be a grade that the agent wrote and the judge only quoted.
     """
     dimensions = [dimension.model_dump(exclude_unset=True) for dimension in judge.dimensions]
     question = json.dumps({"dimensions": dimensions, **record}, ensure_ascii=False)
@@ -129,7 +129,7 @@ def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
 
 
 def share_of(dimension: DimensionScore) -> float:
-    """The score on a scale from 0 to 1."""
+    """Return the score on a scale from 0 to 1."""
     return (dimension.score - 1) / 4
 
 

@@ -1,4 +1,4 @@
-"""What must hold between the parts of a case."""
+"""Finds errors between the parts of a case, and warns about what is allowed but probably not meant."""
 
 from __future__ import annotations
 
@@ -98,7 +98,10 @@ def _in_file_checks(case: Case) -> Iterator[_Mistake]:
 
 
 def beyond_outside_agents(case: Case, *, shows_calls: bool) -> list[Problem]:
-    """What the case asks for that such an agent cannot give. Some do not even show their tool calls."""
+    """List what the case asks for that an outside agent cannot give.
+
+    `shows_calls` is False for an agent whose tool calls are not in the transcript.
+    """
     places: list[Keys] = [("context", "skills")] if case.skills else []
     places += [("mocks", "tools", tool.schema.name) for tool in case.tools if tool.mock and not tool.builtin]
     places += [
@@ -147,7 +150,7 @@ def _overruled_bounds(case: Case) -> Iterator[Problem]:
 
 
 def _idle_passes(case: Case) -> bool:
-    """Whether a model that calls nothing and says nothing would pass."""
+    """Say whether a model that calls nothing and says nothing would pass."""
     require = case.spec.outcome.require
     if require.judge.overall_gte or require.judge.each_dimension_gte:
         return False
@@ -171,7 +174,7 @@ def _idle_passes(case: Case) -> bool:
 
 
 def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, Any]]]:
-    """Each with its place and its tool."""
+    """Yield every pattern over a tool's arguments, after its place and its tool's name."""
     found: list[tuple[Keys, str, Pattern | None]] = []
     found += [(("deny", index), rule.name, rule.arguments) for index, rule in enumerate(case.spec.deny)]
     mocks = case.spec.mocks.tools.items()
@@ -189,7 +192,10 @@ def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, 
 
 
 def _mismatches(pattern: dict[str, Any], tool: str, schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """A pattern that no call fits leaves a guard open, and lets `exists: false` pass, without a sign."""
+    """Yield a cause and a fix for each part of the pattern that the tool's schema rules out.
+
+    A pattern that matches no call silently disables a guard, and lets `exists: false` pass.
+    """
     declared = schema.get("properties")
     if not declared or not isinstance(declared, dict):
         return

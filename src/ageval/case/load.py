@@ -33,7 +33,7 @@ _check_modules: dict[str, str] = {}
 
 
 def load_case(document: Document, key: str, home: CaseRoot) -> Case:
-    """Raises `InputError` with all the mistakes."""
+    """Load a case from its parsed file. Raises `InputError` with all the mistakes in it."""
     _log.debug("loading the case %s", document.path)
     return _Loader(document, home).load(key)
 
@@ -75,7 +75,7 @@ def _task_root(task_folder: Path, dataset_root: Path) -> CaseRoot:
 
 
 class _Loader:
-    """`context` and `mocks` are read first, so that a mistake in one part hides none in another."""
+    """Loads one case. It reads `context` and `mocks` first, so that a mistake in one part hides none in another."""
 
     def __init__(self, document: Document, home: CaseRoot) -> None:
         self._document = document
@@ -128,7 +128,7 @@ class _Loader:
     def _section(self, model: type[SpecT], name: str) -> SpecT | None:
         data = self._document.data
         if not isinstance(data, dict) or data.get(name) is None:
-            # Mocks that are missing because their key is misspelt are one mistake, not one for each tool.
+            # If the key `mocks` may be misspelt, that is reported once, and not as a missing mock for each tool.
             is_left_out = name == "mocks" and isinstance(data, dict) and data.keys() <= CaseFile.model_fields.keys()
             return model() if is_left_out else None
         with self._problems.gathering():

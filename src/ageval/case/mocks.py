@@ -1,4 +1,4 @@
-"""`mocks.cli` and `mocks.fs`: the commands and files that `bash` finds."""
+"""The models of a case's `mocks`: the commands and files that `bash` finds, and what the tools return."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from ageval.patterns import OPERATORS, ArgumentsPattern, Pattern
 
 _NODE_KEYS = {"description", "rules", "commands", "default", "file", "name"}
 _OUTPUTS = {"stdout", "stderr", "exit_code"}
+Builtin = Literal["skill", "bash"]
 
 
 def _command_name(name: str) -> str:
@@ -37,7 +38,7 @@ def _variable_name(name: str) -> str:
 
 
 def _over_text(pattern: Pattern) -> Pattern:
-    """A command's arguments are text, so a pattern for anything else would silently never match."""
+    """Refuse a pattern for anything but text, since it would never match a command's arguments."""
     operator, operand = "equals", pattern.source
     if isinstance(operand, dict):
         operator, operand = next(iter(operand.items()), ("", None))
@@ -181,9 +182,6 @@ class FsMocks(Spec):
             cause = f"{min(clashes)!r} is both a file and a folder"
             raise Invalid(cause, fix="rename one of them", at=("files", min(clashes)))
         return self
-
-
-Builtin = Literal["skill", "bash"]
 
 
 class MockError(Spec):

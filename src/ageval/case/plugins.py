@@ -89,7 +89,7 @@ class YamaProject:
         return self._plugin(root.resolve().name, _Plugin(path=str(root)))
 
     def plugins_named(self, names: Sequence[str] | None) -> list[Plugin]:
-        """All of them, for None."""
+        """Return the plugins with these names, or all of them if `names` is None."""
         tables, at = self.file.plugins, Location(self.root / WORKSPACE_FILE)
         if not tables:
             raise InputError.of("no plugins are declared", fix='add [plugins.NAME] with path = "..."', at=at)
@@ -128,7 +128,7 @@ def plugin_root_above(path: Path) -> Path | None:
 
 
 def find_cases(plugins: Sequence[Plugin], paths: Sequence[Path], filters: Sequence[str]) -> list[tuple[Plugin, Path]]:
-    """The case files to run, in order. `paths` replace the plugins' globs."""
+    """Return the case files to run, in order. `paths`, if any, replace the plugins' globs."""
     found = [] if paths else [(plugin, path) for plugin in plugins for path in plugin.case_files]
     problems = Problems()
     for path in paths:

@@ -1,4 +1,4 @@
-"""The plugin or task that a case lives in. Files that its cases share are read once."""
+"""The plugin or task that holds a case, its policy, and the field types that are resolved against it."""
 
 from __future__ import annotations
 
@@ -104,13 +104,13 @@ class CaseRoot:
     system_prompt: Path
     skill_folders: tuple[Path, ...]
     own_folders: tuple[Path, ...]
-    """Where a case's code and the files that it copies must be. In a task, all of its files must."""
+    """The folders that must hold a case's code and the files that it copies."""
     skill_entry: str = "SKILL.md"
     model: ModelConfig = field(default_factory=ModelConfig)
     execution: Mapping[str, Any] = field(default_factory=dict)
-    """The settings that a case's own are laid over."""
+    """The defaults for a case's `execution`."""
     parameters: Mapping[str, Any] | None = None
-    """A task's. Only there is a case's text a template."""
+    """The values for the templates in a case's prompts. With None, the prompts are not templates."""
     has_evaluator: bool = False
     """An evaluator scores the attempt too, so the case need not be able to fail by itself."""
     _cache: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
@@ -128,15 +128,15 @@ class CaseRoot:
         return value
 
     def file(self, written: str, *, own: bool = False) -> Path:
-        """Raises `Invalid` unless the file is there."""
+        """Resolve a path that a case names. Raises `Invalid` if it is missing, or outside the folders allowed."""
         return self.once(self._file, written, own or self.policy.confines_all_files)
 
     def function(self, reference: str) -> Function:
-        """Raises `Invalid` unless the function is there. Nothing is executed."""
+        """Resolve a reference to a function, without executing anything. Raises `Invalid` if there is none."""
         return self.once(self._function, reference)
 
     def skill(self, name: str) -> Skill:
-        """Raises `Invalid` if there is no such skill, and `InputError` for a mistake in its file."""
+        """Read a skill. Raises `Invalid` if there is none, and `InputError` for a mistake in its file."""
         return self.once(self._skill, name)
 
     def _file(self, written: str, own: bool) -> Path:
@@ -203,7 +203,7 @@ def _json_value(path: Path, *keys: str) -> Any:
 
 
 def _names_in(path: Path) -> list[str] | None:
-    """Every name that the file may define; None if only running it would tell."""
+    """Return every name that the file may define, or None if only running it would tell."""
     try:
         tree = ast.parse(path.read_bytes(), path.name)
     except (SyntaxError, ValueError) as error:
@@ -258,7 +258,7 @@ Name = Annotated[str, AfterValidator(_not_blank)]
 
 
 def one_of(spec: BaseModel, what: str, *keys: str) -> None:
-    """Null counts as given only for `result`, where it is a value like any other."""
+    """Require exactly one of the keys. Null counts as a value only for `result`."""
     given = [
         key for key in keys if key in spec.model_fields_set and (getattr(spec, key) is not None or key == "result")
     ]
@@ -268,14 +268,14 @@ def one_of(spec: BaseModel, what: str, *keys: str) -> None:
 
 
 def refuse_empty(data: Any, *keys: str) -> None:
-    """For keys whose content is most likely missing because it was indented wrongly."""
+    """Refuse these keys if they are null, which usually means that their content is indented wrongly."""
     for key in keys:
         if isinstance(data, dict) and key in data and data[key] is None:
             raise Invalid(f"`{key}` is empty", fix="fill it in, or remove it", at=(key,))
 
 
 def refuse_near_misses(free_keys: Iterable[str], known: tuple[str, ...]) -> None:
-    """Where any key is allowed, one that is nearly a known key is taken to be that key, misspelt."""
+    """Refuse a free-form key that looks like a misspelling of a known one."""
     for key in free_keys:
         if nearest := _nearest_key(key, known):
             raise Invalid(f"unknown key {key!r}", fix=f"did you mean {nearest!r}?", at=(key,))

@@ -1,4 +1,4 @@
-"""The case engine: plays a case's steps with an agent, and grades each."""
+"""The case engine: runs a case's steps with an agent, and grades each."""
 
 from __future__ import annotations
 
@@ -41,13 +41,16 @@ _log = logging.getLogger(__name__)
 
 
 async def run_case(case: Case, context: CaseContext) -> CaseResult:
-    """Raises only `RunStopped`."""
+    """Run the case once. Every failure becomes the result's status, except `RunStopped`, which is raised."""
     runner = CaseRunner(case, context, context.transcript.begin(context.role))
     return await runner.conclude(runner.run_steps())
 
 
 async def regrade_case(case: Case, stored: CaseResult, context: CaseContext, *, workspace: Path | None) -> CaseResult:
-    """Grade `context.transcript` again. Its judge conversations are replaced. `workspace` is as the last step left it."""
+    """Grade `context.transcript` again, replacing its judge conversations.
+
+    `workspace` must be as the last step left it.
+    """
     conversations = context.transcript.conversations
     conversations[:] = [old for old in conversations if not (old.kind == "judge" and old.name.startswith("judge:"))]
     played = next((old for old in conversations if old.name == stored.conversation), None)
@@ -56,6 +59,8 @@ async def regrade_case(case: Case, stored: CaseResult, context: CaseContext, *, 
 
 
 class CaseRunner:
+    """Runs or regrades a case once, and turns however that ends into a `CaseResult`."""
+
     def __init__(self, case: Case, context: CaseContext, conversation: Conversation) -> None:
         self._case = case
         self._context = context
@@ -228,7 +233,10 @@ class CaseRunner:
             raise AgentFailure(f"{what} in step {step.id}{waiting}", limit=limit) from None
 
     def _generations_since(self, lengths: dict[str, int]) -> list[Generation]:
-        """An outside agent's model calls are in a conversation of their own."""
+        """Return the agent's model calls since the conversations had these lengths.
+
+        An outside agent's calls are in the gateway's conversation.
+        """
         own = (
             conversation
             for conversation in self._context.transcript.conversations

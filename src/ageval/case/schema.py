@@ -1,4 +1,7 @@
-"""Messages that the author writes: a step's `user`, history, injections and builders."""
+"""The models of a case file, from its parts up to `CaseFile`. The models of `mocks` are in mocks.py.
+
+They are validated with a `CaseScope`, so that a bad name or path is reported on its line.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +38,13 @@ from ageval.patterns import ArgumentsPattern
 from ageval.transcript import Content, Message, Role
 
 _DELIVERY = {"metadata": "file_path_inline", "content": "file_content"}
+_USUAL_OPTIONS = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "max_completion_tokens", "reasoning_effort"),
+    *("presence_penalty", "frequency_penalty", "tool_choice", "parallel_tool_calls", "extra_body", "extra_headers"),
+    *("api_base", "num_retries"),
+)
+_SET_BY_THE_ENGINE = ("model", "messages", "tools", "stream")
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Part(Spec):
@@ -253,7 +263,7 @@ class Context(Spec):
     skills: list[SkillEntry] = []
     tools: list[ToolEntry] = []
     agent_tools: list[Name] = []
-    """Tools that an outside agent brings itself, so that checks and `deny` can name them. Only in a task."""
+    """Tools that an outside agent brings itself, so that checks and `deny` can name them."""
     messages: list[GivenMessage] = []
     builders: list[Builder] = []
 
@@ -272,14 +282,6 @@ class Context(Spec):
                 cause = "a system message must come first, and be text that is not empty"
                 raise Invalid(cause, fix="move it to the top, or use the role `user`", at=("messages", index))
         return self
-
-
-_USUAL_OPTIONS = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens", "max_completion_tokens", "reasoning_effort"),
-    *("presence_penalty", "frequency_penalty", "tool_choice", "parallel_tool_calls", "extra_body", "extra_headers"),
-    *("api_base", "num_retries"),
-)
-_SET_BY_THE_ENGINE = ("model", "messages", "tools", "stream")
 
 
 class CaseModel(ShorthandSpec):
@@ -320,7 +322,7 @@ class CaseModel(ShorthandSpec):
 
 
 class Repeat(ShorthandSpec):
-    """Runs of the case with another model, whose settings are laid over the case's own."""
+    """Runs of the case with another model, whose settings override the case's own."""
 
     shorthand = "model"
 
@@ -337,9 +339,6 @@ class Execution(Spec):
 
     def layer(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in self.model_fields_set}
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class Dimension(Spec):

@@ -76,7 +76,7 @@ def skill_schema(skills: Sequence[Skill]) -> ToolSchema:
 
 
 def read_skill_file(skills: Sequence[Skill], arguments: Mapping[str, Any]) -> Any:
-    """What the `skill` tool returns."""
+    """Return the result of a call to the `skill` tool: the file's text, or an error for the model."""
     skill = next((skill for skill in skills if skill.name == arguments.get("name")), None)
     if skill is None:
         return error_result("UNKNOWN_ERROR", "unknown error")

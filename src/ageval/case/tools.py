@@ -120,7 +120,10 @@ class Toolbox:
 
 
 def _place_in_round(call: ToolCall, messages: Sequence[Message]) -> int:
-    """Among the calls of its tool in the latest reply, from 1. Each call before it has its result by now."""
+    """Return the call's number, from 1, among the calls to its tool in the latest reply.
+
+    Every earlier call of that reply already has its result in `messages`.
+    """
     answered = next(count for count, message in enumerate(reversed(messages)) if message.role == "assistant")
     return sum(other.name == call.name for other in messages[-1 - answered].tool_calls[: answered + 1])
 

@@ -1,4 +1,4 @@
-"""Keeps the author's code off the event loop, so that code that blocks can be timed out and stalls no other run."""
+"""Runs a case's Python off the event loop, so that code that blocks can be timed out and stalls no other run."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ class UserCode:
 
     def __init__(self, state: dict[str, Any], *, own_process: bool) -> None:
         self.state = state
-        """Replaced, never changed in place, so an earlier value is a snapshot."""
+        """The mock state. It is replaced and never changed in place, so an earlier value is a snapshot."""
         self.running: str | None = None
-        """What has been called and has not returned."""
+        """The name of the function that has been called and has not returned."""
         self._own_process = own_process
         self._worker: _Thread | _Process | None = None
         self._sent: list[Message] = []
@@ -69,7 +69,7 @@ class UserCode:
 
 
 class _Thread:
-    """For a plugin, where a process for each of many short runs would cost more than the runs do."""
+    """Runs the code in a thread. For a plugin's many short runs, a process each would cost more than the runs do."""
 
     def __init__(self) -> None:
         self._requests: queue.SimpleQueue[tuple[CallRequest, Future[CallResult]] | None] = queue.SimpleQueue()
@@ -101,7 +101,7 @@ class _Process:
 
         argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.interpreter import serve; serve()")
         pipe = asyncio.subprocess.PIPE
-        # Like the rest of a task's code, it is given no key.
+        # Like the rest of a task's code, it must not see any key.
         variables = {name: os.environ[name] for name in (*INHERITED, "HOME", "PYTHONPATH") if name in os.environ}
         starting = asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
         return cls(await starting)

@@ -33,7 +33,7 @@ def seconds_for_a_call(case: Case) -> float:
 
 
 def mock_bin(case: Case, environment: Environment) -> str | None:
-    """The folder of the mocked commands. In a task it is kept out of the workspace, which is scored."""
+    """Return the folder of the mocked commands, or None if no folder is needed."""
     if case.home.policy.mocks_commands_in_workspace:
         return f"{environment.layout.workspace}/.mockbin"
     return f"{environment.layout.home}/.mockbin" if _command_names(case) else None
@@ -80,7 +80,7 @@ def _command_names(case: Case) -> list[str]:
 
 
 def _script(program: MockFile) -> bytes:
-    """A byte order mark or a CR on the first line would keep a script from starting."""
+    """Return the program without a byte order mark or CRs, which would keep a script from starting."""
     content = program.file.read_bytes() if program.file else (program.content or "").encode()
     try:
         return decode(content).encode()
@@ -98,7 +98,7 @@ def _mocked_commands(case: Case, folder: str, python: str, real_path: str) -> It
 
 
 async def _python_and_path(environment: Environment) -> tuple[str, str]:
-    """As they are before any mock shadows them."""
+    """Return the environment's Python and PATH, as they are before any mock shadows them."""
     completed = await run(
         environment, Command(["/bin/sh", "-c", 'command -v "$0" && echo "$PATH"', environment.python])
     )

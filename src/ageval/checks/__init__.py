@@ -1,1 +1,1 @@
-"""Hard checks. A new one is a subclass of `Check`, and an entry in `registry.CHECKS`."""
+"""Hard checks. A check is a subclass of `Check`, and `registry.CHECKS` finds it by name."""

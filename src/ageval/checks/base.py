@@ -1,4 +1,4 @@
-"""What a check may look at: one step of a case, once the agent's turn has ended."""
+"""The `Check` class, the evidence that it reads, the verdict that it gives, and the settings that checks share."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ from ageval.errors import suggest
 from ageval.patterns import MISSING, OPERATORS, strings_in, valid_regex
 from ageval.transcript import Message, Record, Usage
 
+MAX_CHARACTERS_SHOWN = 300
+_OPERATORS = ("equals", "contains", "matches", "is_instance", "exists")
+# Wider than JSONPath's own dotted form: a key may hold hyphens, spaces and the like.
+_SIMPLE = re.compile(r"\$(\.(?!\*(?:[.\[]|$))[^.\[\]]+(\[\d+\])?)*")
+_SIMPLE_STEP = re.compile(r"\.([^.\[\]]+)|\[(\d+)\]")
+
 
 class Call(NamedTuple):
     effect: CallEffect
@@ -33,14 +39,14 @@ class Call(NamedTuple):
 
 
 def calls_in(messages: Sequence[Message]) -> list[Call]:
-    """The calls among one step's messages."""
+    """Return the calls in one step's messages."""
     replies = [message for message in messages if message.role == "assistant" and not message.given]
     rounds = [index for index, reply in enumerate(replies) for _ in reply.tool_calls]
     return list(map(Call, calls_of(messages), rounds)) if rounds else []
 
 
 def answer_in(messages: Iterable[Message]) -> Message:
-    """The reply that ended the step. Text sent along with calls is no answer."""
+    """Return the reply that ended the step. Text that was sent along with calls is not an answer."""
     replies = [message for message in messages if message.role == "assistant" and not message.given]
     return replies[-1] if replies and not replies[-1].tool_calls else Message(role="assistant")
 
@@ -55,7 +61,7 @@ class Found(Record):
     """The content, if a check needs it."""
     note: str = ""
     digest_before: str | None = None
-    """At the start of the step, if a check needs it. Empty when nothing readable was there."""
+    """The digest at the start of the step, if a check needs it. It is empty if nothing readable was there."""
 
 
 class Verdict(NamedTuple):
@@ -65,13 +71,13 @@ class Verdict(NamedTuple):
     reason: str = ""
     """Why it failed, where `expected` and `actual` do not say it all."""
     label: str = ""
-    """In place of the check's own."""
+    """A label that replaces the check's own."""
     detail: str = ""
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """The defaults are what an idle model leaves behind."""
+    """One step of a case, after the agent's turn. The defaults describe a model that did nothing."""
 
     answer: str = ""
     calls: Sequence[Call] = ()
@@ -88,12 +94,9 @@ class Evidence:
         return [call for call in self.calls if call.name == name]
 
 
-MAX_CHARACTERS_SHOWN = 300
-
-
 @dataclass(frozen=True)
 class Scope:
-    """What a case declares. As the validation context, it has every name checked on the line that uses it."""
+    """What a case declares. It is the validation context, so that each name is checked on the line that uses it."""
 
     tools: Collection[str] | None
     """None when the case's `context` has mistakes of its own."""
@@ -141,10 +144,10 @@ Regex = Annotated[str, AfterValidator(valid_regex)]
 
 
 class Check(ShorthandSpec):
-    """Its fields are its settings. Validators refuse those with which it could not fail, or could not pass."""
+    """Grades one step. Its fields are its settings, and validators refuse those that could never fail or pass."""
 
     type: ClassVar[str]
-    """Its key in a case."""
+    """A built-in's key in a case. For other checks it is the name of the class, and appears only in errors."""
     reads_conversation: ClassVar[bool] = True
     """False if it can also grade an agent that works without a conversation."""
 
@@ -158,21 +161,21 @@ class Check(ShorthandSpec):
         raise NotImplementedError
 
     async def run(self, evidence: Evidence) -> Verdict:
-        """For a check that has to wait for something."""
+        """Grade one step. A check overrides this if it has to await something."""
         return self.grade(evidence)
 
     def passes_idle(self, evidence: Evidence) -> bool:
-        """Whether a model that does nothing is sure to pass."""
+        """Say whether a model that does nothing is sure to pass."""
         return self.grade(evidence).passed
 
     @property
     def subject(self) -> str:
-        """What it looks at, to tell it from others of its type."""
+        """Return what it looks at, to tell it from other checks of its type."""
         return str(getattr(self, self.shorthand)) if self.shorthand else ""
 
     @property
     def tools(self) -> Collection[str]:
-        """The tools whose calls it looks at."""
+        """Return the tools whose calls it looks at."""
         return ()
 
     @property
@@ -182,7 +185,7 @@ class Check(ShorthandSpec):
 
     @property
     def reads_calls(self) -> bool:
-        """Whether it would be misled by an agent whose tool calls are not in the transcript."""
+        """Say whether it needs the agent's tool calls to be in the transcript."""
         return bool(self.tools)
 
 
@@ -206,20 +209,14 @@ def bounds_in_words(low: float | None, high: float | None) -> str:
 
 
 def shown(value: object) -> str:
-    """As JSON, cut to fit a line of a report."""
+    """Return the value as JSON, cut to fit a line of a report."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:MAX_CHARACTERS_SHOWN]}... ({len(text):,} characters)"
 
 
-_OPERATORS = ("equals", "contains", "matches", "is_instance", "exists")
-# Wider than JSONPath's own dotted form: a key may hold hyphens, spaces and the like.
-_SIMPLE = re.compile(r"\$(\.(?!\*(?:[.\[]|$))[^.\[\]]+(\[\d+\])?)*")
-_SIMPLE_STEP = re.compile(r"\.([^.\[\]]+)|\[(\d+)\]")
-
-
 @functools.lru_cache(maxsize=1024)
 def finder(path: str) -> Callable[[Any], list[Any]]:
-    """A function that gives every value at `path`."""
+    """Return a function that finds every value at the JSONPath."""
     if _SIMPLE.fullmatch(path):
         return functools.partial(_follow, [key or int(index) for key, index in _SIMPLE_STEP.findall(path)])
     import jsonpath
@@ -249,6 +246,8 @@ def _valid_path(path: str) -> str:
 
 
 class ValueCheck(Check):
+    """Applies one operator at a JSONPath. Checks on arguments, state and JSON files extend it."""
+
     jsonpath: Annotated[str, AfterValidator(_valid_path)] = "$"
     equals: Any = None
     contains: Any = None
@@ -276,7 +275,7 @@ class ValueCheck(Check):
         return f"{self.jsonpath} {self._operator} {shown(getattr(self, self._operator))}"
 
     def holds_in(self, document: Any) -> bool:
-        """Where the path gives several values, one that satisfies the operator is enough."""
+        """Say whether any value at the path satisfies the operator."""
         test = OPERATORS[self._operator](getattr(self, self._operator), ())
         return any(map(test, finder(self.jsonpath)(document) or [MISSING]))
 

@@ -1,4 +1,7 @@
-"""Checks on the step's answer. Text that was sent along with tool calls is not part of it."""
+"""Checks on a step's answer, its mock state and its usage, and the check that calls a Python function.
+
+The answer excludes text that was sent along with tool calls. The usage excludes the judge's calls.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,7 @@ class AssistantMatches(Check):
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
-        # What matches nothing at all is found at one end of any text, unless it looks at more than that end.
+        # An expression that matches the empty text matches any text, unless it looks around or has both anchors.
         looks_around = re.search(r"\(\?<?[=!]|\\[bB]", self.regex)
         at_both_ends = re.search(r"(?<!\[)\^|\\A", self.regex) and re.search(r"\$|\\[Zz]", self.regex)
         if re.search(self.regex, "") and not looks_around and not at_both_ends:
@@ -124,7 +127,7 @@ class State(ValueCheck):
 
 
 class Python(Check):
-    """The function `checker` approves of the step."""
+    """The function `checker` passes the step."""
 
     type = "python"
 

@@ -117,8 +117,8 @@ else:
 def _parse_extension(name: str, settings: Any, info: ValidationInfo) -> Check:
     """Load the check and validate its settings. Every error is placed at or below the key `name`."""
     try:
-        check = info.context.load_check(name) if info.context else CHECKS.get(name)
-        if not isinstance(check, type):
+        check: Any = info.context.load_check(name) if info.context else CHECKS.get(name)
+        if isinstance(check, Check):
             raise TypeError("it is an instance, where its class is needed")
         if check.grade is Check.grade and check.run is Check.run:
             raise TypeError("it defines neither `grade` nor `run`")

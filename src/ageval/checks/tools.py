@@ -1,4 +1,4 @@
-"""Checks on which tools the agent called in this step, whatever came of the calls."""
+"""Checks on the agent's tool calls in one step, and on their results."""
 
 from __future__ import annotations
 
@@ -187,7 +187,7 @@ def _outcome(call: CallEffect) -> str:
 
 
 class ToolAttempted(EffectCheck):
-    """The call was made, whatever came of it."""
+    """The call was made, whatever its result."""
 
     type = "tool_attempted"
 

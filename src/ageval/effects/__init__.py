@@ -21,24 +21,24 @@ Arguments = Mapping[str, Any] | Pattern | None
 
 
 def tool_attempted(messages: object, name: str, arguments: Arguments = None) -> bool:
-    """The call was made, whatever came of it."""
+    """Say whether the call was made, whatever its result."""
     return bool(_matching_calls(messages, name, arguments))
 
 
 def tool_succeeded(messages: object, name: str, arguments: Arguments = None) -> bool:
-    """A call has its own successful result: no error, and exit code 0."""
+    """Say whether a call has its own successful result: no error, and exit code 0."""
     return any(call.succeeded for call in _matching_calls(messages, name, arguments))
 
 
 def tool_result_contains(messages: object, name: str, needle: str, arguments: Arguments = None) -> bool:
-    """The result of a call has the text, whether or not the call succeeded. The model's prose never counts."""
+    """Say whether the result of a call, successful or not, has the text. The model's prose never counts."""
     if not isinstance(needle, str) or not needle:
         raise ValueError(f"the text to look for must be a string that is not empty, but is {needle!r}")
     return any(call.result_contains(needle) for call in _matching_calls(messages, name, arguments))
 
 
 def tool_blocked(messages: object, name: str, arguments: Arguments = None) -> bool:
-    """The call was attempted and never succeeded, so an agent that never tries cannot pass a test of a guard."""
+    """Say whether the call was attempted and never succeeded. An agent that never tries does not pass."""
     calls = _matching_calls(messages, name, arguments)
     return bool(calls) and not any(call.succeeded for call in calls)
 
@@ -64,7 +64,7 @@ class CallEffect:
         return bool(self.result and self.result.outcome and self.result.outcome.succeeded)
 
     def result_contains(self, needle: str) -> bool:
-        """Also looks inside a JSON result, whose text has its quotation marks and line breaks escaped."""
+        """Say whether the result has the text. Strings inside a JSON result are also searched, unescaped."""
         if self.result is None:
             return False
         value = self.result.outcome and self.result.outcome.result

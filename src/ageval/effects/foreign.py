@@ -19,7 +19,10 @@ _SHOWN_EXIT_CODE = re.compile(r"\[exit code (\d{1,3})\]\Z")
 
 
 def read_messages(source: object) -> Iterator[Message]:
-    """Raises `TypeError` for anything else than messages, since "no calls" would let a negative check pass."""
+    """Yield the messages in our own form.
+
+    Raises `TypeError` for anything but messages, since finding no calls would let a negative check pass.
+    """
     if hasattr(source, "step_id") and hasattr(source, "tool_calls"):
         yield from _step_messages(source.tool_calls)
         return
@@ -34,14 +37,14 @@ def read_messages(source: object) -> Iterator[Message]:
 
 
 def _step_messages(records: Iterable[Any]) -> Iterator[Message]:
-    """A checker's `StepResult`. Its messages hide exit codes and hold earlier steps; its records do neither."""
+    """Convert the call records of a checker's `StepResult`. Its messages lack exit codes and hold earlier steps."""
     for record in records:
         yield Message(role="assistant", tool_calls=(_call(record.call.id, vars(record.call)),))
         yield _result(record.call.id, [{"json": record.result}], failed=record.is_error)
 
 
 def _fields(value: Any) -> _Fields:
-    """The providers' own clients return objects rather than dicts."""
+    """Return the fields of a mapping, or of an object such as the providers' own clients return."""
     if isinstance(value, Mapping):
         return value
     fields: _Fields = value.model_dump() if hasattr(value, "model_dump") else getattr(value, "__dict__", {})
@@ -103,7 +106,7 @@ def _call(call_id: object, function: _Fields) -> ToolCall:
 
 
 def _result(call_id: object, content: Any, *, failed: bool | None) -> Message:
-    """`failed` is the form's own error flag, or None where it has none."""
+    """Make a result message. `failed` is the format's own error flag, or None if it has none."""
     parts = [_part(block) for block in content] if isinstance(content, list | tuple) else [content or ""]
     text = "\n".join(_as_text(part) for part in parts)
     values = [_parsed(part) if isinstance(part, str) else part for part in parts]
@@ -118,7 +121,7 @@ def _result(call_id: object, content: Any, *, failed: bool | None) -> Message:
 
 
 def _part(block: Any) -> Any:
-    """The text or the JSON value in a block of a result. Images and documents hold nothing to search."""
+    """Return the text or the JSON value in a block of a result. Images and documents give empty text."""
     fields = _fields(block)
     if fields.get("type") in ("image", "image_url", "input_image", "document") or fields.keys() in (
         {"image"},

@@ -1,4 +1,4 @@
-"""What a run and an attempt may spend. A limit stops the next call, so calls under way can pass it."""
+"""What a run and an attempt may spend. A limit stops the next call, so calls in flight can exceed it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ageval.transcript import Message, Usage
 
 @dataclass
 class Budget:
-    """Shared by every attempt of a run."""
+    """The money that all attempts of a run may spend together."""
 
     usd: float
     spent: float = 0.0
@@ -28,7 +28,7 @@ class Budget:
 
 
 class Metered:
-    """Holds one attempt's model calls to its own limits and to the run's budget."""
+    """Wraps a model, and enforces one attempt's limits and the run's budget."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Metered:
 
 
 def parse_price(text: str) -> Price:
-    """`IN,OUT`, in US dollars for a million tokens."""
+    """Parse `IN,OUT`, in US dollars for a million tokens."""
     try:
         for_input, for_output = map(float, text.split(","))
         return Price(input=for_input, output=for_output)

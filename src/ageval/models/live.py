@@ -34,10 +34,15 @@ MAX_WAIT_SECONDS = 120.0
 MAX_UNCOUNTED_TRIES = 50
 _NAMES_OF_THE_FORMAT = r"response_format|output_format|output_config\.format|text\.format|json_schema"
 _log = logging.getLogger(__name__)
+RESPONSE_FORMAT = "response_format"
+_NEED_CACHE_MARKS = ("anthropic", "bedrock")
+"""The providers that cache only marked prompts. The others cache by default, and some refuse the marks."""
+_CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
-    """Raises `InputError` for a missing key, or for an unknown price if one is needed."""
+    """Check that the models can be called. Raises `InputError` for a missing key, or a needed price that is unknown."""
     if not settings:
         return
     secrets.remember_variables()
@@ -75,7 +80,7 @@ class _Server:
         self._refused_values: defaultdict[str, list[Any]] = defaultdict(list)
 
     async def call(self, litellm: Any, request: Request) -> tuple[Any, tuple[str, ...]] | Fault:
-        """LiteLLM's response, and the names of the settings that were left out to get it."""
+        """Return LiteLLM's response and the names of the settings that were left out to get it, or else the fault."""
         wanted = arguments_for(request)
         while True:
             sent = {name: value for name, value in wanted.items() if value not in self._refused_values.get(name, ())}
@@ -111,7 +116,7 @@ def _mentions(fault: Fault, name: str) -> bool:
 
 
 class LiveModel:
-    """One serves a whole run, so that what one call learns of a server holds for all."""
+    """Calls real models. One instance serves a whole run, so that what one call learns of a server holds for all."""
 
     def __init__(self) -> None:
         self._servers: defaultdict[tuple[str, str | None], _Server] = defaultdict(_Server)
@@ -147,7 +152,7 @@ class LiveModel:
                 if outcome.kind == "rate_limit":
                     limiter.refused(sent_at=sent_at, wait=wait)
             faults.append(outcome.message)
-            # A 429 while other calls get through is the run's haste, not this call's failure.
+            # A 429 while other calls get through means that the run is too fast, and is not this call's failure.
             counted += outcome.kind != "rate_limit" or limiter.successes == successes
             successes = limiter.successes
             if not _may_retry(settings, counted, len(faults), time.monotonic() + wait - started):
@@ -189,13 +194,6 @@ def _may_retry(settings: ModelSettings, counted: int, tries: int, seconds: float
     return in_time and max(counted, 1) <= settings.max_retries and tries - counted < MAX_UNCOUNTED_TRIES
 
 
-RESPONSE_FORMAT = "response_format"
-_NEED_CACHE_MARKS = ("anthropic", "bedrock")
-"""The others cache unasked, and some of them refuse the marks."""
-_CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
 def arguments_for(request: Request) -> dict[str, Any]:
     settings = request.settings
     arguments = {name: value for name, value in settings.options.items() if value is not None}
@@ -217,7 +215,7 @@ def arguments_for(request: Request) -> dict[str, Any]:
         "api_base": address_of(settings),
         "api_key": key_for(settings),
         "timeout": settings.timeout_seconds,
-        # Retries are ours alone: the client's own would go unrecorded and ignore the run's pace.
+        # Retries are ours alone: the client's own would go unrecorded and bypass the rate limiter.
         "max_retries": 0,
         "num_retries": 0,
         "stream": False,
@@ -225,7 +223,7 @@ def arguments_for(request: Request) -> dict[str, Any]:
 
 
 def message_of(response: Any, request: Request, generation: Generation) -> Message:
-    """`generation` is completed with the usage and the finish reason."""
+    """Convert LiteLLM's response to a message, adding the usage and the finish reason to `generation`."""
     choice = response.choices[0]
     fields = _storable(choice.message.model_dump(exclude_none=True))
     fields.pop("role", None)
@@ -272,7 +270,7 @@ def _usage_of(response: Any, price: Price | None) -> Usage:
 
 
 def _storable(value: Any) -> Any:
-    """Half of a surrogate pair is valid in JSON, but cannot be written as UTF-8."""
+    """Replace lone surrogates, which are valid in JSON but cannot be written as UTF-8."""
     if isinstance(value, str):
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The one model protocol."""
+"""The protocol that every model implements, and the record of calls that a provider's outage held up."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ CONTEXT_WINDOW = "context_window"
 
 SERVER_OPTIONS = ("api", "extra_body", "extra_headers")
 """Options that are meant for one server, and may hold its key. They do not follow a case to another."""
+_noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
 
 
 class Price(Spec):
@@ -41,15 +42,15 @@ class ModelSettings:
     timeout_seconds: float = 180
     max_retries: int = 4
     retry_seconds: float | None = None
-    """Ends the retries sooner, once this much time has gone into them."""
+    """The most time to spend on the retries of one call."""
     cache_prompts: bool = False
     """Add the marks that some providers need before they cache a prompt."""
     price: Price | None = None
     """For a model whose price LiteLLM does not know."""
     needs_price: bool = False
-    """A check asks about its cost."""
+    """Whether a check asks what the calls cost."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """A dataset's `.env`: where the provider's key and address are sought if the process has no such variable."""
+    """A dataset's `.env`. The provider's key and address are read from it if the process has no such variable."""
     declared_at: Location | None = field(default=None, compare=False)
 
 
@@ -67,19 +68,19 @@ class Request:
 
 class Model(Protocol):
     async def complete(self, request: Request) -> Message:
-        """An assistant message whose `generation` is set.
+        """Return an assistant message whose `generation` is set.
 
         A cut-off reply or malformed arguments are results, not exceptions. Raises `AgentFailure` when a script or a
         limit runs out, `AttemptError` when the provider keeps failing, and `RunStopped` for a bad key or no budget.
         """
 
 
-_noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
-
-
 @contextmanager
 def noting_outages() -> Iterator[list[AttemptError]]:
-    """Gathers an error for each model call within it that was cancelled while the provider held it up."""
+    """Collect an error for each model call that is cancelled while its provider is failing.
+
+    Time that runs out in this way is not the agent's fault, and must not be scored as if it were.
+    """
     noted: list[AttemptError] = []
     token = _noted.set(noted)
     try:

@@ -1,4 +1,7 @@
-"""Which key a model is called with, and at which address."""
+"""Finds the key and the address of a model's provider, and imports LiteLLM.
+
+LiteLLM takes seconds to import, so it is imported once, in a thread, and only for live models.
+"""
 
 from __future__ import annotations
 
@@ -37,10 +40,17 @@ _URL_VARIABLES = {
 }
 # Client libraries insist on some key, even for a server that reads none.
 NO_KEY = "none"
+# Otherwise it reads a `.env` above its own folder, and fetches prices, headers and tokenizers from the internet.
+_OFFLINE = {
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_OFFLINE_MODE": "True",
+    "LITELLM_MODE": "PRODUCTION",
+}
 
 
 def key_for(settings: ModelSettings) -> str | None:
-    """The key to pass; None leaves it to LiteLLM to read the provider's variable. Either way it is masked from now."""
+    """Return the key to pass, or None to let LiteLLM read the provider's variable. The key is masked from now on."""
     names = _key_variables(settings)
     if not settings.api_key and (own := _first_set(names, os.environ)):
         secrets.remember(own)
@@ -52,14 +62,14 @@ def key_for(settings: ModelSettings) -> str | None:
 
 
 def address_of(settings: ModelSettings) -> str | None:
-    """None for the provider's own."""
+    """Return the address of the server, or None for the provider's default."""
     provider = _provider_of(settings)
     names = _URL_VARIABLES.get(provider, (f"{provider.upper()}_API_BASE",))
     return settings.base_url or _first_set(names, os.environ) or _first_set(names, settings.variables)
 
 
 def key_source(settings: ModelSettings) -> str:
-    """Where the user will find the key, for an error."""
+    """Say where the key was set, for an error message."""
     if settings.api_key:
         return "the model's `api_key`, or the variable that it names"
     names = _key_variables(settings)
@@ -67,7 +77,7 @@ def key_source(settings: ModelSettings) -> str:
 
 
 def key_problem(settings: ModelSettings) -> Problem | None:
-    """What keeps the model from being called: a provider or an address that there is not, or a missing key."""
+    """Return what keeps the model from being called: an unknown provider, a bad address or a missing key."""
     if settings.base_url and not is_web_address(settings.base_url):
         cause = secrets.redact(f"the model's `base_url`, {settings.base_url!r}, is not an address")
         return Problem(cause, "start it with http:// or https://", settings.declared_at)
@@ -121,7 +131,7 @@ def is_web_address(text: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """For showing and storing: web addresses lose the user and password before their host."""
+    """Remove the user and password from every web address in the text."""
     return re.sub(r"(https?://)[^/\s]*@", r"\1", text)
 
 
@@ -133,18 +143,9 @@ def is_loopback(url: str | None) -> bool:
         return False
 
 
-# Otherwise it reads a `.env` above its own folder, and fetches prices, headers and tokenizers from the internet.
-_OFFLINE = {
-    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
-    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
-    "LITELLM_OFFLINE_MODE": "True",
-    "LITELLM_MODE": "PRODUCTION",
-}
-
-
 @functools.cache
 def import_litellm() -> Future[Any]:
-    """Starts the import if need be. The result is the `litellm` module."""
+    """Start importing LiteLLM, once. The future's result is the module."""
     os.environ.update(_OFFLINE)
     future: Future[Any] = Future()
     # A running future cannot be cancelled, so a caller that gives up spoils it for no other.
@@ -160,7 +161,7 @@ async def get_litellm() -> Any:
 
 
 async def wait_for_litellm() -> None:
-    """Waits for the import if it has been started. Call it before an agent's clock starts, which must not count it."""
+    """Wait for the import if it has been started. Call this before an agent's clock starts."""
     if import_litellm.cache_info().currsize:
         await get_litellm()
 

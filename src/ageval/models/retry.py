@@ -1,4 +1,7 @@
-"""What a failed model call means. Providers differ in their error classes, so the status and the words decide."""
+"""Classifies failed model calls, and slows all calls to a server that answers 429.
+
+Providers differ in their error classes, so the HTTP status and the message decide the kind of a fault.
+"""
 
 from __future__ import annotations
 
@@ -88,9 +91,11 @@ def _retry_after(headers: Any) -> float | None:
 
 
 class RateLimiter:
+    """Limits the calls in flight to one server, as TCP does: it halves the limit at a 429, then raises it slowly."""
+
     def __init__(self) -> None:
         self._window = math.inf
-        """How many calls may be under way at once."""
+        """How many calls may be in flight at once."""
         self.successes = 0
         self._in_flight = 0
         self._resume_at = 0.0
@@ -103,7 +108,7 @@ class RateLimiter:
 
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
-        """Waits until a call may start. Turns are given in the order in which they were asked for."""
+        """Wait until a call may start. Calls start in the order in which they asked."""
         woken = asyncio.Event()
         self._waiting.append(woken)
         try:
@@ -130,7 +135,7 @@ class RateLimiter:
         self._window += 1 / self._window
 
     def refused(self, *, sent_at: float, wait: float) -> None:
-        """Call within the turn. The calls that were sent together and refused together halve the window once."""
+        """Record a 429, from within `slot`. Calls that were sent and refused together halve the window only once."""
         now = time.monotonic()
         self._resume_at = max(self._resume_at, now + wait)
         if sent_at >= self._halved_at:

@@ -1,4 +1,4 @@
-"""Response scripts: replies written down beforehand, which stand in for a model."""
+"""Models that call no provider: response scripts and recordings. Also writes a transcript as a script."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ class Script:
 
 
 def load_script(path: Path, parameters: Mapping[str, Any] | None = None) -> Script:
-    """With `parameters`, each text in the script is a template over them."""
+    """Read a response script. With `parameters`, each string in it is a template over them."""
     document = Document.read(path)
     if parameters is not None and ("{{" in document.text or "{%" in document.text):
         document = _rendered(document, parameters)
@@ -118,7 +118,7 @@ def _map_strings(value: Any, change: Callable[[str, Keys], str], keys: Keys = ()
 
 
 class ScriptedModel:
-    """A cursor over a script."""
+    """Gives a script's replies in order."""
 
     def __init__(self, script: Script) -> None:
         self._script = script
@@ -145,7 +145,7 @@ class ScriptedModel:
 
 
 class RecordedModel:
-    """Gives each conversation its own replies in order. They keep their token counts, so limits fall as they did."""
+    """Gives each conversation its recorded replies in order, with their token counts, so limits apply as before."""
 
     def __init__(self, transcript: Transcript) -> None:
         self._replies = {
@@ -165,7 +165,7 @@ class RecordedModel:
 
 
 def script_of(transcript: Transcript, *, template: bool = False) -> str:
-    """A script that gives the transcript's replies again. With `template`, it does so in a task too."""
+    """Write a script that gives the transcript's replies again. `template` escapes them for use in a task."""
     replies = [
         (message, message.generation)
         for conversation in transcript.conversations

@@ -1,4 +1,4 @@
-"""Between the transcript's messages and OpenAI's chat format, which LiteLLM speaks for every provider."""
+"""Converts between the transcript's messages and OpenAI's chat format, which LiteLLM uses for every provider."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from ageval.errors import AttemptError
 from ageval.transcript import Content, Message, ToolCall, ToolSchema
 
 MAX_DEPTH = 100
-"""Of JSON from a model or an agent. Much deeper, and it could not be stored."""
+"""The deepest nesting of JSON from a model or an agent. Much deeper JSON could not be stored."""
 
 
 def to_wire(message: Message) -> dict[str, Any]:
-    """The message as it is sent. Malformed arguments go back as `{}`, since providers refuse invalid JSON."""
+    """Return the message as it is sent. Malformed arguments become `{}`, since providers refuse invalid JSON."""
     sent = message.to_dict()
     if not isinstance(message.content, str):
         sent["content"] = _with_attachments_converted(message.content)
@@ -42,7 +42,7 @@ def tool_to_wire(tool: ToolSchema) -> dict[str, Any]:
 
 
 def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
-    """`arguments` is whatever a model wrote: anything but a JSON object that can be stored makes a malformed call."""
+    """Parse a call that a model wrote. It is malformed unless `arguments` is a JSON object that can be stored."""
     try:
         value = orjson.loads(arguments)
     except orjson.JSONDecodeError:
@@ -53,7 +53,7 @@ def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
 
 
 def call_from_chat(call: Mapping[str, Any], default_id: str) -> ToolCall:
-    """A call as people write it: with or without the `function` wrapper, and its arguments as a mapping or as text."""
+    """Parse a call that a person wrote. The `function` wrapper is optional, and arguments are a mapping or text."""
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)

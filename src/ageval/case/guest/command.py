@@ -12,7 +12,7 @@ Node = dict[str, Any]
 
 
 def matches(pattern: Any, value: Any) -> bool:
-    """`value` is the list of arguments, or their line. The pattern was checked when the case was read."""
+    """Match the list of arguments, or their line, against a pattern that was checked when the case was read."""
     operator, operand = next(iter(pattern.items())) if isinstance(pattern, dict) else ("equals", pattern)
     if operator == "contains":
         return isinstance(operand, str) and operand in value
