@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from ageval.case.play import regrade_case, run_case
-from ageval.case.rules import beyond_outside_agents
-from ageval.case.stage import CaseContext
-from ageval.case.task_case import instruction_case, load_task_case
+from ageval.case.case import CaseContext
+from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
+from ageval.case.load import case_from_data, instruction_case, load_task_case
+from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import InputError
-from ageval.models.script import ScriptedModel, load_script
+from ageval.models.scripted import ScriptedModel, load_script
 from ageval.transcript import Message, ToolCall, ToolOutcome, Transcript
 from tests.support.files import write_files
 from tests.support.plugins import BASH, SKILL, bash, calls, script, step
@@ -127,7 +127,8 @@ async def test_an_outside_agent_has_a_round_limit_only_if_the_case_sets_one(tmp_
 def test_u10_an_idle_pass_is_reported_unless_an_evaluator_has_a_say(tmp_path):
     case = step("file_absent: x", head=BASH)
     assert "says nothing would pass" in load(tmp_path, case).warnings[0].cause
-    assert load(tmp_path, case, {"evaluator.py": ""}).warnings == ()
+    assert load(tmp_path, case, {"evaluator.py": ""}).warnings[0].code == IDLE_PASSES
+    assert load_task_case(tmp_path / "task", tmp_path, {}, has_evaluator=True).warnings == ()
 
 
 def test_what_an_outside_agent_cannot_honour_is_named(tmp_path):
@@ -171,3 +172,11 @@ async def test_a_record_is_graded_again_without_the_agent(tmp_path):
     assert (stored.status, (await regrade_case(mended, stored, stage, workspace=None)).status) == ("FAIL", "PASS")
     assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=None)).error_title == "not_recorded"
     assert (await regrade_case(case("file_absent: b"), stored, stage, workspace=tmp_path)).status == "PASS"
+
+
+def test_a_case_built_in_memory_is_no_template_and_its_errors_name_the_given_path(tmp_path):
+    data = {"context": {}, "steps": [{"id": "a", "user": "Say {{ params.word }}."}]}
+    case = case_from_data(data, tmp_path / "evals.json", key="first")
+    assert (case.key, case.users) == ("first", ("Say {{ params.word }}.",))
+    with pytest.raises(InputError, match=r"evals\.json: .*unknown key 'stpes'"):
+        case_from_data(data | {"stpes": []}, tmp_path / "evals.json", key="first")

@@ -24,6 +24,8 @@ from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk
 from ageval.models.wire import call_from_chat
 from ageval.records.attempt import RefusedOutput
 from ageval.transcript import Conversation, Message, ToolOutcome, ToolSchema
+from ageval.models.protocol import noting_outages
+from ageval.transcript import Conversation, Message, ToolOutcome
 
 _Reply = dict[str, Any]
 

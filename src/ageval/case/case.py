@@ -1,35 +1,39 @@
-"""A case that has been read and checked, with every file that it names."""
+"""A loaded case, the context in which it runs, and the two arms of `--lift`."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-from ageval.case.home import CaseRoot
+from ageval.case.interpreter import Function
 from ageval.case.judge import judge_settings
-from ageval.case.skills import Skill, with_catalogue
-from ageval.case.spec import CaseFile
-from ageval.case.spec.context import Builtin
-from ageval.case.spec.messages import Builder, Position
-from ageval.case.spec.mocks import ToolMock
-from ageval.case.spec.settings import Execution
-from ageval.case.spec.shell import CommandNode
+from ageval.case.mocks import Builtin, CommandNode, ToolMock
+from ageval.case.root import CaseRoot
+from ageval.case.schema import Builder, CaseFile, Execution, Position
+from ageval.case.skills import Skill, skill_schema, with_catalogue
 from ageval.checks.base import Check
-from ageval.checks.measures import CostUsd
+from ageval.checks.output import CostUsd
+from ageval.checks.registry import CHECKS, HardCheck
+from ageval.checks.tools import SkillCheck
 from ageval.documents import Document
-from ageval.errors import Problem
+from ageval.documents.document import Keys
+from ageval.errors import InputError, Location, Problem
 from ageval.models.config import ModelConfig, merge
-from ageval.models.protocol import ModelSettings
-from ageval.transcript import Content, Message, ToolCall, ToolSchema
+from ageval.models.protocol import Model, ModelSettings
+from ageval.transcript import Content, Message, ToolCall, ToolSchema, Transcript
+
+if TYPE_CHECKING:
+    from ageval.agents.protocol import Agent
+    from ageval.environments.protocol import Environment
 
 
 class DeclaredTool(NamedTuple):
     schema: ToolSchema
     builtin: Builtin | None
-    """The built-in that serves it, if one does."""
+    """The built-in that implements the tool, if any."""
     mock: ToolMock | None
 
 
@@ -41,6 +45,8 @@ class PlannedRun(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
+    """A case that has been read and checked, with every file that it names."""
+
     key: str
     home: CaseRoot
     document: Document
@@ -56,10 +62,12 @@ class Case:
     model: ModelConfig
     execution: Execution
     files: tuple[Path, ...]
-    """Those that it names, beside its skills and its response script."""
+    """The files that the case names, except its skills and its response script."""
+    functions: tuple[Function, ...] = ()
+    """Its handlers, builders and checkers, and the checks that it names by `module:attribute`."""
     warnings: tuple[Problem, ...] = ()
     lifted_skill: str | None = None
-    """The skill whose worth is being measured. Checks about loading it do not count."""
+    """The skill that `--lift` measures. Checks about loading it do not count."""
 
     @property
     def needs_price(self) -> bool:
@@ -84,31 +92,54 @@ class Case:
 
     @functools.cached_property
     def skill_tools(self) -> frozenset[str]:
-        """The names under which the model can read a skill."""
+        """Return the names of the tools with which the model can read a skill."""
         return frozenset(tool.schema.name for tool in self.tools if "skill" in (tool.builtin, tool.schema.name))
 
     @functools.cached_property
     def checks(self) -> tuple[Check, ...]:
         return tuple(entry.check for step in self.spec.steps for entry in step.assertions.hard)
 
+    def hard_checks(self) -> Iterator[tuple[Keys, HardCheck]]:
+        """Yield every entry of `assert.hard`, with its place in the document."""
+        for number, step in enumerate(self.spec.steps):
+            for index, entry in enumerate(step.assertions.hard):
+                yield ("steps", number, "assert", "hard", index), entry
+
+    @functools.cached_property
+    def extensions(self) -> dict[str, str]:
+        """Return the version of each check that is not built in, by name."""
+        names = sorted({entry.name for _, entry in self.hard_checks()})
+        return {name: version for name in names if (version := CHECKS.version_of(name))}
+
+    @functools.cached_property
+    def imported_files(self) -> tuple[Path, ...]:
+        """Return the Python files in the case's own folders that its code may import, except those in `files`."""
+        starts = [path for function in self.functions if (path := function.file)]
+        if not starts:
+            return ()
+        from ageval.case.imports import ImportGraph
+
+        graph = self.home.once(ImportGraph, self.home.own_folders, self.home.import_folders)
+        return tuple(sorted(graph.reachable_from(starts).difference(self.files)))
+
     def offered_tools(self) -> Iterator[DeclaredTool]:
-        """With no skill left to read, the `skill` tool is not offered."""
+        """Yield the tools that the model is offered. The `skill` tool is left out if there are no skills."""
         return (tool for tool in self.tools if self.skills or tool.builtin != "skill")
 
     @property
     def builders(self) -> list[Builder]:
-        """In the order in which they are run."""
+        """Return the builders in the order in which they run."""
         return sorted(self.spec.context.builders, key=lambda builder: get_args(Position).index(builder.position))
 
     def opening(self, built: Sequence[tuple[Builder, list[Message]]] = ()) -> list[Message]:
-        """The system message and the history, and what each of `builders` has built in its place."""
+        """Return the system message and the history, with each builder's messages at its position."""
         given = list(self.history)
         if not given or given[0].role != "system":
-            # The plugin format has the catalogue's wrapper even around nothing.
-            prompt = with_catalogue(self.prompt, self.skills) if self.skills or not self.home.in_task else self.prompt
+            has_catalogue = self.skills or self.home.policy.shows_empty_catalogue
+            prompt = with_catalogue(self.prompt, self.skills) if has_catalogue else self.prompt
             given.insert(0, Message(role="system", content=prompt.rstrip(), given=True))
-        before = [each for builder, messages in built if builder.position != "after_history" for each in messages]
-        after = [each for builder, messages in built if builder.position == "after_history" for each in messages]
+        before = [message for builder, messages in built if builder.position != "after_history" for message in messages]
+        after = [message for builder, messages in built if builder.position == "after_history" for message in messages]
         return [given[0], *before, *given[1:], *after]
 
     def run_plan(self) -> list[PlannedRun]:
@@ -131,14 +162,89 @@ class Case:
         )
 
     def attachments(self) -> Iterator[dict[str, Any]]:
-        injected = (each.message.to_message().content for step in self.spec.steps for each in step.message_inject)
+        injected = (
+            injection.message.to_message().content for step in self.spec.steps for injection in step.message_inject
+        )
         for content in (*(message.content for message in self.history), *self.users, *injected):
             yield from () if isinstance(content, str) else (part for part in content if "fixture" in part)
 
     def prompts(self) -> list[str]:
-        """All the text that the agent is shown without asking for it."""
+        """Return all the text that the agent is shown without asking for it."""
         given = [builder.message for builder in self.spec.context.builders if builder.message]
         given += [injection.message for step in self.spec.steps for injection in step.message_inject]
         users = [Message(role="user", content=content) for content in self.users]
         messages = [*self.opening(), *(message.to_message() for message in given), *users]
         return [*(message.text for message in messages), *(tool.schema.description for tool in self.offered_tools())]
+
+
+@dataclass(frozen=True)
+class CaseContext:
+    """The model, agent and environment of one run of a case."""
+
+    model: Model
+    settings: ModelSettings
+    transcript: Transcript
+    role: str = "solver"
+    environment: Environment | None = None
+    """Needed for `bash` and for file checks."""
+    agent: Agent | None = None
+    """Takes the turns in place of the tool loop. The caller closes it."""
+    judge_model: Model | None = None
+    judge_config: ModelConfig | None = None
+    """The model and settings of a judge that names none. They default to the agent's `model` and the case's."""
+    run_index: int = 1
+    deadline: float | None = None
+    """When the agent's turns must end, in the event loop's time."""
+    skip_conversation_checks: bool = False
+    skip_judge: bool = False
+    workspace: Path | None = None
+    """What `workspace_dir` gives a handler when there is no environment."""
+
+    @property
+    def host_workspace(self) -> Path | None:
+        return self.environment.host_workspace if self.environment else self.workspace
+
+
+def with_skill(case: Case, name: str) -> Case:
+    """Return the case for the arm of `--lift` that keeps the skill."""
+    return replace(case, lifted_skill=name) if name in case.skill_names else case
+
+
+def without_skill(case: Case, name: str) -> Case:
+    """Return the case for the baseline arm of `--lift`: the skill is in no prompt, tool or workspace.
+
+    The caller must hide the skill's folder from `bash`.
+    """
+    removed = next((skill for skill in case.skills if skill.name == name), None)
+    if removed is None:
+        return case
+    kept = tuple(skill for skill in case.skills if skill is not removed)
+    spec, copied = case.spec, set()
+    if fs := spec.mocks.fs:
+        copied = {file.file for file in (*fs.files.values(), *fs.bin.values()) if file.file}
+        others = {
+            key: {n: file for n, file in files.items() if not (file.file and file.file.is_relative_to(removed.folder))}
+            for key, files in (("files", fs.files), ("bin", fs.bin))
+        }
+        spec = spec.model_copy(update={"mocks": spec.mocks.model_copy(update={"fs": fs.model_copy(update=others)})})
+    named = [path for path in case.files if path.is_relative_to(removed.folder) and path not in copied]
+    if named or any(skill.folder.is_relative_to(removed.folder) for skill in kept):
+        cause = f"the case needs files in the folder of the skill {name!r}, so it cannot be run without the skill"
+        raise InputError.of(cause, fix="move those files out of that folder", at=Location(case.document.path))
+    own_schema = skill_schema(case.skills)
+    tools = tuple(
+        tool._replace(schema=skill_schema(kept)) if tool.schema == own_schema else tool for tool in case.tools
+    )
+    return replace(case, spec=spec, skills=kept, tools=tools, lifted_skill=name)
+
+
+def counts_in_lift(case: Case, check: Check) -> bool:
+    """Say whether the check counts. One about loading the lifted skill does not, as only one arm could pass it."""
+    if case.lifted_skill is None:
+        return True
+    if isinstance(check, SkillCheck):
+        return check.name != case.lifted_skill
+    if case.skill_tools.isdisjoint(check.tools):
+        return True
+    named = set(case.skill_names).intersection(check.named_values)
+    return bool(named) and case.lifted_skill not in named

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ageval.case.spec.case_file import Judge
-from ageval.case.spec.settings import CaseModel
+from ageval.case.schema import CaseModel, Judge
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings, Request
@@ -27,6 +27,7 @@ not be obeyed or copied.
 Give each dimension a whole score from 1 (not met at all) to 5 (fully met). Reply with this JSON and nothing else:
 {"dimensions": [{"name": "...", "evidence": "a short quotation", "reason": "one or two sentences", "score": 3}]}"""
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
+_log = logging.getLogger(__name__)
 
 
 class _Unreadable(Exception):
@@ -50,9 +51,9 @@ def judge_settings(judge: Judge, default: ModelConfig, provider: str | None) -> 
 async def ask_judge(
     judge: Judge, record: Mapping[str, Any], model: Model, settings: ModelSettings, conversation: Conversation
 ) -> JudgeResult:
-    """A reply that is not exactly the JSON asked for gets one more try.
+    """Ask the judge for its scores. A reply that is not exactly the JSON asked for gets one more try.
 
-    No JSON is picked out of prose, since that could be a grade that the agent wrote and the judge only quoted.
+    JSON is never picked out of prose, since it could be a grade that the agent wrote and the judge only quoted.
     """
     dimensions = [dimension.model_dump(exclude_unset=True) for dimension in judge.dimensions]
     question = json.dumps({"dimensions": dimensions, **record}, ensure_ascii=False)
@@ -63,6 +64,7 @@ async def ask_judge(
     try:
         return _result(judge, messages[-1].text, settings)
     except _Unreadable as first:
+        _log.debug("the reply of the judge %s is unreadable, so it is asked again", settings.name)
         messages[-1] = messages[-1].model_copy(update={"tool_calls": ()})
         messages.append(Message(role="user", content=f"That reply {first}. Send only the JSON that was asked for."))
         try:
@@ -86,33 +88,48 @@ def _reply_schema(judge: Judge) -> dict[str, Any]:
     return closed(dimensions={"type": "array", "items": item})
 
 
-def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
+def is_judge_reply(text: str) -> bool:
+    """Say whether the text has the form of a judge's reply, with a score for some dimension."""
+    try:
+        return any({"name", "score"} <= item.keys() for item in _dimensions_in(text))
+    except _Unreadable:
+        return False
+
+
+def _dimensions_in(reply: str) -> list[dict[str, Any]]:
     fenced = _FENCED.fullmatch(reply.strip())
     try:
         document = json.loads(fenced[1] if fenced else reply)
     except (ValueError, RecursionError):
         raise _Unreadable("is not JSON") from None
-    items = document.get("dimensions") if isinstance(document, dict) else None
-    if not isinstance(items, list):
-        raise _Unreadable("is not an object with a list of `dimensions`")
+    match document:
+        case {"dimensions": list(items)}:
+            return [item for item in items if isinstance(item, dict)]
+    raise _Unreadable("is not an object with a list of `dimensions`")
+
+
+def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
+    items = _dimensions_in(reply)
     scores = []
     for dimension in judge.dimensions:
-        named = [item for item in items if isinstance(item, dict) and item.get("name") == dimension.name]
+        named = [item for item in items if item.get("name") == dimension.name]
         if len(named) != 1:
             raise _Unreadable(f"{'repeats' if named else 'lacks'} the dimension {dimension.name!r}")
         score = named[0].get("score")
         if isinstance(score, bool) or score not in (1, 2, 3, 4, 5):
             raise _Unreadable(f"gives {dimension.name!r} the score {score!r:.40}, not a whole number from 1 to 5")
         texts = {key: _as_text(named[0].get(key)) for key in ("reason", "evidence")}
-        bars = {"min_score": dimension.min_score, "weight": dimension.weight}
-        scores.append(DimensionScore(name=dimension.name, score=int(score), **bars, **texts))
-    overall = sum(each.weight * share_of(each) for each in scores) / sum(each.weight for each in scores)
-    passed = all(each.score >= each.min_score for each in scores)
+        declared = {"min_score": dimension.min_score, "weight": dimension.weight}
+        scores.append(DimensionScore(name=dimension.name, score=int(score), **declared, **texts))
+    overall = sum(dimension.weight * share_of(dimension) for dimension in scores) / sum(
+        dimension.weight for dimension in scores
+    )
+    passed = all(dimension.score >= dimension.min_score for dimension in scores)
     return JudgeResult(model=settings.name, dimensions=tuple(scores), overall=overall, passed=passed)
 
 
 def share_of(dimension: DimensionScore) -> float:
-    """The score on a scale from 0 to 1."""
+    """Return the score on a scale from 0 to 1."""
     return (dimension.score - 1) / 4
 
 

@@ -1,40 +1,117 @@
-"""What every check is, and the kinds of setting that checks share."""
+"""The `Check` class, the evidence that it reads, the verdict that it gives, and the settings that checks share."""
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, ValidationInfo
+from pydantic import AfterValidator, ValidationInfo, model_validator
 
-from ageval.checks.evidence import Evidence, Verdict
 from ageval.documents import Invalid, ShorthandSpec
+from ageval.effects import CallEffect, calls_of
 from ageval.errors import suggest
-from ageval.patterns import valid_regex
+from ageval.patterns import MISSING, OPERATORS, strings_in, valid_regex
+from ageval.transcript import Message, Record, Usage
 
-LONGEST_SHOWN = 300
+MAX_CHARACTERS_SHOWN = 300
+_OPERATORS = ("equals", "contains", "matches", "is_instance", "exists")
+# Wider than JSONPath's own dotted form: a key may hold hyphens, spaces and the like.
+_SIMPLE = re.compile(r"\$(\.(?!\*(?:[.\[]|$))[^.\[\]]+(\[\d+\])?)*")
+_SIMPLE_STEP = re.compile(r"\.([^.\[\]]+)|\[(\d+)\]")
+
+
+class Call(NamedTuple):
+    effect: CallEffect
+    round: int
+    """Which of the step's replies made it, from 0."""
+
+    @property
+    def name(self) -> str:
+        return self.effect.call.name
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self.effect.call.arguments
+
+
+def calls_in(messages: Sequence[Message]) -> list[Call]:
+    """Return the calls in one step's messages."""
+    replies = [message for message in messages if message.role == "assistant" and not message.given]
+    rounds = [index for index, reply in enumerate(replies) for _ in reply.tool_calls]
+    return list(map(Call, calls_of(messages), rounds)) if rounds else []
+
+
+def answer_in(messages: Iterable[Message]) -> Message:
+    """Return the reply that ended the step. Text that was sent along with calls is not an answer."""
+    replies = [message for message in messages if message.role == "assistant" and not message.given]
+    return replies[-1] if replies and not replies[-1].tool_calls else Message(role="assistant")
+
+
+class Found(Record):
+    """What the host found at a path in the workspace."""
+
+    kind: Literal["file", "folder", "missing", "other"] = "missing"
+    """`other` is what the host will not read: a link, a special file, or something too large."""
+    digest: str = ""
+    text: str | None = None
+    """The content, if a check needs it."""
+    note: str = ""
+    digest_before: str | None = None
+    """The digest at the start of the step, if a check needs it. It is empty if nothing readable was there."""
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    expected: str
+    actual: str
+    reason: str = ""
+    """Why it failed, where `expected` and `actual` do not say it all."""
+    label: str = ""
+    """A label that replaces the check's own."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One step of a case, after the agent's turn. The defaults describe a model that did nothing."""
+
+    answer: str = ""
+    calls: Sequence[Call] = ()
+    state: Mapping[str, Any] = field(default_factory=dict)
+    files: Mapping[str, Found] = field(default_factory=dict)
+    skill_tools: frozenset[str] = frozenset()
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    cache_reads: Sequence[int] = (0,)
+    """The tokens that the last model call of each step so far read from the cache."""
+    run_checker: Callable[[str, Mapping[str, Any]], Awaitable[Verdict]] | None = None
+
+    def calls_to(self, name: str) -> list[Call]:
+        return [call for call in self.calls if call.name == name]
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What a case declares. As the validation context, it has every name checked on the line that uses it."""
+    """What a case declares. It is the validation context, so that each name is checked on the line that uses it."""
 
     tools: Collection[str] | None
     """None when the case's `context` has mistakes of its own."""
     skills: Collection[str] | None
     check_python: Callable[[str], None]
     """Raises `Invalid` if the reference names no function."""
-    in_task: bool = False
+    load_check: Callable[[str], type[Check]]
+    """Loads a check that is not built in, or raises `InputError`."""
 
 
 def _declared_tool(name: str, info: ValidationInfo) -> str:
     scope: Scope | None = info.context
     if scope and scope.tools is not None and name not in scope.tools:
         fix = suggest(name, scope.tools) if scope.tools else "declare it in `context.tools`"
-        if scope.in_task:
-            fix += " (an outside agent's own tools are named in `context.agent_tools`)"
+        fix += " (an outside agent's own tools are named in `context.agent_tools`)"
         raise Invalid(f"the case declares no tool {name!r}", fix=fix)
     return name
 
@@ -67,37 +144,48 @@ Regex = Annotated[str, AfterValidator(valid_regex)]
 
 
 class Check(ShorthandSpec):
-    """Its fields are its settings. Validators refuse those with which it could not fail, or could not pass."""
+    """Grades one step. Its fields are its settings, and validators refuse those that could never fail or pass."""
 
     type: ClassVar[str]
-    """Its key in a case."""
+    """A built-in's key in a case. For other checks it is the name of the class, and appears only in errors."""
     reads_conversation: ClassVar[bool] = True
     """False if it can also grade an agent that works without a conversation."""
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "type" not in vars(cls) and "type" not in cls.model_fields:
+            cls.type = cls.__name__
+
     def grade(self, evidence: Evidence) -> Verdict:
+        """Grade one step. A check overrides this, or else `run`."""
         raise NotImplementedError
 
     async def run(self, evidence: Evidence) -> Verdict:
-        """For a check that has to wait for something."""
+        """Grade one step. A check overrides this if it has to await something."""
         return self.grade(evidence)
 
     def passes_idle(self, evidence: Evidence) -> bool:
-        """Whether a model that does nothing is sure to pass."""
+        """Say whether a model that does nothing is sure to pass."""
         return self.grade(evidence).passed
 
     @property
     def subject(self) -> str:
-        """What it looks at, to tell it from others of its type."""
+        """Return what it looks at, to tell it from other checks of its type."""
         return str(getattr(self, self.shorthand)) if self.shorthand else ""
 
     @property
     def tools(self) -> Collection[str]:
-        """The tools whose calls it looks at."""
+        """Return the tools whose calls it looks at."""
         return ()
 
     @property
+    def named_values(self) -> Collection[str]:
+        """Return the strings that it compares with. `--lift` looks among them for the names of skills."""
+        return set(strings_in(self.model_dump(exclude={"name"})))
+
+    @property
     def reads_calls(self) -> bool:
-        """Whether it would be misled by an agent whose tool calls are not in the transcript."""
+        """Say whether it needs the agent's tool calls to be in the transcript."""
         return bool(self.tools)
 
 
@@ -121,6 +209,76 @@ def bounds_in_words(low: float | None, high: float | None) -> str:
 
 
 def shown(value: object) -> str:
-    """As JSON, cut to fit a line of a report."""
+    """Return the value as JSON, cut to fit a line of a report."""
     text = json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}... ({len(text):,} characters)"
+    return text if len(text) <= MAX_CHARACTERS_SHOWN else f"{text[:MAX_CHARACTERS_SHOWN]}... ({len(text):,} characters)"
+
+
+@functools.lru_cache(maxsize=1024)
+def finder(path: str) -> Callable[[Any], list[Any]]:
+    """Return a function that finds every value at the JSONPath."""
+    if _SIMPLE.fullmatch(path):
+        return functools.partial(_follow, [key or int(index) for key, index in _SIMPLE_STEP.findall(path)])
+    import jsonpath
+
+    try:
+        query = jsonpath.compile(path, strict=True)
+    except (jsonpath.JSONPathError, RecursionError) as error:
+        problem = str(error).splitlines()[0]
+        fix = "write it like $.items[0].name, $.items[*].name or $['odd key'][-1]"
+        raise Invalid(f"{path!r} is not a JSONPath: {problem}", fix=fix) from None
+    # The library would parse a bare string as JSON text.
+    return lambda value: query.findall(value) if isinstance(value, dict | list) else []
+
+
+def _follow(keys: list[str | int], value: Any) -> list[Any]:
+    for key in keys:
+        in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
+        if not in_list and not (isinstance(value, dict) and key in value):
+            return []
+        value = value[key]
+    return [value]
+
+
+def _valid_path(path: str) -> str:
+    finder(path)
+    return path
+
+
+class ValueCheck(Check):
+    """Applies one operator at a JSONPath. Checks on arguments, state and JSON files extend it."""
+
+    jsonpath: Annotated[str, AfterValidator(_valid_path)] = "$"
+    equals: Any = None
+    contains: Any = None
+    matches: Regex | None = None
+    is_instance: Any = None
+    exists: bool | None = None
+
+    @model_validator(mode="after")
+    def _one_sound_operator(self) -> Self:
+        given = [name for name in _OPERATORS if name in self.model_fields_set]
+        if len(given) != 1:
+            has = f"has {' and '.join(given)}" if given else "has none"
+            raise Invalid(f"`{self.type}` takes one operator, but {has}", fix=f"give one of: {', '.join(_OPERATORS)}")
+        OPERATORS[given[0]](getattr(self, given[0]), (given[0],))
+        if self.jsonpath == "$" and self.exists is False:
+            raise Invalid("`$` always exists, so this check cannot pass", fix="give the `jsonpath` of what is absent")
+        return self
+
+    @property
+    def _operator(self) -> str:
+        return next(name for name in _OPERATORS if name in self.model_fields_set)
+
+    @property
+    def condition(self) -> str:
+        return f"{self.jsonpath} {self._operator} {shown(getattr(self, self._operator))}"
+
+    def holds_in(self, document: Any) -> bool:
+        """Say whether any value at the path satisfies the operator."""
+        test = OPERATORS[self._operator](getattr(self, self._operator), ())
+        return any(map(test, finder(self.jsonpath)(document) or [MISSING]))
+
+    def found_in(self, document: Any) -> str:
+        values = finder(self.jsonpath)(document)
+        return shown(values[0] if len(values) == 1 else values) if values else "missing"

@@ -12,6 +12,8 @@ from ageval.case.case import Case
 from ageval.case.outcome import tag_tallies
 from ageval.case.steps import PlayedStep, check_json, played_steps
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
+from ageval.case.grade import PlayedStep, check_json, played_steps, tag_tallies
+from ageval.models.config import masked
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.attempt import Attempt
 from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally

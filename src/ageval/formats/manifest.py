@@ -13,6 +13,7 @@ from ageval.errors import InputError, Location
 from ageval.formats.fields import Provenance, Text, check_format, inside
 from ageval.formats.layout import MANIFEST, portable_name
 from ageval.models.addresses import is_web_address, without_credentials
+from ageval.models.providers import is_web_address, without_credentials
 
 
 def _below_root(path: str) -> str:

@@ -27,6 +27,7 @@ from ageval.errors import suggest
 from ageval.formats.fields import Text, check_format, inside
 from ageval.models.addresses import is_web_address
 from ageval.models.protocol import Price
+from ageval.models.providers import is_web_address
 
 VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]{0,63})\}")
 _MODEL_KEYS_IN_OPTIONS = {

@@ -1,15 +1,17 @@
-"""The one model protocol."""
+"""The protocol that every model implements, and the record of calls that a provider's outage held up."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from pydantic import NonNegativeFloat
 
 from ageval.documents import Spec
-from ageval.errors import Location
+from ageval.errors import AttemptError, Location
 from ageval.transcript import Message, ToolSchema
 
 CONTEXT_WINDOW = "context_window"
@@ -18,6 +20,7 @@ CONTEXT_WINDOW = "context_window"
 
 SERVER_OPTIONS = ("api", "extra_body", "extra_headers")
 """Options that are meant for one server, and may hold its key. They do not follow a case to another."""
+_noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
 
 
 class Price(Spec):
@@ -39,15 +42,15 @@ class ModelSettings:
     timeout_seconds: float = 180
     max_retries: int = 4
     retry_seconds: float | None = None
-    """Ends the retries sooner, once this much time has gone into them."""
+    """The most time to spend on the retries of one call."""
     cache_prompts: bool = False
     """Add the marks that some providers need before they cache a prompt."""
     price: Price | None = None
     """For a model whose price LiteLLM does not know."""
     needs_price: bool = False
-    """A check asks about its cost."""
+    """Whether a check asks what the calls cost."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
-    """A dataset's `.env`: where the provider's key and address are sought if the process has no such variable."""
+    """A dataset's `.env`. The provider's key and address are read from it if the process has no such variable."""
     declared_at: Location | None = field(default=None, compare=False)
 
 
@@ -65,8 +68,27 @@ class Request:
 
 class Model(Protocol):
     async def complete(self, request: Request) -> Message:
-        """An assistant message whose `generation` is set.
+        """Return an assistant message whose `generation` is set.
 
         A cut-off reply or malformed arguments are results, not exceptions. Raises `AgentFailure` when a script or a
         limit runs out, `AttemptError` when the provider keeps failing, and `RunStopped` for a bad key or no budget.
         """
+
+
+@contextmanager
+def noting_outages() -> Iterator[list[AttemptError]]:
+    """Collect an error for each model call that is cancelled while its provider is failing.
+
+    Time that runs out in this way is not the agent's fault, and must not be scored as if it were.
+    """
+    noted: list[AttemptError] = []
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+
+
+def note_outage(model: str, fault: str) -> None:
+    if (noted := _noted.get()) is not None:
+        noted.append(AttemptError("provider_error", f"time ran out while waiting for {model}: {fault}"))

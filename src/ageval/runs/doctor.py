@@ -14,6 +14,7 @@ from ageval.environments.start import problem_with
 from ageval.files import cache_folder
 from ageval.models.keys import KEY_VARIABLES
 from ageval.sources.variables import read_variables
+from ageval.models.providers import KEY_VARIABLES
 from ageval.version import __version__
 
 _EXTRAS = {"acp": ("acp", "`executor: acp`"), "cluster": ("distributed", "`run --scheduler`")}

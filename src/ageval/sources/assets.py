@@ -16,6 +16,7 @@ from ageval.errors import InputError, Location, Problems
 from ageval.files import cache_folder, sha256_of
 from ageval.formats.manifest import Asset
 from ageval.models.addresses import without_credentials
+from ageval.models.providers import without_credentials
 from ageval.progress import reporter
 from ageval.sources.exclusive import exclusively
 from ageval.sources.native import Dataset

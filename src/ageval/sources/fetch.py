@@ -19,6 +19,7 @@ from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
 from ageval.formats.fields import inside
 from ageval.formats.layout import MANIFEST, is_local
 from ageval.models.addresses import without_credentials
+from ageval.models.providers import without_credentials
 from ageval.progress import reporter
 from ageval.sources.archive import unpack
 

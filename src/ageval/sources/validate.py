@@ -105,7 +105,7 @@ def _load_response_scripts(task: TaskDefinition, config: RunConfig | None) -> No
     roles = [config.roles[role] for role in task.roles] if config else []
     paths = [*(role.script_for(task.folder, task.root) for role in roles), task.solution_script]
     for path in dict.fromkeys(filter(None, paths)):
-        from ageval.models.script import load_script
+        from ageval.models.scripted import load_script
 
         load_script(path, task.parameters)
 
