@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from ageval.effects import calls_of, tool_blocked, tool_result_contains, tool_succeeded
-from ageval.errors import AgentFailure, InputError
+from ageval.errors import AgentFailure, AttemptError, InputError
+from ageval.models.outages import note_outage
+from ageval.models.script import ScriptedModel
 from tests.support.commands import call
 from tests.support.files import PROJECT
 from tests.support.model_server import ModelServer, Reply
@@ -104,6 +106,18 @@ def test_a_turn_is_bounded(scripted):
         scripted(("bash", {"command": "sleep 600"}), timeout_seconds=0.2)("Wait.")
     with pytest.raises(AgentFailure, match="after 1 rounds"):
         scripted(*[("missing", {})] * 3, tools=[], max_rounds=1)("Loop.")
+
+
+def test_time_that_runs_out_during_an_outage_is_not_the_agents_failure(scripted, monkeypatch):
+    async def overloaded(_model, _request):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            note_outage("openai/any", "503")
+
+    monkeypatch.setattr(ScriptedModel, "complete", overloaded)
+    with pytest.raises(AttemptError, match="time ran out while waiting for openai/any: 503"):
+        scripted("unused", tools=[], timeout_seconds=0.05)("Go.")
 
 
 @pytest.mark.parametrize(

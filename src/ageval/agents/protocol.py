@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from ageval.errors import AgentFailure, AttemptError
+from ageval.models.outages import noting_outages
 from ageval.transcript import Conversation, ToolCall
 
 
@@ -32,3 +35,31 @@ class Agent(Protocol):
 
     async def close(self) -> None:
         """End whatever the agent started. Safe to call twice."""
+
+
+async def take_timed_turn(
+    agent: Agent,
+    turn: Turn,
+    *,
+    deadline: float | None,
+    on_timeout: Callable[[], AgentFailure],
+    on_outage: Callable[[AttemptError], None] = lambda _: None,
+) -> None:
+    """Run one turn, and stop it at `deadline`, a time on the event loop's clock.
+
+    If time runs out during an outage of the model's provider, the agent is not to blame, so this raises the outage.
+    Otherwise it raises `on_timeout()`. If the turn is cancelled from outside during an outage, `on_outage` is called
+    before the cancellation goes on, because only this task knows about the outage.
+    """
+    with noting_outages() as outages:
+        try:
+            async with asyncio.timeout_at(deadline) as clock:
+                await agent.take_turn(turn)
+        except asyncio.CancelledError:
+            if outages:
+                on_outage(outages[0])
+            raise
+        except TimeoutError:
+            if not clock.expired():
+                raise
+            raise (outages[0] if outages else on_timeout()) from None

@@ -15,7 +15,7 @@ import pytest
 
 from ageval.agents.bash import run_bash
 from ageval.agents.loop import ToolLoop
-from ageval.agents.protocol import Turn
+from ageval.agents.protocol import Turn, take_timed_turn
 from ageval.agents.tools import BASH, Returned, Tool
 from ageval.environments.choice import choose_kind
 from ageval.environments.protocol import EnvironmentSpec
@@ -49,7 +49,7 @@ class AgentOptions:
     environment: str = "auto"
     network: bool = False
     max_rounds: int = 20
-    timeout_seconds: float = 300
+    timeout_seconds: float | None = 300
     """For each turn."""
 
     def __post_init__(self) -> None:
@@ -96,16 +96,22 @@ class BuiltAgent:
             raise RuntimeError("this agent is already taking a turn; build one agent for each concurrent prompt")
         self._caller, earlier = caller, len(self.messages)
         self.messages.append(Message(role="user", content=prompt))
+        seconds = self._options.timeout_seconds
         try:
-            async with asyncio.timeout(self._options.timeout_seconds):
-                await self._loop.take_turn(Turn(self._conversation, denial=self._denial))
-        except TimeoutError:
-            reason = f"the agent had no answer after {self._options.timeout_seconds:g} seconds"
-            raise AgentFailure(reason, limit="timeout_seconds") from None
+            await take_timed_turn(
+                self._loop,
+                Turn(self._conversation, denial=self._denial),
+                deadline=None if seconds is None else asyncio.get_running_loop().time() + seconds,
+                on_timeout=self._timed_out,
+            )
         finally:
             self._caller = None
             self._test.add_report_section("call", "ageval conversation", conversation_text(self.messages[earlier:]))
         return self.messages[-1].text
+
+    def _timed_out(self) -> AgentFailure:
+        reason = f"the agent had no answer after {self._options.timeout_seconds:g} seconds"
+        return AgentFailure(reason, limit="timeout_seconds")
 
     def _denial(self, call: ToolCall) -> str | None:
         pattern = self._denied.get(call.name)
