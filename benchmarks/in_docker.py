@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import docker
 
-from ageval.environments.docker.base_image import TAG
+from ageval.environments.docker.images import BASE_IMAGE
 from ageval.files import remove_tree
 from benchmarks import inputs
 from benchmarks.bench import HERE, Bench, Ratio, Sample, Workload, expect
@@ -86,11 +86,11 @@ def bash(bench: Bench) -> Iterator[Workload]:
 def _own_image(bench: Bench) -> Iterator[str]:
     """The base image under another name and id, so that no peer has cause to build, retag or remove the real one."""
     images = docker.from_env().images
-    if not images.list(TAG):
+    if not images.list(BASE_IMAGE):
         hello = inputs.dataset(bench.folder / "first", inputs.run_py_task())
         bench.attempts("ours", hello, 1, "--environment", "docker")
     name = f"ageval-bench:{uuid.uuid4().hex[:12]}"
-    images.build(fileobj=io.BytesIO(f"FROM {TAG}\nLABEL bench={name}\n".encode()), tag=name, rm=True)
+    images.build(fileobj=io.BytesIO(f"FROM {BASE_IMAGE}\nLABEL bench={name}\n".encode()), tag=name, rm=True)
     try:
         yield name
     finally:

@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.environments.docker.base_image import TAG
 from ageval.environments.docker.engine import RUN_LABEL, labelled
+from ageval.environments.docker.images import BASE_IMAGE
 from ageval.records.run import Slot
 from ageval.records.store import RunStore
 from benchmarks import inputs
@@ -57,7 +57,7 @@ class Soak:
             "steps": [{"id": "work", "user": "Write the answer."}],
         }
         task = {"case.yaml": case, "evaluator.py": inputs.EVALUATOR}
-        root = inputs.dataset(self._folder / "dataset", task, image=TAG, tasks=TASKS)
+        root = inputs.dataset(self._folder / "dataset", task, image=BASE_IMAGE, tasks=TASKS)
         begin = ["-k", str(attempts // TASKS), "--base-url", url]
         store = None
         for _ in range(MOST_STARTS):

@@ -7,8 +7,7 @@ import psutil
 import pytest
 from pydantic import ValidationError
 
-from ageval.agents.acp import EXECUTOR, pipe, recorder, session
-from ageval.agents.acp.options import AcpOptions
+from ageval.agents.acp import EXECUTOR, AcpOptions
 from ageval.effects import calls_of
 from ageval.environments.commands import read_file, run
 from ageval.environments.protocol import Command
@@ -175,8 +174,8 @@ async def test_a_cancelled_turn_ends_the_agent():
     ],
 )
 async def test_f17_a_flood_ends_the_turn(monkeypatch, flood):
-    monkeypatch.setattr(pipe, "MAX_BYTES", 4 << 20)
-    monkeypatch.setattr(recorder, "MAX_CALLS", 50)
+    monkeypatch.setattr("ageval.agents.acp.agent.MAX_TURN_BYTES", 4 << 20)
+    monkeypatch.setattr("ageval.agents.acp.recorder.MAX_CALLS", 50)
     async with talk_to("acp", agent_that(f"while True: {flood}")) as talk:
         with pytest.raises(AgentFailure, match="in one turn"):
             await talk.say()
@@ -200,7 +199,7 @@ async def test_an_agents_own_limit_is_named():
 )
 async def test_u13_an_agent_that_never_starts_is_an_error(monkeypatch, options, words):
     if words == "did not answer":
-        monkeypatch.setattr(session, "START_SECONDS", 0.2)
+        monkeypatch.setattr("ageval.agents.acp.agent.START_SECONDS", 0.2)
     async with talk_to("acp", options) as talk:
         with pytest.raises(AttemptError, match=words):
             await talk.say()

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from ageval.agents.gateway import ledger, service
+from ageval.agents.gateway import service
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import Turn
 from ageval.environments.commands import run
@@ -32,7 +32,7 @@ class Inside:
 
     def __init__(self, gateway, variables):
         self.gateway, self.variables = gateway, variables
-        self.recorded = gateway.ledger.conversation.messages
+        self.recorded = gateway.requests.conversation.messages
 
     async def turn(self, work, **limits):
         return await self.gateway.serve_during(work, Turn(Conversation(name="solver"), **limits))
@@ -150,7 +150,7 @@ async def test_the_official_clients_hold_a_conversation_with_tools(converse, str
             arguments, answer = await converse(agent, stream)
     assert (arguments, answer) == ([{"path": "é.txt"}, {"path": "b"}], "It says 42.")
     assert [each.role for each in agent.recorded] == ["system", "user", "assistant", "tool", "tool", "assistant"]
-    assert all(each.usage.cost_usd > 0 for each in agent.gateway.ledger.conversation.generations())
+    assert all(each.usage.cost_usd > 0 for each in agent.gateway.requests.conversation.generations())
     second = server.requests[1].body
     assert (second["model"], [tool["name"] for tool in second["tools"]]) == ("claude-sonnet-4-5", ["read"])
     assert second["messages"][1]["content"][0] == {"type": "thinking", "thinking": "Hmm.", "signature": "signed"}
@@ -255,7 +255,7 @@ async def test_calls_at_once_each_get_their_own_answer():
 
 
 async def test_the_record_is_bounded(monkeypatch):
-    monkeypatch.setattr(ledger, "MAX_BYTES", 10_000)
+    monkeypatch.setattr(service, "MAX_LOG_BYTES", 10_000)
     async with inside(scripted("Never given.")) as agent:
         with pytest.raises(AgentFailure, match="distinct messages"):
             await agent.turn(agent.chat({"role": "user", "content": "x" * 10_000}))

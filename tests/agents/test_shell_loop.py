@@ -1,6 +1,5 @@
-from ageval.agents.executors import AgentContext, Options
-from ageval.agents.protocol import Turn
-from ageval.agents.shell_loop import EXECUTOR
+from ageval.agents.builtin import SHELL_LOOP
+from ageval.agents.protocol import AgentContext, Options, Turn
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.models.protocol import ModelSettings
@@ -14,7 +13,7 @@ async def test_one_shell_serves_every_turn_and_a_call_may_shorten_its_limit(tmp_
     (tmp_path / "script.yaml").write_text(script(bash("n=4"), "Set.", bash("echo $n; (exit 3)"), hurried, "Done."))
     environment, transcript = await start_environment(EnvironmentSpec("local")), Transcript()
     model = ScriptedModel(load_script(tmp_path / "script.yaml"))
-    agent = EXECUTOR.make(AgentContext("solver", environment, model, ModelSettings("any"), transcript), Options())
+    agent = SHELL_LOOP.make(AgentContext("solver", environment, model, ModelSettings("any"), transcript), Options())
     turn = Turn(transcript.begin("solver"))
     try:
         await agent.take_turn(turn)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ageval
-from ageval.environments import leftovers
+from ageval.environments import cleanup
 from tests.support.attempts import (
     ARTIFACT,
     CASE,
@@ -129,7 +129,7 @@ def test_f19_a_child_of_run_py_is_gone_before_scoring_and_no_folder_remains(tmp_
     """
     done = attempt(script_task(tmp_path / "d", run, evaluate))
     assert done.verdict == "PASS"
-    assert not list(Path(done.result.metrics["at"]).parents[1].glob(f"ageval-{leftovers.owner()}-*"))
+    assert not list(Path(done.result.metrics["at"]).parents[1].glob(f"ageval-{cleanup.owner()}-*"))
 
 
 def test_f17_200_mb_of_output_takes_no_memory_and_changes_no_verdict(tmp_path):

@@ -5,9 +5,8 @@ import os
 
 import pytest
 
-from ageval.environments.commands import read_file, run
+from ageval.environments.commands import Shell, ShellDied, ShellTimeout, read_file, run
 from ageval.environments.protocol import Command, EnvironmentSpec
-from ageval.environments.shell import Shell, ShellDied, ShellTimeout
 from ageval.environments.start import start_environment
 from ageval.files import Entry, tree_digest, walk
 from tests.support.attempts import EVERYWHERE

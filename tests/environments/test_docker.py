@@ -3,10 +3,9 @@ import uuid
 import docker
 import pytest
 
-from ageval.environments.commands import read_file, run
+from ageval.environments.commands import Shell, ShellEnded, read_file, run
 from ageval.environments.docker.images import image_id_for
 from ageval.environments.protocol import Build, Command, EnvironmentSpec, Resources
-from ageval.environments.shell import Shell, ShellEnded
 from ageval.environments.start import start_environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, walk

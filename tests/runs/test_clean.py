@@ -5,9 +5,9 @@ import tempfile
 import docker
 import pytest
 
-from ageval.environments import leftovers
+from ageval.environments import cleanup
 from ageval.records.store import RunStore
-from ageval.runs.clean import removables
+from ageval.runs.maintenance import removables
 from tests.support.attempts import answer_task, attempt
 from tests.support.commands import ageval
 from tests.support.files import write_files
@@ -17,7 +17,7 @@ from tests.support.files import write_files
 def dead_owner():
     ended = subprocess.Popen(["true"])
     ended.wait()
-    return leftovers.owner().replace(f"-{os.getpid()}", f"-{ended.pid}")
+    return cleanup.owner().replace(f"-{os.getpid()}", f"-{ended.pid}")
 
 
 def listed(**asked):
@@ -29,7 +29,7 @@ def listed(**asked):
 def test_only_containers_of_ours_whose_owner_is_dead_are_orphans(tmp_path, dead_owner):
     api = docker.from_env().api
     image = attempt(answer_task(tmp_path / "d"), agent="nop", environment="docker").result.isolation.image_id
-    owners = (dead_owner, leftovers.owner(), "elsewhere-1")
+    owners = (dead_owner, cleanup.owner(), "elsewhere-1")
     labels = [*({"dev.ageval.owner": owner} for owner in owners), {}]
     orphan, *others = (api.create_container(image, "true", labels=each)["Id"][:12] for each in labels)
     try:

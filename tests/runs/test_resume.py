@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import ageval
-from ageval.environments import leftovers
+from ageval.environments import cleanup
 from ageval.records import store as store_module
 from tests.support import commands
 from tests.support.attempts import (
@@ -82,7 +82,7 @@ def test_f21_f24_a_signal_keeps_finished_attempts_leaves_nothing_and_prints_how_
     assert (stopped.header.status, stopped.summary.passed, stopped.summary.unfinished) == ("interrupted", 2, 2)
     assert environment == "local" or containers_of(folder.name) == []
     wait_until(lambda: not is_running(child), "the child's end")
-    assert not [path for path in leftovers.orphaned_folders() if f"-{runner.pid}-" in path.name]
+    assert not [path for path in cleanup.orphaned_folders() if f"-{runner.pid}-" in path.name]
 
 
 @pytest.mark.docker
@@ -101,7 +101,7 @@ def test_f22_after_kill_9_a_resume_removes_the_orphans_and_repeats_only_what_is_
     assert (resumed.code, resumed.json["counts"]["pass"], began(gate)) == (0, 4, ["1", "2", "3", "3", "4"])
     assert list(ageval.open_run(folder).results())[:2] == finished
     assert (containers_of(folder.name), is_running(child)) == ([], False)
-    assert not [path for path in leftovers.orphaned_folders() if f"-{runner.pid}-" in path.name]
+    assert not [path for path in cleanup.orphaned_folders() if f"-{runner.pid}-" in path.name]
 
 
 def test_f23_a_resume_refuses_to_mix_versions_and_lists_the_changes(tmp_path):

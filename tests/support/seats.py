@@ -3,8 +3,7 @@
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ageval.agents.executors import AGENTS, AgentContext
-from ageval.agents.protocol import Turn
+from ageval.agents.protocol import AGENTS, AgentContext, Turn
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.models.protocol import ModelSettings

@@ -3,18 +3,37 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ageval.agents.protocol import Turn
-from ageval.agents.tools import Returned, Tool, error_result, result_message
+from ageval.environments.commands import Shell, ShellDied, ShellTimeout
 from ageval.errors import AgentFailure
 from ageval.models.protocol import Model, ModelSettings, Request
-from ageval.transcript import Message, ToolCall
+from ageval.transcript import Message, ToolCall, ToolOutcome, ToolSchema
 
-ROUNDS_IN_A_TASK = 100
+MAX_TASK_ROUNDS = 100
 # A scripted model and plain mocks never wait, and would otherwise keep timeouts and Ctrl-C from being noticed.
 _ROUNDS_BETWEEN_PAUSES = 20
+CALL_REASON = {"type": "string", "description": "Why you are making this call."}
+BASH = ToolSchema(
+    name="bash",
+    description="Run a command in bash. Variables and the current directory last from one call to the next.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "command": {"type": "string", "description": "The command to run."},
+            "timeout_seconds": {"type": "number", "description": "Stop the command after this long."},
+            "call_reason": CALL_REASON,
+        },
+        "required": ["command"],
+        "additionalProperties": False,
+    },
+)
+BASH_SECONDS_IN_A_TASK = 600
+"""The most that one call may take, so that a command that hangs does not use up the attempt."""
 
 
 class OutOfRounds(AgentFailure):
@@ -66,7 +85,7 @@ class ToolLoop:
         """The tools belong to whoever made them."""
 
     async def _result_of(self, call: ToolCall, turn: Turn, *, cut_off: bool) -> Message:
-        if fault := self._fault_in(call, cut_off=cut_off):
+        if fault := self._problem_with(call, cut_off=cut_off):
             return result_message(call, Returned(error_result(*fault, retryable=True)), turn.step)
         if reason := turn.denial(call):
             return result_message(call, Returned(error_result("TOOL_DENIED", reason)), turn.step, denied=True)
@@ -75,7 +94,7 @@ class ToolLoop:
         seconds = time.perf_counter() - began
         return result_message(call, returned, turn.step, seconds=seconds, show_exit_code=self._show_exit_code)
 
-    def _fault_in(self, call: ToolCall, *, cut_off: bool) -> tuple[str, str] | None:
+    def _problem_with(self, call: ToolCall, *, cut_off: bool) -> tuple[str, str] | None:
         if cut_off:
             return "CALL_CUT_OFF", "the reply reached the output limit, so this call was not run; make a shorter one"
         if call.name not in self._tools:
@@ -83,3 +102,70 @@ class ToolLoop:
         if call.malformed is not None:
             return "INVALID_ARGUMENTS", "the arguments are not a JSON object"
         return None
+
+
+class Returned(NamedTuple):
+    value: Any
+    """Any JSON value."""
+    mock: dict[str, Any] | None = None
+    """See `ToolOutcome.mock`."""
+
+
+class Tool(NamedTuple):
+    schema: ToolSchema
+    call: Callable[[ToolCall], Awaitable[Returned]]
+
+
+def error_result(code: str, message: str, details: Any = None, retryable: bool = False) -> dict[str, Any]:
+    return {"error": {"code": code, "message": message, "details": details, "retryable": retryable}}
+
+
+def result_message(
+    call: ToolCall,
+    returned: Returned,
+    step: str | None,
+    *,
+    seconds: float = 0.0,
+    denied: bool = False,
+    show_exit_code: bool = False,
+) -> Message:
+    value = returned.value
+    fields: Mapping[str, Any] = value if isinstance(value, dict) else {}
+    exit_code = fields.get("exit_code") if type(fields.get("exit_code")) is int else None
+    is_text = isinstance(value, str)
+    if is_text:
+        text = value
+    elif isinstance(fields.get("stdout"), str) and isinstance(fields.get("stderr"), str) and "exit_code" in fields:
+        text = fields["stdout"] + fields["stderr"]
+        if show_exit_code and exit_code:
+            text += ("\n" if text and not text.endswith("\n") else "") + f"[exit code {exit_code}]"
+    else:
+        text = json.dumps(value, ensure_ascii=False)
+    outcome = ToolOutcome(
+        is_error=fields.get("error") is not None,
+        exit_code=exit_code,
+        denied=denied,
+        result=None if is_text else value,
+        result_is_text=is_text,
+        seconds=seconds,
+        mock=returned.mock,
+    )
+    return Message(role="tool", tool_call_id=call.id, content=text, outcome=outcome, step=step)
+
+
+async def run_bash(shell: Shell, call: ToolCall, *, limit_seconds: float) -> Returned:
+    command, asked = call.arguments.get("command"), call.arguments.get("timeout_seconds")
+    if not isinstance(command, str) or not command.strip() or "\0" in command:
+        return Returned(error_result("INVALID_COMMAND", "`command` must be text that is not blank, with no NUL"))
+    if isinstance(asked, int | float) and not isinstance(asked, bool) and asked > 0:
+        limit_seconds = min(limit_seconds, asked)
+    try:
+        done = await shell.run(command, timeout=limit_seconds)
+    except (ShellTimeout, ShellDied) as ended:
+        if isinstance(ended, ShellTimeout):
+            code, what = "BASH_TIMEOUT", f"the command was stopped after {limit_seconds:g} seconds"
+        else:
+            code, what = "BASH_SESSION_DIED", f"the shell ended with exit code {ended.completed.exit_code}"
+        output = {"stdout": ended.completed.stdout, "stderr": ended.completed.stderr}
+        return Returned(error_result(code, f"{what}; the next call gets a new shell with the same files", output, True))
+    return Returned({"stdout": done.stdout, "stderr": done.stderr, "exit_code": done.exit_code})

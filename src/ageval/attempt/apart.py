@@ -10,7 +10,7 @@ from typing import Any
 from ageval.attempt.script import Methods
 from ageval.attempt.work import Work
 from ageval.environments import commands
-from ageval.environments.output import Capture, read_line
+from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Command, Environment, Process
 
 _OTHER_USERS = ("10002:10002", "10003:10003")

@@ -7,8 +7,8 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ageval.agents import oracle
-from ageval.agents.executors import AGENTS, TOOL_LOOP, Executor, Options
+from ageval.agents.builtin import SOLUTION_RESPONSES, SOLUTION_SCRIPT
+from ageval.agents.protocol import AGENTS, TOOL_LOOP, Executor, Options
 from ageval.case.rules import beyond_outside_agents
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import below
@@ -95,12 +95,12 @@ def _name_of(binding: RoleProfile) -> str:
 
 def _oracle(task: Task, settings: ModelSettings, *, plays_scripts: bool) -> Player:
     solution = task.folder / "solution"
-    if plays_scripts and task.has(f"solution/{oracle.RESPONSES}"):
+    if plays_scripts and task.has(f"solution/{SOLUTION_RESPONSES}"):
         return Player(
-            "oracle", TOOL_LOOP, Options(), settings, load_script(solution / oracle.RESPONSES, task.parameters)
+            "oracle", TOOL_LOOP, Options(), settings, load_script(solution / SOLUTION_RESPONSES, task.parameters)
         )
     if not has_solution(task):
-        fix = f"add solution/{oracle.SCRIPT}, solution/{oracle.RESPONSES}, or the finished files"
+        fix = f"add solution/{SOLUTION_SCRIPT}, solution/{SOLUTION_RESPONSES}, or the finished files"
         raise InputError.of(
             "the oracle has no solution to apply", fix=fix, at=Location(task.folder), code="no_solution"
         )

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from ageval.agents.executors import TOOL_LOOP, AgentContext
+from ageval.agents.protocol import TOOL_LOOP, AgentContext
 from ageval.attempt.mirror import Mirror
 from ageval.attempt.plan import JUDGE_ROLE
 from ageval.attempt.script import SDK, WORKER, Refusal, ScriptRaised, call_script

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ageval.agents.oracle import apply_solution
+from ageval.agents.builtin import apply_solution
 from ageval.attempt.recipes import kept_from_agent
 from ageval.attempt.work import Work
 from ageval.dataset.entries import below, without

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ageval.environments import commands
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AgentFailure
 from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ageval_sdk
-from ageval.environments.output import Capture, read_line
+from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Process
 from ageval.errors import AttemptError
 

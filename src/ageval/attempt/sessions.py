@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ageval.agents.builtin import SingleCall
 from ageval.agents.protocol import Agent, Turn
-from ageval.agents.single_call import SingleCall
 from ageval.attempt import chat
 from ageval.attempt.mirror import Mirror
 from ageval.attempt.script import Methods

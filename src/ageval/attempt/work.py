@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
-from ageval.agents.executors import AgentContext
+from ageval.agents.protocol import AgentContext
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
 from ageval.case.outcome import skill_triggers, tag_fields

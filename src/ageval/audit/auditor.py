@@ -23,7 +23,7 @@ from ageval.audit.trial import Bench, Trial, in_a_folder, probing, solving
 from ageval.audit.verdicts import weigh_probes, weigh_solution
 from ageval.dataset.entries import below
 from ageval.dataset.harbor.task import HarborTask
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError, Problems
 from ageval.progress import reporter

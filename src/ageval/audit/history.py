@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 
 _KEPT = re.compile(
     r"HEAD|packed-refs|shallow|index|sharedindex\.\w+|(refs|reftable)/.+"

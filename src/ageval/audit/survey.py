@@ -17,7 +17,7 @@ from ageval.attempt.furnish import SETUP
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
 from ageval.environments import archive, commands
-from ageval.environments.output import CHUNK, Capture
+from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AttemptError
 from ageval.files import walk
@@ -120,9 +120,8 @@ def name_of(path: str, workspace: str) -> str:
 
 def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], list[str]]:
     """Of the image, and of the base image if this machine has it."""
-    from ageval.environments.docker.base_image import tag_for
-    from ageval.environments.docker.build import find_image
     from ageval.environments.docker.engine import api, failing_as
+    from ageval.environments.docker.images import find_image, tag_for
 
     def layers_of(image: str | None) -> list[str]:
         return list(api().inspect_image(image)["RootFS"]["Layers"]) if image else []

@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
-from ageval.agents.executors import TOOL_LOOP, AgentContext, Options
-from ageval.agents.oracle import SCRIPT
+from ageval.agents.builtin import SOLUTION_SCRIPT
+from ageval.agents.protocol import TOOL_LOOP, AgentContext, Options
 from ageval.attempt.cast import Player, player_for
 from ageval.attempt.perform import perform
 from ageval.attempt.plan import Plan
@@ -20,7 +20,7 @@ from ageval.case.case import Case
 from ageval.case.spec.case_file import JudgeBar
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import without
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
@@ -70,7 +70,9 @@ def in_a_folder(plan: Plan) -> Plan:
     Scoring stays where it was.
     """
     agent = plan.agent
-    only_writes = agent is _LOOP or (agent and agent.solution and all(each.name != SCRIPT for each in agent.solution))
+    only_writes = agent is _LOOP or (
+        agent and agent.solution and all(each.name != SOLUTION_SCRIPT for each in agent.solution)
+    )
     if only_writes and plan.environment.kind == "docker":
         return dataclasses.replace(plan, environment=EnvironmentSpec("local"))
     return plan

@@ -10,7 +10,7 @@ from typing import Any
 from ageval.checks.evidence import Found
 from ageval.checks.files import FileCheck
 from ageval.documents.text import decode
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError
 from ageval.files import sha256_of, tree_digest, walk

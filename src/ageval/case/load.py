@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from ageval.agents.tools import BASH
+from ageval.agents.loop import BASH
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.doubts import warnings_about
 from ageval.case.home import CaseRoot

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import ConfigDict
 
-from ageval.agents.tools import CALL_REASON, error_result
+from ageval.agents.loop import CALL_REASON, error_result
 from ageval.documents import Document, Spec, read_text
 from ageval.documents.text import MAX_BYTES, decode
 from ageval.errors import InputError, Location

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ageval.agents.loop import ROUNDS_IN_A_TASK
+from ageval.agents.loop import MAX_TASK_ROUNDS
 from ageval.case.case import Case
 from ageval.case.home import CaseRoot
 from ageval.case.load import TASK_PROMPT, load_case
@@ -34,6 +34,6 @@ def _home(task_folder: Path, dataset_root: Path, parameters: Mapping[str, Any]) 
         system_prompt=folder / "prompts" / "system.md",
         skill_folders=(folder / "prompts" / "skills", shared / "skills"),
         own_folders=(folder, shared),
-        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": ROUNDS_IN_A_TASK},
+        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": MAX_TASK_ROUNDS},
         parameters=parameters,
     )

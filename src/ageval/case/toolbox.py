@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ageval.agents.tools import Returned, Tool, error_result
+from ageval.agents.loop import Returned, Tool, error_result
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.code.runner import AuthorCode
 from ageval.case.skills import read_skill_file
@@ -18,7 +18,7 @@ from ageval.patterns import equal
 from ageval.transcript import Conversation, Message, ToolCall
 
 if TYPE_CHECKING:
-    from ageval.environments.shell import Shell
+    from ageval.environments.commands import Shell
 
 BACKENDS = {"local": "none", "bubblewrap": "linux-bubblewrap"}
 """The case format's names for the environments."""
@@ -107,7 +107,7 @@ class Toolbox:
         )
 
     async def _bash(self, call: ToolCall) -> Any:
-        from ageval.agents.bash import run_bash
+        from ageval.agents.loop import run_bash
         from ageval.case.workspace import seconds_for_a_call, shell_for
 
         if (environment := self._stage.environment) is None:

@@ -9,13 +9,12 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
+from ageval.agents.loop import BASH_SECONDS_IN_A_TASK
 from ageval.case.case import Case
 from ageval.case.spec.shell import FsMocks, MockFile
 from ageval.documents.text import decode
-from ageval.environments.commands import run
+from ageval.environments.commands import Shell, run
 from ageval.environments.protocol import Command, Environment
-from ageval.environments.shell import Shell
 from ageval.errors import AttemptError
 from ageval.files import Entry
 

@@ -24,7 +24,7 @@ def clean(
     """
     from ageval.report.live import live_display
     from ageval.report.screen import Screen
-    from ageval.runs.clean import removables
+    from ageval.runs.maintenance import removables
 
     with live_display():
         found = list(removables(images=images, cache=cache, runs=runs, older_than_days=older_than))

@@ -17,7 +17,7 @@ def doctor(as_json: options.Json = False) -> None:
     import dataclasses
 
     from ageval.report.screen import Screen, Styled
-    from ageval.runs.doctor import examine
+    from ageval.runs.maintenance import examine
 
     findings = list(examine())
     ok = all(each.ok or not each.required for each in findings)

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ageval import secrets
-from ageval.agents.executors import Options
+from ageval.agents.protocol import Options
 from ageval.dataset.profiles import VARIABLE, Profile, Sampling
 from ageval.errors import InputError, Location, Problem
 from ageval.files import Entry

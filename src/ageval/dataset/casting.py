@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ageval.agents.executors import AGENTS, Options
+from ageval.agents.protocol import AGENTS, Options
 from ageval.dataset.binding import (
     Flags,
     RoleProfile,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ageval.agents.executors import AGENTS
+from ageval.agents.protocol import AGENTS
 from ageval.dataset.binding import Flags, RoleProfile
 from ageval.dataset.casting import Casting
 from ageval.dataset.dataset import Dataset

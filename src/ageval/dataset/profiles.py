@@ -20,7 +20,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-from ageval.agents.executors import AGENTS, TOOL_LOOP
+from ageval.agents.protocol import AGENTS, TOOL_LOOP
 from ageval.dataset.fields import Text, check_format, inside
 from ageval.documents import Document, Invalid, Spec
 from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of

@@ -1,25 +1,82 @@
-"""Files go in and out of every environment as tar streams. This is the one place that unpacks what an agent made."""
+"""`put` and `get` by running `tar` inside the environment, where no link can lead to the host's files."""
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import io
 import os
+import posixpath
 import shutil
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import IO
 
+from ageval.environments.commands import CHUNK, Capture
+from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
 from ageval.records.attempt import RefusedOutput
 
+Spawn = Callable[[Command], Awaitable[Process]]
+_MISSING = 44
+_STALL_SECONDS = 60
+# `head` stands in for the end of input, and `cat` leaves nothing unread when `tar` gives up.
+_UNPACK = 'head -c "$2" | { mkdir -p "$1" && cd "$1" && tar -xpof -; code=$?; cat >/dev/null; exit $code; }'
+_PACK = f'[ -e "$1/$2" ] || [ -h "$1/$2" ] || exit {_MISSING}; cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
 MAX_PATH_BYTES = 1024
 _DEFAULT_MAX_MB = 1024
+
+
+class TransferFailed(Exception):
+    pass
+
+
+async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> None:
+    with await asyncio.to_thread(pack, entries) as packed:
+        size = packed.seek(0, os.SEEK_END)
+        packed.seek(0)
+        process = await spawn(Command(["sh", "-c", _UNPACK, "sh", folder, str(size)], cwd="/", needs_eof=False))
+        output = Capture(2000)
+        reading = asyncio.gather(output.drain(process.stdout), output.drain(process.stderr))
+        try:
+            while data := packed.read(1 << 20):
+                await process.write(data)
+            if await process.wait() != 0:
+                await reading
+                raise TransferFailed(output.text.strip())
+        finally:
+            await process.kill()
+            await reading
+
+
+async def receive_files(spawn: Spawn, path: str, into: Path, *, tolerated: tuple[int, ...] = ()) -> list[RefusedOutput]:
+    """`tolerated` are the exit codes of `tar` with which its archive is still used."""
+    parent, name = posixpath.split(posixpath.normpath(path))
+    process = await spawn(Command(["sh", "-c", _PACK, "sh", parent, name], cwd="/", needs_eof=False))
+    output = Capture(2000)
+    reading = asyncio.ensure_future(output.drain(process.stderr))
+    with spool() as packed:
+        try:
+            while data := await asyncio.wait_for(process.stdout.read(CHUNK << 4), _STALL_SECONDS):
+                append(packed, data)
+            code = await process.wait()
+        except TooLarge as error:
+            return [RefusedOutput(path="", reason=str(error))]
+        except TimeoutError:
+            raise TransferFailed("tar stalled") from None
+        finally:
+            await process.kill()
+            await reading
+        if code == _MISSING:
+            return []
+        if code != 0 and code not in tolerated:
+            raise TransferFailed(output.text.strip())
+        return await asyncio.to_thread(unpack, packed, into)
 
 
 class TooLarge(Exception):
@@ -40,18 +97,18 @@ def spool() -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(max_size=1 << 20)
 
 
-def append(archive: IO[bytes], data: bytes) -> None:
-    if archive.tell() + len(data) > max_bytes():
+def append(packed: IO[bytes], data: bytes) -> None:
+    if packed.tell() + len(data) > max_bytes():
         raise TooLarge
-    archive.write(data)
+    packed.write(data)
 
 
 def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[bytes]:
     """A tar file of `entries`, at its start. Folders that the names imply are written too, to get their owner."""
-    archive = spool()
+    packed = spool()
     folders: set[str] = set()
     now = int(time.time())
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+    with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
 
         def add(name: str, kind: bytes, mode: int, content: IO[bytes] | None = None, target: str = "") -> None:
             member = tarfile.TarInfo(name)
@@ -76,8 +133,8 @@ def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[byt
             else:
                 with io.BytesIO(entry.source) if isinstance(entry.source, bytes) else entry.source.open("rb") as file:
                     add(entry.name, tarfile.REGTYPE, entry.mode or (0o755 if entry.executable else 0o644), file)
-    archive.seek(0)
-    return archive
+    packed.seek(0)
+    return packed
 
 
 def stays_inside(name: str, target: str) -> bool:
@@ -88,13 +145,13 @@ def stays_inside(name: str, target: str) -> bool:
     return bool(name and target) and target[0] != "/" and ".." not in parts[ups:] and ups <= name.count("/")
 
 
-def unpack(archive: IO[bytes], into: Path) -> list[RefusedOutput]:
+def unpack(packed: IO[bytes], into: Path) -> list[RefusedOutput]:
     """Write the archive's one top entry, whatever its name, as `into`. See `Environment.get`."""
     into.parent.mkdir(parents=True, exist_ok=True)
     into = into.parent.resolve() / into.name
-    archive.seek(0)
+    packed.seek(0)
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
+        with tarfile.open(fileobj=packed, mode="r:") as tar:
             return _unpack_members(tar, into)
     except (TooLarge, tarfile.TarError, RecursionError, ValueError) as error:
         if into.is_file():

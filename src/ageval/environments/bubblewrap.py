@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ageval.environments.host_process import HostProcess
-from ageval.environments.local import LocalEnvironment
+from ageval.environments.local import HostProcess, LocalEnvironment
 from ageval.environments.protocol import IN_FOLDER, Capabilities, EnvironmentProvider, EnvironmentSpec
 from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder

@@ -42,14 +42,14 @@ def read_compose(path: Path, files: tuple[Entry, ...], folder: str) -> Compose:
     fix = "remove it: an attempt's services get their own network and volumes, and a copy of the task's files"
     problems = [
         document.problem(keys, f"{what} cannot be kept within one attempt", fix=fix, code="unsupported_capability")
-        for keys, what in _beyond_the_attempt(document.parse(_Shape), folder)
+        for keys, what in _escapes(document.parse(_Shape), folder)
     ]
     if problems:
         raise InputError(*problems)
     return Compose(document.data, files, folder)
 
 
-def _beyond_the_attempt(shape: _Shape, folder: str) -> Iterator[tuple[Keys, str]]:
+def _escapes(shape: _Shape, folder: str) -> Iterator[tuple[Keys, str]]:
     if "include" in (shape.model_extra or ()):
         yield ("include",), "`include`"
     for section in ("networks", "volumes", "secrets", "configs"):

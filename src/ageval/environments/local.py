@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
+import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
-from ageval.environments import leftovers, transfer
-from ageval.environments.host_process import HostProcess
+from ageval.environments import archive, cleanup
 from ageval.environments.protocol import (
+    IN_FOLDER,
     Capabilities,
     Command,
     EnvironmentProvider,
@@ -26,6 +29,7 @@ from ageval.records.attempt import Isolation, RefusedOutput
 INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "USER", "SHELL")
 """No other variable is passed on, so no key is."""
 _TAR_SKIPPED_SOME = (1, 2)
+_LAST_OUTPUT_SECONDS = 0.2
 
 
 class LocalEnvironment:
@@ -33,7 +37,7 @@ class LocalEnvironment:
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
-        self._root = leftovers.new_scratch_folder()
+        self._root = cleanup.new_scratch_folder()
         self._processes: list[HostProcess] = []
         self.host_workspace: Path | None = spec.host_workspace or self._root / "workspace"
         self.layout = Layout(str(self._root), str(self.host_workspace))
@@ -42,7 +46,7 @@ class LocalEnvironment:
             Path(folder).mkdir(parents=True, exist_ok=True)
 
     async def spawn(self, command: Command) -> Process:
-        limited = _within(self._spec.resources, command.argv)
+        limited = _with_limits(self._spec.resources, command.argv)
         process = await self._start(command, limited, {**self._spec.variables, **command.variables})
         self._processes.append(process)
         return process
@@ -50,21 +54,21 @@ class LocalEnvironment:
     async def put(self, entries: Iterable[Entry], folder: str) -> None:
         try:
             if entries := list(entries):
-                await transfer.send(self._spawn_own, entries, folder)
-        except transfer.TransferFailed as error:
+                await archive.send_files(self._spawn_own, entries, folder)
+        except archive.TransferFailed as error:
             raise AttemptError("environment_upload_failed", f"cannot write to {folder}: {error}") from None
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:
         try:
-            return await transfer.receive(self._spawn_own, path, into, tolerated=_TAR_SKIPPED_SOME)
-        except transfer.TransferFailed as error:
+            return await archive.receive_files(self._spawn_own, path, into, tolerated=_TAR_SKIPPED_SOME)
+        except archive.TransferFailed as error:
             return [RefusedOutput(path="", reason=f"could not be read ({error})")]
 
     async def stop_processes(self) -> None:
         processes, self._processes = self._processes, []
         if processes:
             await asyncio.gather(*(process.kill() for process in processes))
-            leftovers.kill_marked(self._root.name.__eq__)
+            cleanup.kill_marked(self._root.name.__eq__)
 
     async def close(self) -> None:
         await self.stop_processes()
@@ -76,14 +80,14 @@ class LocalEnvironment:
 
     async def _start(self, command: Command, argv: Sequence[str], variables: dict[str, str]) -> HostProcess:
         inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        variables = inherited | self.layout.variables() | variables | {leftovers.MARK: self._root.name}
+        variables = inherited | self.layout.variables() | variables | {cleanup.MARK: self._root.name}
         return await self._launch(argv, command.cwd or self.layout.workspace, variables)
 
     async def _launch(self, argv: Sequence[str], cwd: str, variables: dict[str, str]) -> HostProcess:
         return await HostProcess.start(argv, cwd, variables)
 
 
-def _within(resources: Resources, argv: Sequence[str]) -> Sequence[str]:
+def _with_limits(resources: Resources, argv: Sequence[str]) -> Sequence[str]:
     limits = {"-t": resources.cpu_seconds, "-v": (resources.memory_mb or 0) << 10, "-u": resources.max_processes}
     settings = "".join(f"ulimit {flag} {value}; " for flag, value in limits.items() if value)
     return ["bash", "-c", f'{settings}exec "$@"', "bash", *argv] if settings else argv
@@ -94,3 +98,85 @@ async def start(spec: EnvironmentSpec) -> LocalEnvironment:
 
 
 PROVIDER = EnvironmentProvider(start=start, capabilities=Capabilities())
+
+
+class HostProcess(asyncio.SubprocessProtocol):
+    """Unlike asyncio's own process class, it does not wait for background children that hold its pipes."""
+
+    def __init__(self) -> None:
+        self.stdout = asyncio.StreamReader()
+        self.stderr = asyncio.StreamReader()
+        self._open = {1: self.stdout, 2: self.stderr}
+        self._exited = asyncio.Event()
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    @classmethod
+    async def start(cls, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> HostProcess:
+        # Through `sh`, a missing program or folder is an exit code and a message, as it is in a container.
+        launch = ["/bin/sh", "-c", IN_FOLDER, cwd, *argv]
+        loop = asyncio.get_running_loop()
+        _, process = await loop.subprocess_exec(cls, *launch, env=variables, start_new_session=True)
+        return process
+
+    @property
+    def has_exited(self) -> bool:
+        return self._exited.is_set()
+
+    async def write(self, data: bytes) -> None:
+        if not self._pipe(0).is_closing():
+            self._pipe(0).write(data)
+            await self._writable.wait()
+
+    def close_stdin(self) -> None:
+        self._pipe(0).close()
+
+    async def wait(self) -> int:
+        await self._exited.wait()
+        code = self._transport.get_returncode() or 0
+        return 128 - code if code < 0 else code
+
+    async def kill(self) -> None:
+        # Once the process has been reaped its id may be anyone's, unless a child, holding a pipe, keeps the group.
+        if not self.has_exited or self._open:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._transport.get_pid(), signal.SIGKILL)
+        await self._exited.wait()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.SubprocessTransport, transport)
+        for descriptor, reader in self._open.items():
+            reader.set_transport(self._pipe(descriptor))
+
+    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
+        if reader := self._open.get(fd):
+            reader.feed_data(cast(bytes, data))
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 0:
+            self._writable.set()
+        elif reader := self._open.pop(fd, None):
+            reader.feed_eof()
+        self._close_if_done()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._writable.set()
+        for descriptor in self._open:
+            self._pipe(descriptor).resume_reading()
+        self._close_if_done()
+        if self._open:
+            asyncio.get_running_loop().call_later(_LAST_OUTPUT_SECONDS, self._transport.close)
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def _close_if_done(self) -> None:
+        if self.has_exited and not self._open:
+            self._transport.close()
+
+    def _pipe(self, descriptor: int) -> Any:
+        return self._transport.get_pipe_transport(descriptor)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ageval.environments.protocol import Capabilities, Environment, EnvironmentProvider, EnvironmentSpec
-from ageval.errors import Problem
+from ageval.errors import InputError, Location, Problem
+from ageval.progress import reporter
 from ageval.registry import Registry
 
 ENVIRONMENTS: Registry[EnvironmentProvider] = Registry(
@@ -21,6 +22,7 @@ HOST = "local"
 """The kind that runs the author's own code on this machine."""
 LIGHT_SANDBOX = "bubblewrap"
 """What `auto` tries first where no image is needed, because it starts much faster."""
+_CODE = "environment_preflight_failed"
 
 
 async def start_environment(spec: EnvironmentSpec) -> Environment:
@@ -41,3 +43,19 @@ def first_kind_with(capabilities: Iterable[str]) -> str:
     """Return the first built-in kind that has all these capabilities, whether or not it works on this machine."""
     wanted = list(capabilities)
     return next(kind for kind in ENVIRONMENTS.built_ins if all(getattr(capabilities_of(kind), name) for name in wanted))
+
+
+def choose_kind(asked: str, *, live_shell: bool, prefer: str | None = None, at: Location | None = None) -> str:
+    """`live_shell` says that a live model will run commands, which it does unsandboxed only on request."""
+    if asked != "auto":
+        if problem := problem_with(asked):
+            raise InputError.of(problem.cause, fix=f"{problem.fix}, or choose another environment", at=at, code=_CODE)
+        return asked
+    kinds: list[str] = sorted(ENVIRONMENTS.built_ins, key=lambda kind: kind != prefer)
+    kind = next(kind for kind in kinds if not problem_with(kind))
+    if kind == "local" and live_shell:
+        cause = "a live model needs a sandbox for its shell, and neither Docker nor bubblewrap works here"
+        fix = "install one (`ageval doctor` says how), or accept the risk with `--environment local` or `backend: none`"
+        raise InputError.of(cause, fix=fix, at=at, code=_CODE)
+    reporter().notice(f"auto chose the {kind} environment" + (", which isolates nothing" if kind == "local" else ""))
+    return kind

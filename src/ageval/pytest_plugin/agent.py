@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import json
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pytest
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic_core import to_jsonable_python
 
-from ageval.agents.bash import run_bash
-from ageval.agents.loop import ToolLoop
+from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
 from ageval.agents.protocol import Turn, take_timed_turn
-from ageval.agents.tools import BASH, Returned, Tool
-from ageval.environments.choice import choose_kind
+from ageval.environments.commands import Shell
 from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.shell import Shell
-from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, start_environment
+from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, choose_kind, start_environment
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.script import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
-from ageval.pytest_plugin import background
-from ageval.pytest_plugin.functions import Caller, function_tool, in_thread_serving, on_loop
-from ageval.pytest_plugin.telling import conversation_text
-from ageval.transcript import Message, ToolCall, Transcript
+from ageval.records.attempt import Attempt
+from ageval.report.findings import findings_of
+from ageval.report.words import printable
+from ageval.transcript import Message, ToolCall, ToolSchema, Transcript
 
 BASH_SECONDS = 60
+Caller = Callable[[Callable[[], Any]], Awaitable[Any]]
+"""Calls a function where the test runs, since the function may use the test's database connection or event loop."""
+T = TypeVar("T")
+Callback = Callable[[], None]
+MAX_TEXT_CHARS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,15 +89,15 @@ class BuiltAgent:
     def __call__(self, prompt: str) -> str:
         """Take a turn, and return the answer."""
         __tracebackhide__ = True
-        jobs: SimpleQueue[background.Job | None] = SimpleQueue()
-        return background.finish(self._turn(prompt, in_thread_serving(jobs)), jobs)
+        jobs: SimpleQueue[Callback | None] = SimpleQueue()
+        return run_in_background(self._turn(prompt, in_thread_serving(jobs)), jobs)
 
     async def invoke_async(self, prompt: str) -> str:
         __tracebackhide__ = True
-        return await asyncio.wrap_future(background.start(self._turn(prompt, on_loop(asyncio.get_running_loop()))))
+        return await asyncio.wrap_future(start_in_background(self._turn(prompt, on_loop(asyncio.get_running_loop()))))
 
     def close(self) -> None:
-        background.finish(self._started.aclose())
+        run_in_background(self._started.aclose())
 
     async def _turn(self, prompt: str, caller: Caller) -> str:
         if self._caller:
@@ -165,3 +173,123 @@ def _denied(deny: Sequence[str] | Mapping[str, Any], tools: Sequence[str]) -> di
             fix = "write a pattern over the arguments, such as {'command': {'contains': 'rm '}}"
             raise InputError.of(f"`deny` has {pattern!r} for {name!r}, which no call can match", fix=fix)
     return {name: Pattern(pattern or {}) for name, pattern in rules.items()}
+
+
+def function_tool(function: Callable[..., Any], caller: Caller) -> Tool:
+    """The signature gives the schema, and the docstring the description.
+
+    An exception is an error result for the model, except that a failed assertion fails the test.
+    """
+    name = getattr(function, "__name__", "")
+    if not callable(function) or not name.isidentifier():
+        raise TypeError(f"a tool is a function with a name, or the text 'bash', but this one is {function!r}")
+    parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+    if unnamed := [each for each in parameters if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]:
+        raise TypeError(f"a model passes arguments by name, so the tool {name} cannot take `{unnamed[0]}`")
+    # Aliases, because a parameter may be named like one of pydantic's own attributes: `json`, `schema`, `copy`.
+    fields: dict[str, Any] = {f"p{index}": _field(each) for index, each in enumerate(parameters)}
+    signature = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    async def call(request: ToolCall) -> Returned:
+        try:
+            parsed = signature.model_validate(request.arguments)
+        except ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            return Returned(error_result("INVALID_ARGUMENTS", faults, retryable=True))
+        arguments = {each.name: value for each, (_, value) in zip(parameters, parsed, strict=True)}
+        try:
+            value = await caller(functools.partial(function, **arguments))
+        except AssertionError:
+            raise
+        except Exception as error:
+            return Returned(error_result("TOOL_ERROR", f"{type(error).__name__}: {error}"))
+        return Returned(to_jsonable_python(value, fallback=str, inf_nan_mode="strings"))
+
+    description = inspect.getdoc(function) or ""
+    return Tool(ToolSchema(name=name, description=description, parameters=signature.model_json_schema()), call)
+
+
+def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+    return annotation, Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name)
+
+
+def in_thread_serving(jobs: SimpleQueue[Callback | None]) -> Caller:
+    async def call(function: Callable[[], Any]) -> Any:
+        returned: Future[Any] = Future()
+
+        def job() -> None:
+            if returned.set_running_or_notify_cancel():
+                try:
+                    returned.set_result(function())
+                except Exception as error:
+                    returned.set_exception(error)
+
+        jobs.put(job)
+        return await _awaited(await asyncio.wrap_future(returned))
+
+    return call
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> Caller:
+    async def run(function: Callable[[], Any]) -> Any:
+        return await _awaited(function())
+
+    return lambda function: asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(function), loop))
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+@functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="ageval", daemon=True).start_in_background()
+    return loop
+
+
+def start_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _background_loop())
+
+
+def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback | None] | None = None) -> T:
+    """Wait for `work`, and meanwhile do in this thread the `jobs` that it hands back."""
+    __tracebackhide__ = True
+    jobs = jobs or SimpleQueue()
+    future = start_in_background(work)
+    future.add_done_callback(lambda _: jobs.put(None))
+    try:
+        while job := jobs.get():
+            job()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def failure_text(attempt: Attempt) -> str:
+    lines = [attempt.result.reason]
+    for finding in (each for each in findings_of(attempt.details) if each.status in ("FAIL", "ERROR")):
+        lines.append(f"  {finding.group}: {finding.title}")
+        lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
+    if attempt.details.case and attempt.details.case.traceback:
+        lines.append(attempt.details.case.traceback)
+    return "\n".join(lines)
+
+
+def conversation_text(messages: Iterable[Message]) -> str:
+    return "\n".join(_shortened(printable(line)) for message in messages for line in _lines(message))
+
+
+def _lines(message: Message) -> Iterator[str]:
+    if message.role == "tool":
+        yield f"  {'result' if message.outcome and message.outcome.succeeded else 'failed'}: {message.text.rstrip()}"
+    elif message.text and message.role != "system":
+        yield f"{message.role}: {message.text}"
+    for call in message.tool_calls:
+        yield f"  call: {call.name} {call.malformed or json.dumps(call.arguments, ensure_ascii=False)}"
+
+
+def _shortened(text: str) -> str:
+    more = f"... ({len(text) - MAX_TEXT_CHARS:,} more characters)" if len(text) > MAX_TEXT_CHARS else ""
+    return text[:MAX_TEXT_CHARS].replace("\n", "\n    ") + more

@@ -13,9 +13,8 @@ import pytest
 
 from ageval.case.plugins import YamaProject
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
-from ageval.pytest_plugin import background
+from ageval.pytest_plugin.agent import conversation_text, failure_text, run_in_background
 from ageval.pytest_plugin.repeats import ATTEMPT
-from ageval.pytest_plugin.telling import conversation_text, failure_text
 from ageval.records.attempt import Attempt
 from ageval.report.phrases import score_of
 from ageval.report.words import printable
@@ -88,7 +87,7 @@ class CaseItem(pytest.Item):
         with self.path.open("rb") as case_file:
             # A case has one set of workspaces, so its attempts take turns across xdist's workers.
             fcntl.flock(case_file, fcntl.LOCK_EX)
-            task, attempts = background.finish(_play(suite))
+            task, attempts = run_in_background(_play(suite))
         if task.status == "PASS":
             return
         lines = [f"runs passed: {score_of(task)}"] if task.planned > 1 else []

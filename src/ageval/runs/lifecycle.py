@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from pathlib import Path
 
 from ageval import secrets
-from ageval.environments.sweep import sweep_run
+from ageval.environments.cleanup import sweep_run
 from ageval.errors import InputError, Location, Problem, RunStopped, some
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready

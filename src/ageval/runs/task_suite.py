@@ -25,8 +25,8 @@ from ageval.dataset.lock import changes_since_lock
 from ageval.dataset.opening import open_dataset
 from ageval.dataset.overrides import parse_overrides
 from ageval.dataset.task import Task
-from ageval.environments.choice import choose_kind
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder
+from ageval.environments.start import choose_kind
 from ageval.errors import InputError, Location, Problems, RunStopped, suggest
 from ageval.files import Entry, remove_tree
 from ageval.models.limits import parse_price

@@ -1,19 +1,60 @@
-"""Any agent that speaks the Agent Client Protocol, started inside the task's environment."""
+"""Which ACP agent a profile names, and how it is installed and started."""
 
 from __future__ import annotations
 
 import importlib.util
+from pathlib import Path
 
-from ageval.agents.acp.options import AcpOptions
-from ageval.agents.executors import AgentContext, Executor
-from ageval.agents.protocol import Agent
-from ageval.errors import InputError
+from pydantic import PositiveFloat, field_validator, model_validator
+
+from ageval.agents.command import CommandLine, OutsideOptions
+from ageval.agents.protocol import Agent, AgentContext, Executor
+from ageval.documents import Invalid
+from ageval.errors import InputError, suggest
+
+ENTRIES = Path(__file__).parent / "entries"
+"""A folder for each agent known by name. Its `start.sh` points the agent at the gateway, and then becomes it."""
 
 
-def _make(seat: AgentContext, options: AcpOptions) -> Agent:
+class AcpOptions(OutsideOptions):
+    entry: str | None = None
+    """An agent that is known by name."""
+    command: CommandLine | None = None
+    """Starts any other agent, which then speaks ACP on stdin and stdout."""
+    idle_timeout_seconds: PositiveFloat | None = None
+    """Ends a turn in which the agent has neither said anything nor waited for the model for this long."""
+
+    @field_validator("entry")
+    @classmethod
+    def _is_known(cls, entry: str | None) -> str | None:
+        known = sorted(script.parent.name for script in ENTRIES.glob("*/start.sh"))
+        if entry is not None and entry not in known:
+            raise Invalid(f"there is no ACP entry {entry!r}", fix=suggest(entry, known), code="unsupported_capability")
+        return entry
+
+    @model_validator(mode="after")
+    def _names_one_agent(self) -> AcpOptions:
+        if (self.entry is None) == (self.command is None):
+            fix = "give `entry` for an agent that is known by name, or `command` for any other"
+            raise Invalid("`executor: acp` needs exactly one of the options `entry` and `command`", fix=fix)
+        return self
+
+    def command_line(self) -> str | list[str]:
+        return self.command or self._script("start.sh")
+
+    def install_script(self) -> str | None:
+        if self.install is None and self.entry:
+            return (ENTRIES / "prelude.sh").read_text(encoding="utf-8") + self._script("install.sh")
+        return self.install or None
+
+    def _script(self, name: str) -> str:
+        return (ENTRIES / str(self.entry) / name).read_text(encoding="utf-8")
+
+
+def _make(context: AgentContext, options: AcpOptions) -> Agent:
     from ageval.agents.acp.agent import AcpAgent
 
-    return AcpAgent(seat, options)
+    return AcpAgent(context, options)
 
 
 def _check(_: AcpOptions) -> None:

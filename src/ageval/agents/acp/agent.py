@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
-from ageval.agents.acp.options import AcpOptions
-from ageval.agents.acp.recorder import Recorder
-from ageval.agents.acp.session import Session
-from ageval.agents.executors import AgentContext
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import orjson
+from acp import PROTOCOL_VERSION, RequestError
+from acp.connection import Connection
+from pydantic import ValidationError
+
+from ageval.agents.acp import AcpOptions
+from ageval.agents.acp.recorder import PermissionRequest, Recorder, Reply
+from ageval.agents.command import argv_of, instruction_from, with_output_tail
 from ageval.agents.gateway.service import Gateway
-from ageval.agents.outside import argv_of, instruction_from
-from ageval.agents.protocol import Turn
-from ageval.errors import AgentFailure
+from ageval.agents.protocol import AgentContext, Turn
+from ageval.environments.commands import Capture
+from ageval.environments.protocol import Process
+from ageval.errors import AgentFailure, AttemptError
+from ageval.models.wire import MAX_DEPTH, nests_deeper_than
+from ageval.version import __version__
 
 _OWN_LIMITS = ("max_tokens", "max_turn_requests")
+START_SECONDS = 120
+_EXIT_SECONDS = 2
+_AUTHENTICATION_REQUIRED = -32000
+MAX_TURN_BYTES = 32 << 20
+MAX_TURN_LINES = 200_000
 
 
 class AcpAgent:
-    def __init__(self, seat: AgentContext, options: AcpOptions) -> None:
-        self._environment = seat.environment
+    def __init__(self, context: AgentContext, options: AcpOptions) -> None:
+        self._environment = context.environment
         self._options = options
-        self._gateway = Gateway(seat)
+        self._gateway = Gateway(context)
         self._session: Session | None = None
-        self._told = 0
+        self._sent = 0
         """How many of the conversation's messages the session knows."""
 
     async def take_turn(self, turn: Turn) -> None:
-        recorder = Recorder(turn, self._gateway.ledger)
+        recorder = Recorder(turn, self._gateway.requests)
         try:
             stop_reason = await self._gateway.serve_during(self._prompt(turn, recorder), turn)
         except BaseException:
@@ -33,13 +52,13 @@ class AcpAgent:
             await self.close()
             raise
         recorder.finish(answered=True)
-        self._told = len(turn.conversation.messages)
+        self._sent = len(turn.conversation.messages)
         if stop_reason in _OWN_LIMITS:
             raise AgentFailure(f"the agent stopped at a limit of its own: {stop_reason}", limit=f"agent_{stop_reason}")
 
     async def _prompt(self, turn: Turn, recorder: Recorder) -> str | None:
-        news = turn.conversation.messages[self._told :] if self._session else turn.conversation.context()
-        instruction = await instruction_from(news, self._environment)
+        unsent = turn.conversation.messages[self._sent :] if self._session else turn.conversation.context()
+        instruction = await instruction_from(unsent, self._environment)
         if self._session is None:
             command = await self._gateway.command_for(argv_of(self._options.command_line(), turn), self._options.env)
             self._session = Session(await self._environment.spawn(command))
@@ -58,3 +77,165 @@ class AcpAgent:
                 await session.close()
         finally:
             await self._gateway.close()
+
+
+class Session:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._recorder: Recorder | None = None
+        self._id: str | None = None
+        self._stderr = Capture(4000)
+        self._draining = asyncio.create_task(self._stderr.drain(process.stderr))
+        self._pipe = Pipe(process, self._note)
+        self._connection = Connection(self._answer, self._pipe)
+
+    async def begin(self, cwd: str) -> None:
+        """Until it has been given its task, an agent's failure is a fault in the set-up."""
+        client = {"name": "ageval", "version": __version__}
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                hello = await self._ask(
+                    "initialize", protocolVersion=PROTOCOL_VERSION, clientCapabilities={}, clientInfo=client
+                )
+                if hello.protocol_version != PROTOCOL_VERSION:
+                    raise AgentFailure(f"the agent speaks ACP version {hello.protocol_version}, not {PROTOCOL_VERSION}")
+                self._id = (await self._ask("session/new", cwd=cwd, mcpServers=[])).session_id
+        except TimeoutError:
+            cause = with_output_tail(f"the agent did not answer in ACP within {START_SECONDS} s", self._stderr.text)
+            raise AttemptError("agent_start_failed", cause) from None
+        except AgentFailure as failure:
+            raise AttemptError("agent_start_failed", failure.reason) from None
+
+    async def prompt(
+        self, text: str, recorder: Recorder, *, idle_seconds: float | None, last_busy: Callable[[], float]
+    ) -> str | None:
+        """The reason why the agent stopped. Time until `last_busy()` does not count as idle."""
+        self._recorder, began = recorder, time.monotonic()
+        self._pipe.begin_turn()
+        asking = asyncio.create_task(
+            self._ask("session/prompt", sessionId=self._id, prompt=[{"type": "text", "text": text}])
+        )
+        try:
+            while idle_seconds is not None and not asking.done():
+                left = max(began, self._pipe.last_message_at, last_busy()) + idle_seconds - time.monotonic()
+                if left <= 0:
+                    raise AgentFailure(f"the agent was silent for {idle_seconds:g} s", limit="idle_timeout_seconds")
+                await asyncio.wait([asking], timeout=left)
+            return (await asking).stop_reason
+        finally:
+            self._recorder = None
+            asking.cancel()
+
+    async def close(self) -> None:
+        await self._connection.close()
+        self._draining.cancel()
+
+    async def _ask(self, method: str, **parameters: Any) -> Reply:
+        try:
+            return Reply.model_validate(await self._connection.send_request(method, parameters))
+        except ValidationError:
+            raise AgentFailure(f"the agent's answer to {method} is not valid ACP") from None
+        except RequestError as error:
+            cause = with_output_tail(f"the agent answered {method} with an error", f"{error} {error.data or ''}")
+            if error.code == _AUTHENTICATION_REQUIRED and "uthenticat" in str(error):
+                raise AttemptError("agent_start_failed", cause) from None
+            raise AgentFailure(cause) from None
+        except ConnectionError:
+            raise self._pipe.failure or await self._ending() from None
+
+    async def _ending(self) -> AgentFailure:
+        reason = "the agent closed its output"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
+                reason = f"the agent exited with code {await self._process.wait()}"
+                await asyncio.wait([self._draining])
+        return AgentFailure(with_output_tail(f"{reason} before it had answered", self._stderr.text))
+
+    def _note(self, update: object) -> None:
+        if self._recorder:
+            self._recorder.note(update)
+
+    async def _answer(self, method: str, parameters: Any, _is_notification: bool) -> dict[str, Any]:
+        """We offer no files and no terminal: the agent is already where the work is."""
+        if method != "session/request_permission":
+            raise RequestError.method_not_found(method)
+        request = PermissionRequest.model_validate(parameters)
+        try:
+            allowed = self._recorder is not None and self._recorder.permits(request.tool_call)
+        except AgentFailure as failure:
+            self._pipe.failure = failure
+            await self._process.kill()
+            allowed = False
+        # Allowing a tool for good would let later calls pass the deny rules unasked, so that is the last choice.
+        for kind in ("allow_once", "allow_always") if allowed else ("reject_once", "reject_always"):
+            if option := next((each for each in request.options if each.kind == kind), None):
+                return {"outcome": {"outcome": "selected", "optionId": option.option_id}}
+        return {"outcome": {"outcome": "cancelled"}}
+
+
+class Pipe:
+    """An ACP `Transport`. Updates go straight to `on_update`: the library's handlers could finish out of order."""
+
+    def __init__(self, process: Process, on_update: Callable[[object], None]) -> None:
+        self.last_message_at = time.monotonic()
+        self.failure: AgentFailure | None = None
+        """Why we stopped listening."""
+        self._process = process
+        self._on_update = on_update
+        self._lines: deque[bytes] = deque()
+        self._unfinished = bytearray()
+        self._bytes_left, self._lines_left = MAX_TURN_BYTES, MAX_TURN_LINES
+
+    def begin_turn(self) -> None:
+        self._bytes_left, self._lines_left = MAX_TURN_BYTES, MAX_TURN_LINES
+
+    async def send(self, message: dict[str, Any]) -> None:
+        await self._process.write(orjson.dumps(message) + b"\n")
+
+    async def receive(self) -> dict[str, Any] | None:
+        try:
+            while (line := await self._next_line()) is not None:
+                if (message := _message_in(line)) is None:
+                    continue
+                self.last_message_at = time.monotonic()
+                if "id" in message:
+                    return message
+                if message.get("method") == "session/update" and isinstance(message.get("params"), dict):
+                    self._on_update(message["params"].get("update"))
+        except AgentFailure as failure:
+            self.failure = failure
+        return None
+
+    async def close(self) -> None:
+        await self._process.kill()
+
+    async def _next_line(self) -> bytes | None:
+        while not self._lines:
+            if not (chunk := await self._process.stdout.read(1 << 16)):
+                return None
+            *ends, rest = chunk.split(b"\n")
+            self._bytes_left -= len(chunk)
+            self._lines_left -= len(ends)
+            if self._bytes_left < 0 or self._lines_left < 0:
+                raise AgentFailure(
+                    f"the agent printed over {MAX_TURN_BYTES >> 20} MiB or {MAX_TURN_LINES:,} lines in one turn"
+                )
+            if ends:
+                ends[0] = bytes(self._unfinished) + ends[0]
+                self._unfinished.clear()
+            self._lines.extend(ends)
+            self._unfinished += rest
+        return self._lines.popleft()
+
+
+def _message_in(line: bytes) -> dict[str, Any] | None:
+    """None for anything else, such as a banner."""
+    try:
+        message = orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return None
+    if not isinstance(message, dict) or nests_deeper_than(MAX_DEPTH, message):
+        return None
+    if not isinstance(message.get("error", {}), dict):
+        message["error"] = {"message": str(message["error"])}
+    return message

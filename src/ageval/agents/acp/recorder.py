@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ConfigDict, ValidationError
+from pydantic.alias_generators import to_camel
 
-from ageval.agents.acp.updates import CallUpdate, TextChunk
-from ageval.agents.gateway.ledger import Ledger
+from ageval.agents.gateway.dialect import Wire
+from ageval.agents.gateway.service import RequestLog
 from ageval.agents.protocol import Turn
-from ageval.environments.output import Capture
+from ageval.environments.commands import Capture
 from ageval.errors import AgentFailure
 from ageval.transcript import Message, ToolCall, ToolOutcome
 
 MAX_CALLS = 10_000
 MAX_TEXT_BYTES = 256 << 10
 _RECENT_CALLS = 100
+# Deep Agents reports every command as completed, and gives its exit code in these words alone.
+_EXIT_CODE_IN_WORDS = re.compile(r"\*\*Status:\*\* Command \w+ with exit code (-?\d{1,3})\b")
 
 
 @dataclass
@@ -39,12 +46,12 @@ class _Call:
 
 
 class Recorder:
-    def __init__(self, turn: Turn, ledger: Ledger) -> None:
-        """What an agent reports is meant for display. `ledger` has the same calls as the model made and saw them."""
+    def __init__(self, turn: Turn, requests: RequestLog) -> None:
+        """What an agent reports is meant for display. `requests` has the same calls as the model made and saw them."""
         self._turn = turn
         self._messages = turn.conversation.messages
-        self._ledger = ledger
-        self._said = Capture(MAX_TEXT_BYTES)
+        self._requests = requests
+        self._text = Capture(MAX_TEXT_BYTES)
         self._calls: list[_Call] = []
         self._by_id: dict[str, _Call] = {}
 
@@ -53,14 +60,16 @@ class Recorder:
         kind = update.get("sessionUpdate") if isinstance(update, dict) else None
         with contextlib.suppress(ValidationError):
             if kind == "agent_message_chunk":
-                self._said.add(TextChunk.model_validate(update).content.text.encode())
+                self._text.add(TextChunk.model_validate(update).content.text.encode())
             elif kind in ("tool_call", "tool_call_update"):
                 self._note_call(CallUpdate.model_validate(update), begins=kind == "tool_call")
 
     def permits(self, update: CallUpdate) -> bool:
         call = self._by_id.get(update.tool_call_id)
         if call is None or call.answered:
-            call = self._twin_of(update, lambda other: not other.asked and not other.answered) or self._begin(update)
+            call = self._find_by_input(update, lambda other: not other.asked and not other.answered) or self._begin(
+                update
+            )
         call.asked = True
         denial = self._turn.denial(self._revise(call, update))
         if denial is not None:
@@ -71,7 +80,7 @@ class Recorder:
     def finish(self, *, answered: bool) -> None:
         for call in self._calls:
             # A report may quote the command, and a check on the output must not be met by that; some are never made.
-            shown = self._ledger.results.get(call.known.tool_call_id)
+            shown = self._requests.results.get(call.known.tool_call_id)
             if shown is None or call.denied or self._by_id[call.known.tool_call_id] is not call:
                 continue
             if call.result_position is None:
@@ -84,7 +93,7 @@ class Recorder:
     def _note_call(self, update: CallUpdate, *, begins: bool) -> None:
         call = self._by_id.get(update.tool_call_id)
         if call is None or (begins and call.announced and call.answered):
-            call = self._twin_of(update, lambda other: not other.announced) or self._begin(update)
+            call = self._find_by_input(update, lambda other: not other.announced) or self._begin(update)
         call.announced = True
         self._by_id[update.tool_call_id] = call
         if call.answered:
@@ -99,10 +108,10 @@ class Recorder:
             )
             self._answer(call, _shortened(known.output), outcome)
 
-    def _twin_of(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
+    def _find_by_input(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
         """Some agents ask permission under another id than the call's own, so the two are matched by their input."""
         for call in filter(fits, self._calls[-_RECENT_CALLS:]):
-            original = self._ledger.calls.get(call.known.tool_call_id)
+            original = self._requests.calls.get(call.known.tool_call_id)
             if update.arguments in (call.known.arguments, original and original.arguments):
                 return call
         return None
@@ -122,7 +131,7 @@ class Recorder:
         if (command := known.shell_command) is not None:
             name, arguments = "bash", known.arguments | {"command": command}
         else:
-            original = self._ledger.calls.get(known.tool_call_id)
+            original = self._requests.calls.get(known.tool_call_id)
             by_kind = "bash" if known.kind == "execute" else known.kind or "other"
             name, arguments = known.name or (original.name if original else by_kind), known.arguments
         made = ToolCall(id=known.tool_call_id, name=name, arguments=arguments)
@@ -141,7 +150,7 @@ class Recorder:
         )
 
     def _take_text(self) -> str:
-        said, self._said = self._said, Capture(MAX_TEXT_BYTES)
+        said, self._text = self._text, Capture(MAX_TEXT_BYTES)
         return said.text
 
 
@@ -149,3 +158,92 @@ def _shortened(text: str) -> str:
     kept = Capture(MAX_TEXT_BYTES)
     kept.add(text.encode())
     return kept.text
+
+
+class _Acp(Wire):
+    model_config = ConfigDict(alias_generator=to_camel)
+
+
+class Block(_Acp):
+    text: str = ""
+
+
+class TextChunk(_Acp):
+    content: Block
+
+
+class CallOutput(_Acp):
+    content: Block | None = None
+    path: str | None = None
+    """Set for a diff."""
+
+
+class CallUpdate(_Acp):
+    """Each update gives only what has changed."""
+
+    tool_call_id: str
+    name: str | None = None
+    kind: str | None = None
+    status: str | None = None
+    raw_input: Any = None
+    raw_output: Any = None
+    content: list[CallOutput] | None = None
+
+    def after(self, earlier: CallUpdate) -> CallUpdate:
+        changes = {name: value for name, value in self if name != "tool_call_id" and value not in (None, {}, [])}
+        return earlier.model_copy(update=changes)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        if isinstance(self.raw_input, dict):
+            return self.raw_input
+        return {} if self.raw_input is None else {"input": self.raw_input}
+
+    @property
+    def shell_command(self) -> str | None:
+        command = self.arguments.get("command", self.arguments.get("cmd"))
+        if self.kind not in ("execute", None):
+            return None
+        match command:
+            case str(text) | [_, "-c" | "-lc", str(text)]:
+                return text
+            case list(words):
+                return shlex.join(map(str, words))
+        return None
+
+    @property
+    def output(self) -> str:
+        texts = [
+            each.content.text if each.content else f"changed {each.path}"
+            for each in self.content or ()
+            if each.content or each.path
+        ]
+        if texts or self.raw_output is None:
+            return "\n".join(texts)
+        return self.raw_output if isinstance(self.raw_output, str) else json.dumps(self.raw_output, ensure_ascii=False)
+
+    @property
+    def exit_code(self) -> int | None:
+        match self.raw_output:
+            case {"exit_code": int(code)} | {"exitCode": int(code)} | {"metadata": {"exit": int(code)}}:
+                return code
+        codes = _EXIT_CODE_IN_WORDS.findall(self.output)
+        return int(codes[-1]) if codes else None
+
+
+class PermissionOption(_Acp):
+    option_id: str
+    kind: str
+
+
+class PermissionRequest(_Acp):
+    tool_call: CallUpdate
+    options: list[PermissionOption]
+
+
+class Reply(_Acp):
+    """The answer to any of our three requests."""
+
+    protocol_version: int | None = None
+    session_id: str | None = None
+    stop_reason: str | None = None

@@ -63,7 +63,7 @@ _Parts = Annotated[
 ]
 
 
-class _Said(Wire):
+class _MessageItem(Wire):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: _Parts
@@ -73,7 +73,7 @@ class _Said(Wire):
         return Message(role=role, content=content_of([each.part() for each in self.content]))
 
 
-class _Called(Wire):
+class _CallItem(Wire):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
@@ -88,7 +88,7 @@ class _Called(Wire):
         return Message(role="assistant", tool_calls=(call,))
 
 
-class _Returned(Wire):
+class _OutputItem(Wire):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Parts
@@ -117,7 +117,7 @@ class _TextOptions(Wire):
 
 
 class ResponsesCall(Call):
-    input: list[Annotated[_Said | _Called | _Returned, Field(discriminator="type")]] = Field(min_length=1)
+    input: list[Annotated[_MessageItem | _CallItem | _OutputItem, Field(discriminator="type")]] = Field(min_length=1)
     instructions: str | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None

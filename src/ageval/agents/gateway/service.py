@@ -4,28 +4,43 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import hashlib
+import json
 import secrets
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
-from pydantic import Field
+from pydantic import Field, ValidationError
 
-from ageval.agents.executors import AgentContext
-from ageval.agents.gateway.dialect import Wire
-from ageval.agents.gateway.endpoints import Endpoints
-from ageval.agents.gateway.ledger import Ledger
-from ageval.agents.protocol import Turn
-from ageval.environments.output import Capture
+from ageval.agents.gateway.chat import ChatCall
+from ageval.agents.gateway.dialect import Call, Json, Wire
+from ageval.agents.gateway.messages import MessagesCall
+from ageval.agents.gateway.responses import ResponsesCall
+from ageval.agents.loop import OutOfRounds
+from ageval.agents.protocol import AgentContext, Turn
+from ageval.environments.commands import Capture
 from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import split_id
+from ageval.models.protocol import CONTEXT_WINDOW, Model, ModelSettings, Request
+from ageval.models.wire import MAX_DEPTH, nests_deeper_than
+from ageval.transcript import Conversation, Generation, Message, ToolCall, ToolSchema
 
 MAX_REQUEST_BYTES = 32 << 20
-MOST_CALLS_AT_ONCE = 16
+MAX_CALLS_AT_ONCE = 16
 T = TypeVar("T")
+_CALLS: dict[str, type[Call]] = {"/chat/completions": ChatCall, "/responses": ResponsesCall, "/messages": MessagesCall}
+_BYTES_PER_TOKEN = 4
+MAX_VALUES = 500_000
+"""In one request, counted roughly. Reading it holds up every other attempt."""
+MAX_LOG_BYTES = 128 << 20
+_BYTES_PER_MESSAGE = 1024
+"""About what an empty message takes in memory."""
 
 
 class _Frame(Wire):
@@ -42,10 +57,10 @@ def _source_of(program: str) -> str:
 
 
 class Gateway:
-    def __init__(self, seat: AgentContext) -> None:
-        self.ledger = Ledger(seat.transcript.begin("gateway", "gateway"))
-        self._seat = seat
-        self._endpoints = Endpoints(seat.model, seat.settings, self.ledger)
+    def __init__(self, context: AgentContext) -> None:
+        self.requests = RequestLog(context.transcript.begin("gateway", "gateway"))
+        self._context = context
+        self._endpoints = Endpoints(context.model, context.settings, self.requests)
         self._relay: Process | None = None
         self._key = f"gateway-{secrets.token_hex(12)}"
         self._socket = ""
@@ -64,15 +79,15 @@ class Gateway:
         """Starts the relay unless it is running. The command runs `argv` with the variables that lead to it."""
         if self._relay is None:
             await self._start_relay()
-        environment = self._seat.environment
-        model = split_id(self._seat.settings.name)[1]
-        leads = {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key, "AGEVAL_MODEL": model}
+        environment = self._context.environment
+        model = split_id(self._context.settings.name)[1]
+        gateway_variables = {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key, "AGEVAL_MODEL": model}
         launch = [*self._guest("launch.py"), f"{environment.layout.home}/{self._socket}"]
-        return Command([*launch, *argv], variables={**variables, **leads})
+        return Command([*launch, *argv], variables={**variables, **gateway_variables})
 
     async def serve_during(self, work: Coroutine[Any, Any, T], turn: Turn) -> T:
         """The result of `work`, unless a model call fails first: an agent would hide that, or retry it for ever."""
-        self.ledger.begin_turn(turn)
+        self.requests.begin_turn(turn)
         working, failing = asyncio.create_task(work), asyncio.create_task(self._failed.wait())
         try:
             await asyncio.wait((working, failing), return_when=asyncio.FIRST_COMPLETED)
@@ -96,19 +111,19 @@ class Gateway:
             await relay.kill()
 
     def _guest(self, program: str) -> list[str]:
-        return [self._seat.environment.python, "-I", "-S", "-c", _source_of(program)]
+        return [self._context.environment.python, "-I", "-S", "-c", _source_of(program)]
 
     async def _start_relay(self) -> None:
-        environment, self._socket = self._seat.environment, f".gateway.{secrets.token_hex(4)}"
+        environment, self._socket = self._context.environment, f".gateway.{secrets.token_hex(4)}"
         variables = {"AGEVAL_GATEWAY_KEY": self._key, "AGEVAL_GATEWAY_MAX_BYTES": str(MAX_REQUEST_BYTES)}
         command = Command([*self._guest("relay.py"), self._socket], cwd=environment.layout.home, variables=variables)
         relay = self._relay = await environment.spawn(command)
-        complaints = Capture(2000)
-        draining = self._start(complaints.drain(relay.stderr))
+        stderr = Capture(2000)
+        draining = self._start(stderr.drain(relay.stderr))
         if (greeting := await relay.stdout.readline()) != b"ready\n":
             await relay.kill()
             await draining
-            cause = (complaints.text or greeting.decode(errors="replace")).strip()
+            cause = (stderr.text or greeting.decode(errors="replace")).strip()
             raise AttemptError("gateway_start_failed", f"the model gateway needs Python 3.9 or later: {cause}")
         self._start(self._serve(relay))
 
@@ -125,7 +140,7 @@ class Gateway:
             self._failed.set()
 
     async def _serve(self, relay: Process) -> None:
-        places, writing = asyncio.Semaphore(MOST_CALLS_AT_ONCE), asyncio.Lock()
+        slots, writing = asyncio.Semaphore(MAX_CALLS_AT_ONCE), asyncio.Lock()
 
         async def answer(frame: _Frame, body: bytes) -> None:
             self._calls_under_way += 1
@@ -137,9 +152,9 @@ class Gateway:
             head = {"id": frame.id, "status": result.status, "type": result.media_type, "size": len(result.body)}
             async with writing:
                 await relay.write(orjson.dumps(head) + b"\n" + result.body)
-            places.release()
+            slots.release()
 
-        while await places.acquire():
+        while await slots.acquire():
             try:
                 frame = _Frame.model_validate_json(await relay.stdout.readline())
                 body = await relay.stdout.readexactly(frame.size)
@@ -148,3 +163,168 @@ class Gateway:
                     "the model gateway's relay was ended or disturbed from inside the environment"
                 ) from None
             self._start(answer(frame, body))
+
+
+@dataclass(frozen=True)
+class HttpResponse:
+    status: int
+    body: bytes
+    media_type: str = "application/json"
+
+    @classmethod
+    def of(cls, document: Json) -> HttpResponse:
+        return cls(200, json.dumps(document).encode())
+
+    @classmethod
+    def stream(cls, events: Iterable[Json | str]) -> HttpResponse:
+        return cls(200, "".join(map(_server_sent, events)).encode(), "text/event-stream")
+
+    @classmethod
+    def refusal(cls, status: int, message: str, code: str | None = None) -> HttpResponse:
+        """In a shape that the clients of both vendors read."""
+        error = {"type": "invalid_request_error", "message": message, "code": code}
+        return cls(status, json.dumps({"type": "error", "error": error}).encode())
+
+
+def _server_sent(event: Json | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+
+
+class Endpoints:
+    """Whichever model a request names, the attempt's model answers it."""
+
+    def __init__(self, model: Model, settings: ModelSettings, requests: RequestLog) -> None:
+        self.overflow: AgentFailure | None = None
+        """Set while the context window is full. The agent is told, as it may shorten its history and go on."""
+        self._model = model
+        self._settings = settings
+        self._requests = requests
+
+    async def answer(self, path: str, body: bytes) -> HttpResponse:
+        """Raises as `Model.complete` does."""
+        route = path.removeprefix("/v1")
+        if route == "/models":
+            model = {"id": self._settings.name, "object": "model", "type": "model", "created": 0, "owned_by": "ageval"}
+            return HttpResponse.of({"object": "list", "data": [model], "has_more": False})
+        if route == "/messages/count_tokens":
+            return HttpResponse.of({"input_tokens": len(body) // _BYTES_PER_TOKEN})
+        if route not in _CALLS:
+            return HttpResponse.refusal(404, f"the gateway serves only {', '.join(f'/v1{each}' for each in _CALLS)}")
+        try:
+            call = _read(_CALLS[route], body)
+        except ValueError as error:
+            return HttpResponse.refusal(400, str(error))
+        try:
+            return await self._complete(call, caches=b'"cache_control"' in body)
+        except AgentFailure as failure:
+            if failure.limit != CONTEXT_WINDOW:
+                raise
+            self.overflow = failure
+            # Agents recognise the condition by one vendor's words or by the other's code.
+            return HttpResponse.refusal(
+                400, "prompt is too long: it exceeds the context window", "context_length_exceeded"
+            )
+
+    async def _complete(self, call: Call, *, caches: bool) -> HttpResponse:
+        tools = call.offered_tools()
+        request = Request(
+            self._settings_for(call, tools, caches=caches),
+            self._requests.conversation.name,
+            self._requests.note_request(call.history(), tools),
+            tools,
+            call.reply_schema(),
+        )
+        reply = await self._model.complete(request)
+        self._requests.note_reply(reply)
+        self.overflow = None
+        generation = reply.generation or Generation(model=self._settings.name)
+        answer = call.answer(reply, generation, len(self._requests.conversation.messages))
+        return HttpResponse.stream(call.events(answer)) if call.stream else HttpResponse.of(answer)
+
+    def _settings_for(self, call: Call, tools: list[ToolSchema], *, caches: bool) -> ModelSettings:
+        """What the profile sets wins over what the agent asks for."""
+        asked = {"temperature": call.temperature, "top_p": call.top_p} | call.options()
+        if not tools:
+            asked |= {"tool_choice": None, "parallel_tool_calls": None}
+        options = {name: value for name, value in asked.items() if value is not None} | dict(self._settings.options)
+        return replace(self._settings, options=options, cache_prompts=caches or self._settings.cache_prompts)
+
+
+def _read(kind: type[Call], body: bytes) -> Call:
+    if body.count(b"{") + body.count(b"[") > MAX_VALUES:
+        raise ValueError(f"a request may hold at most {MAX_VALUES:,} objects and lists")
+    document = orjson.loads(body)
+    if nests_deeper_than(MAX_DEPTH, document):
+        raise ValueError(f"a request may nest at most {MAX_DEPTH} deep")
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc'])) or 'the request'}: {first['msg']}"[:1000]) from None
+
+
+class RequestLog:
+    def __init__(self, conversation: Conversation) -> None:
+        self.conversation = conversation
+        self.calls: dict[str, ToolCall] = {}
+        """The tool calls that the model made in this turn, by id."""
+        self.results: dict[str, str] = {}
+        """What it was told of each."""
+        self._copies: defaultdict[bytes, list[Message]] = defaultdict(list)
+        self._offered: set[str] = set()
+        self._bytes = 0
+        self._turn = Turn(conversation)
+        self._rounds = 0
+
+    def begin_turn(self, turn: Turn) -> None:
+        self._turn, self._rounds = turn, 0
+        self.calls.clear()
+        self.results.clear()
+
+    def note_request(self, history: Iterable[Message], tools: Iterable[ToolSchema]) -> list[Message]:
+        """The history, with the model's replies as it gave them: agents drop thinking blocks, which must go back."""
+        if self._turn.max_rounds is not None and self._rounds > self._turn.max_rounds:
+            raise OutOfRounds(self._turn.max_rounds)
+        for tool in tools:
+            if tool.name not in self._offered:
+                self._count(len(tool.model_dump_json()))
+                self._offered.add(tool.name)
+                self.conversation.tools.append(tool)
+        seen: Counter[bytes] = Counter()
+        stored = []
+        for message in history:
+            digest, size = _fingerprint(message)
+            copies = self._copies[digest]
+            if seen[digest] == len(copies):
+                self._count(size)
+                if message.tool_call_id in self.calls:
+                    self.results.setdefault(message.tool_call_id, message.text)
+                copies.append(self._appended(message.model_copy(update={"given": message.role == "assistant"})))
+            stored.append(copies[seen[digest]])
+            seen[digest] += 1
+        return stored
+
+    def note_reply(self, reply: Message) -> None:
+        self._copies[_fingerprint(reply)[0]].append(self._appended(reply))
+        self._rounds += bool(reply.tool_calls)
+        self.calls.update((call.id, call) for call in reply.tool_calls)
+
+    def _appended(self, message: Message) -> Message:
+        message = message.model_copy(update={"step": self._turn.step})
+        self.conversation.messages.append(message)
+        return message
+
+    def _count(self, size: int) -> None:
+        self._bytes += size + _BYTES_PER_MESSAGE
+        if self._bytes > MAX_LOG_BYTES:
+            raise AgentFailure(f"the agent sent the model more than {MAX_LOG_BYTES >> 20} MiB of distinct messages")
+
+
+def _fingerprint(message: Message) -> tuple[bytes, int]:
+    """Of what an agent is shown of a message and gives back; and its size."""
+    content = message.text.strip() if message.role == "assistant" else message.content
+    calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
+    text = json.dumps([message.role, content, message.tool_call_id, calls], sort_keys=True)
+    return hashlib.sha256(text.encode()).digest(), len(text) + sum(len(c.malformed or "") for c in message.tool_calls)

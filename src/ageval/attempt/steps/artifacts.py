@@ -12,7 +12,7 @@ from ageval.attempt.work import Work
 from ageval.dataset.harbor.task import Step
 from ageval.dataset.harbor.task_toml import ArtifactEntry
 from ageval.environments import commands
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Command, Container
 from ageval.files import Entry, copy_entries, entry_at, walk
 

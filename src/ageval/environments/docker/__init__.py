@@ -1,7 +1,7 @@
 """Containers, through the Docker SDK."""
 
+from ageval.environments.docker.container import start
 from ageval.environments.docker.engine import problem
-from ageval.environments.docker.launch import start
 from ageval.environments.protocol import Capabilities, EnvironmentProvider
 
 PROVIDER = EnvironmentProvider(

@@ -16,11 +16,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ageval.environments.docker import base_image, settings
-from ageval.environments.docker.container import Launched
+from ageval.environments.cleanup import new_scratch_folder
+from ageval.environments.docker.container import (
+    IDLE,
+    Launched,
+    cpus_of,
+    labels_of,
+    layout_of,
+    restrictions_of,
+    variables_of,
+)
 from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as, labelled
-from ageval.environments.docker.images import REPOSITORY, base_id, image_id_for, unless_there
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.docker.images import BASE_IMAGE, REPOSITORY, base_id, find_or_make_image, image_id_for
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import copy_entries, remove_tree, tree_digest
@@ -64,9 +71,7 @@ class Project:
                 self._run(scratch, self._isolated(), "up", "--detach", "--no-build")
                 containers = self._healthy_containers()
                 image_id = api().inspect_container(containers[MAIN])["Image"]
-                return Launched(
-                    containers[MAIN], image_id, settings.layout_of(self._spec, image_id), remove, None, containers
-                )
+                return Launched(containers[MAIN], image_id, layout_of(self._spec, image_id), remove, None, containers)
         except BaseException:
             with contextlib.suppress(Exception):
                 remove()
@@ -77,7 +82,7 @@ class Project:
         if not self._spec.keep_image_defaults or not (main.get("image") or main.get("build")):
             main.pop("build", None)
             main["image"] = image_id_for(self._spec)
-        if any(base_image.TAG in text for text in self._recipes()):
+        if any(BASE_IMAGE in text for text in self._image_sources()):
             base_id(self._spec)
         content = tree_digest(self._compose.files)
         for name, service in self._services.items():
@@ -85,9 +90,9 @@ class Project:
                 build = service["build"] if isinstance(service["build"], dict) else {"context": service["build"]}
                 tag = f"{REPOSITORY}:{hashlib.sha256(repr((content, build)).encode()).hexdigest()[:32]}"
                 service |= {"image": tag, "build": build | {"labels": {IMAGE_LABEL: tag}}}
-                unless_there(tag, f"Building the service {name}", functools.partial(self._build, name))
+                find_or_make_image(tag, f"Building the service {name}", functools.partial(self._build, name))
 
-    def _recipes(self) -> Iterator[str]:
+    def _image_sources(self) -> Iterator[str]:
         yield json.dumps(self._services)
         for entry in self._compose.files:
             if entry.kind == "file" and "dockerfile" in entry.name.lower() and isinstance(entry.source, Path):
@@ -103,7 +108,7 @@ class Project:
 
     def _isolated(self) -> dict[str, Any]:
         spec, definition = self._spec, copy.deepcopy(self._definition)
-        labels = settings.labels_of(spec)
+        labels = labels_of(spec)
         for service in definition["services"].values():
             # Attempts run side by side, so nothing may claim a port or a name on the host.
             service.pop("ports", None)
@@ -125,27 +130,25 @@ class Project:
     def _complete_main(self, main: dict[str, Any]) -> None:
         spec = self._spec
         if spec.keep_image_defaults:
-            main.setdefault("command", settings.IDLE)
+            main.setdefault("command", IDLE)
             main |= {"working_dir": spec.workdir} if spec.workdir else {}
         else:
-            main |= {"entrypoint": settings.IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
+            main |= {"entrypoint": IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
         variables = (
-            settings.variables_of(spec, settings.layout_of(spec, main["image"]))
-            if not spec.keep_image_defaults
-            else spec.variables
+            variables_of(spec, layout_of(spec, main["image"])) if not spec.keep_image_defaults else spec.variables
         )
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
         main["environment"] = _mapping(main.get("environment")) | escaped
         if "deploy" not in main:
-            main |= {"cpus": cpus} if (cpus := settings.cpus_of(spec)) else {}
+            main |= {"cpus": cpus} if (cpus := cpus_of(spec)) else {}
             if gpus := spec.resources.gpus:
                 main["deploy"] = {
                     "resources": {"reservations": {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}}
                 }
-        guards = settings.guards_of(spec)
+        restrictions = restrictions_of(spec)
         main |= {
             key: value
-            for key, value in guards.items()
+            for key, value in restrictions.items()
             if not (spec.keep_image_defaults and main.keys() & {key, "deploy"})
         }
 

@@ -1,14 +1,12 @@
-"""One container as an `Environment`.
-
-Files and commands go over the console when it is free and can be believed. The engine's API does the same work more
-slowly, and is the answer to whatever the image lacks or the agent has broken.
-"""
+"""Starts a container, and leaves none behind if that fails or is interrupted."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import copy
+import functools
+import os
 import posixpath
 import shlex
 import time
@@ -18,11 +16,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from docker.errors import APIError, NotFound
+from docker.types import DeviceRequest, LogConfig, Mount, Ulimit
 
-from ageval.environments import archive, commands, transfer
-from ageval.environments.docker import settings
-from ageval.environments.docker.engine import api, failing_as, in_thread
-from ageval.environments.docker.processes import Console, attach_exec, exec_argv
+from ageval.environments import archive, cleanup, commands
+from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL, api, failing_as, in_thread, remove_container
+from ageval.environments.docker.images import image_id_for
+from ageval.environments.docker.processes import CONSOLE_LOOP, Console, attach_exec, exec_argv
 from ageval.environments.protocol import Command, EnvironmentSpec, Layout, Process
 from ageval.errors import AttemptError
 from ageval.files import Entry
@@ -40,6 +39,46 @@ _KILL_OTHER_SESSIONS = f"""spared=" 1 $1 $$ "; again=1
 while [ "$again" ]; do again=; {_EACH_PROCESS}
 case "$spared" in *" $4 "*) ;; *) [ "$1" = Z ] || ! kill -9 "${{line%% *}}" 2>/dev/null || again=1;; esac
 done; done"""
+ROOT = "/attempt"
+DEFAULT_MEMORY_MB = 4096
+DEFAULT_MAX_PROCESSES = 1024
+IDLE = ["sh", "-c", "sleep infinity"]
+
+
+async def start(spec: EnvironmentSpec) -> DockerEnvironment:
+    if spec.compose:
+        from ageval.environments.docker.compose import Project
+
+        launch = (await in_thread(lambda: Project(spec))).launch
+    else:
+        launch = functools.partial(_launch, spec, await in_thread(lambda: image_id_for(spec)))
+    launching = in_thread(launch)
+    environment = None
+    try:
+        environment = DockerEnvironment(spec, await asyncio.shield(launching))
+        await environment.make_layout()
+    except BaseException:
+        # After Ctrl-C the engine still finishes the container, so wait for it in order to remove it.
+        with contextlib.suppress(Exception):
+            await (environment or DockerEnvironment(spec, await launching)).close()
+        raise
+    return environment
+
+
+def _launch(spec: EnvironmentSpec, image_id: str) -> Launched:
+    if spec.host_workspace:
+        spec.host_workspace.mkdir(parents=True, exist_ok=True)
+    with failing_as("environment_start_failed"):
+        layout = layout_of(spec, image_id)
+        container_id = api().create_container(**container_settings(spec, image_id, layout))["Id"]
+        try:
+            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+            console = None if spec.keep_image_defaults else api().attach_socket(container_id, params=streams)
+            api().start(container_id)
+        except BaseException:
+            remove_container(container_id)
+            raise
+    return Launched(container_id, image_id, layout, functools.partial(remove_container, container_id), console)
 
 
 @dataclass(frozen=True)
@@ -60,8 +99,8 @@ class DockerEnvironment:
     def __init__(self, spec: EnvironmentSpec, launched: Launched) -> None:
         self._id = launched.container_id
         self._launched = launched
-        self._as_built = spec.keep_image_defaults
-        self._user = self._owner = settings.user_of(spec)
+        self._keep_image_defaults = spec.keep_image_defaults
+        self._user = self._owner = user_of(spec)
         self._console = Console(launched.console, self._kill_group) if launched.console else None
         self._only_ours_ran = self._console is not None
         self._spared: list[str] = []
@@ -98,7 +137,7 @@ class DockerEnvironment:
         open_to_all = (self.layout.root, self.layout.artifacts, self.layout.home)
         await self._put_by_api([Entry(folder[1:], "folder", mode=0o1777) for folder in open_to_all], "/")
         parent, name = posixpath.split(self.layout.workspace.rstrip("/"))
-        if name and not self._as_built:
+        if name and not self._keep_image_defaults:
             await self._put_by_api([Entry(name, "folder")], parent)
 
     async def spare_running_processes(self) -> None:
@@ -113,15 +152,15 @@ class DockerEnvironment:
         if not (entries := list(entries)):
             return
         if self._only_ours_ran and self._free_console():
-            with contextlib.suppress(transfer.TransferFailed):
-                await transfer.send(self._spawn, entries, folder)
+            with contextlib.suppress(archive.TransferFailed):
+                await archive.send_files(self._spawn, entries, folder)
                 return
         await self._put_by_api(entries, folder)
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:
         if self._only_ours_ran and self._free_console():
-            with contextlib.suppress(transfer.TransferFailed):
-                return await transfer.receive(self._spawn, path, into)
+            with contextlib.suppress(archive.TransferFailed):
+                return await archive.receive_files(self._spawn, path, into)
         return await in_thread(lambda: self._get_by_api(path, into))
 
     async def stop_processes(self) -> None:
@@ -130,8 +169,10 @@ class DockerEnvironment:
         if (console := self._free_console()) and await console.ask(_KILL_ALL, _ANSWER_SECONDS):
             self._only_ours_ran = True
             return
-        script = _KILL_OTHER_SESSIONS if self._as_built else _KILL_ALL
-        command = Command(["sh", "-c", script, "sh", " ".join(self._spared)], "/", user="0" if self._as_built else None)
+        script = _KILL_OTHER_SESSIONS if self._keep_image_defaults else _KILL_ALL
+        command = Command(
+            ["sh", "-c", script, "sh", " ".join(self._spared)], "/", user="0" if self._keep_image_defaults else None
+        )
         stopped = await commands.run(self, command, timeout=_ANSWER_SECONDS)
         if stopped.exit_code != 0:
             # Nothing more can be started, as after a fork bomb. Files can still be read from a stopped container.
@@ -178,7 +219,7 @@ class DockerEnvironment:
             except APIError as error:
                 if error.status_code != 409:
                     raise
-                self._revive()
+                self._start_again()
                 exec_id = create()
             return exec_id, api().exec_start(exec_id, socket=True)
 
@@ -189,7 +230,7 @@ class DockerEnvironment:
                 time.sleep(0.01)
         return int(state["ExitCode"])
 
-    def _revive(self) -> None:
+    def _start_again(self) -> None:
         """The agent may bring its container down, by using up the memory, but that must not earn it another try."""
         state = api().inspect_container(self._id)["State"]
         if state["ExitCode"] in _ENDED_FROM_OUTSIDE and not state["OOMKilled"]:
@@ -252,3 +293,79 @@ class DockerEnvironment:
                 raise AttemptError("environment_start_failed", f"cannot run `sh` and `id` in the image: {said}")
             self._owner = ":".join(ids)
         return int(ids[0]), int(ids[1])
+
+
+def layout_of(spec: EnvironmentSpec, image_id: str) -> Layout:
+    if spec.keep_image_defaults:
+        return Layout(ROOT, spec.workdir or api().inspect_image(image_id)["Config"].get("WorkingDir") or "/", "/")
+    return Layout(ROOT, str(spec.host_workspace or spec.workdir or f"{ROOT}/workspace"))
+
+
+def user_of(spec: EnvironmentSpec) -> str | None:
+    # Files that the container writes into a host folder must stay this user's own.
+    return f"{os.getuid()}:{os.getgid()}" if spec.host_workspace else spec.user
+
+
+def labels_of(spec: EnvironmentSpec) -> dict[str, str]:
+    return {OWNER_LABEL: cleanup.owner(), RUN_LABEL: spec.run_id}
+
+
+def restrictions_of(spec: EnvironmentSpec) -> dict[str, Any]:
+    """Under names that the SDK and Compose share."""
+    resources = spec.resources
+    memory = (resources.memory_mb or DEFAULT_MEMORY_MB) << 20
+    limits = {
+        "mem_limit": memory,
+        "memswap_limit": memory,
+        "pids_limit": resources.max_processes or DEFAULT_MAX_PROCESSES,
+    }
+    # Whoever asks for root wants to install packages, which takes Docker's usual capabilities.
+    if spec.user is None or spec.user.partition(":")[0] in ("root", "0"):
+        return limits
+    return limits | {"cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}
+
+
+def cpus_of(spec: EnvironmentSpec) -> float | None:
+    """The engine refuses a limit above what it has."""
+    return min(spec.resources.cpus, _engine_cpus()) if spec.resources.cpus else None
+
+
+def variables_of(spec: EnvironmentSpec, layout: Layout) -> dict[str, str]:
+    return dict(spec.variables) if spec.keep_image_defaults else layout.variables() | dict(spec.variables)
+
+
+def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> dict[str, Any]:
+    seconds, gpus = spec.resources.cpu_seconds, spec.resources.gpus
+    mounts = [Mount(str(path), str(path), "bind", read_only=True) for path in spec.shown]
+    if spec.host_workspace:
+        mounts.append(Mount(str(spec.host_workspace), str(spec.host_workspace), "bind"))
+    host = api().create_host_config(
+        network_mode=spec.network,
+        mounts=mounts or None,
+        # The console carries files and reference answers, which must not land in the engine's logs.
+        log_config=LogConfig(type="none"),
+        init=False,
+        nano_cpus=int((cpus_of(spec) or 0) * 1e9),
+        ulimits=[Ulimit(name="cpu", soft=seconds, hard=seconds)] if seconds else None,
+        device_requests=[DeviceRequest(count=gpus, capabilities=[["gpu"]])] if gpus else None,
+        **restrictions_of(spec),
+    )
+    first_process: dict[str, Any] = {"command": IDLE, "working_dir": layout.workspace}
+    if not spec.keep_image_defaults:
+        first_process = {"entrypoint": ["sh", "-c", CONSOLE_LOOP], "stdin_open": True, "working_dir": "/"}
+    return first_process | {
+        "image": image_id,
+        "user": user_of(spec),
+        "hostname": "attempt",
+        "environment": variables_of(spec, layout),
+        "labels": labels_of(spec),
+        "healthcheck": {"test": ["NONE"]},
+        "host_config": host,
+        # The client's proxy settings may hold a password.
+        "use_config_proxy": False,
+    }
+
+
+@functools.cache
+def _engine_cpus() -> int:
+    return int(api().info()["NCPU"])

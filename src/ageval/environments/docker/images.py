@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import hashlib
+import os
 import re
+import shutil
+import subprocess
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
 
+from docker.errors import APIError, NotFound
 from docker.utils.build import PatternMatcher
 from filelock import FileLock
 
 from ageval.documents import read_text
-from ageval.environments.docker import base_image
-from ageval.environments.docker.build import build_image, find_image, pull_image
-from ageval.environments.docker.engine import api, failing_as
+from ageval.environments import archive
+from ageval.environments.cleanup import scratch_folder
+from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as
 from ageval.environments.protocol import Build, EnvironmentSpec
 from ageval.errors import AttemptError
-from ageval.files import Entry, cache_folder, tree_digest
+from ageval.files import Entry, cache_folder, tree_digest, walk
 from ageval.progress import reporter
 
 REPOSITORY = "ageval-task"
@@ -26,6 +33,23 @@ _COPIES = re.compile(r"^\s*(COPY|ADD|RUN\s+--mount)\b", re.IGNORECASE | re.MULTI
 
 _resolved: dict[object, str | AttemptError] = {}
 _locks: dict[object, threading.Lock] = {}
+UNRESOLVED = "environment_image_unresolved"
+_DOCKERFILE = ".ageval.Dockerfile"
+_LOG_LINES = 15
+# The SDK speaks only to the classic builder, which knows none of these.
+_NEEDS_BUILDKIT = re.compile(
+    r"""^\s*(RUN\s+--|(COPY|ADD)\s+(--\S+\s+)*--(link|chmod|parents|exclude|checksum)|(RUN|COPY)\s.*<<-?["']?\w+)""",
+    re.IGNORECASE | re.MULTILINE,
+)
+BASE_IMAGE = "ageval-attempt:base"
+DEFAULT_PYTHON = "3.12"
+_BASE_DOCKERFILES = Path(__file__).with_name("base")
+# A pattern that matches nothing is no error, and not every release has usr-is-merged.
+_ESSENTIAL = ("?essential", "mawk", "?exact-name(usr-is-merged)")
+_PACKAGES = (
+    *("apt", "ca-certificates", "curl", "git", "passwd", "procps"),
+    *("python-is-python3", "python3", "python3-pip", "python3-pytest", "python3-venv"),
+)
 
 
 def image_id_for(spec: EnvironmentSpec) -> str:
@@ -56,7 +80,7 @@ def _once(key: object, resolve: Callable[[], str]) -> str:
 def _resolve(spec: EnvironmentSpec) -> str:
     if isinstance(spec.image, Build):
         return _built(spec.image, spec)
-    if spec.image in (None, base_image.TAG):
+    if spec.image in (None, BASE_IMAGE):
         return base_id(spec)
     assert spec.image is not None
     if found := find_image(spec.image):
@@ -66,19 +90,19 @@ def _resolve(spec: EnvironmentSpec) -> str:
 
 
 def base_id(spec: EnvironmentSpec) -> str:
-    tag = base_image.tag_for(spec.python_version, spec.platform)
+    tag = tag_for(spec.python_version, spec.platform)
     label = f"Making the base image {tag}; this happens once"
     return _once(
         (spec.run_id, tag),
-        lambda: unless_there(tag, label, lambda: base_image.make(spec.python_version, spec.platform)),
+        lambda: find_or_make_image(tag, label, lambda: _make_base(spec.python_version, spec.platform)),
     )
 
 
 def _built(build: Build, spec: EnvironmentSpec) -> str:
     dockerfile = read_text(build.dockerfile)
-    if base_image.TAG in dockerfile:
+    if BASE_IMAGE in dockerfile:
         base_id(spec)
-        dockerfile = dockerfile.replace(base_image.TAG, base_image.tag_for(spec.python_version, spec.platform))
+        dockerfile = dockerfile.replace(BASE_IMAGE, tag_for(spec.python_version, spec.platform))
     context = _not_ignored(build.context) if _COPIES.search(dockerfile) else []
     return _cached_build(dockerfile, context, build.label, spec.platform)
 
@@ -110,10 +134,10 @@ def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: s
         return image_id
 
     wanted = tag()
-    return unless_there(wanted, f"Building {label}", build)
+    return find_or_make_image(wanted, f"Building {label}", build)
 
 
-def unless_there(tag: str, activity: str, make: Callable[[], str]) -> str:
+def find_or_make_image(tag: str, activity: str, make: Callable[[], str]) -> str:
     if found := find_image(tag):
         return found
     locks = cache_folder() / "locks"
@@ -130,3 +154,152 @@ def _not_ignored(context: tuple[Entry, ...]) -> list[Entry]:
     matcher = PatternMatcher([line for line in lines if line and not line.startswith("#")])
     is_ignored: Callable[[Any], bool] = matcher.matches  # It takes text, whatever its stubs say.
     return [entry for entry in context if entry.name != ".dockerignore" and not is_ignored(entry.name)]
+
+
+def find_image(name: str) -> str | None:
+    try:
+        return str(api().inspect_image(name)["Id"])
+    except NotFound:
+        return None
+
+
+def pull_image(name: str, platform: str | None) -> str:
+    try:
+        for event in api().pull(name, platform=platform, stream=True, decode=True):
+            if "error" in event:
+                raise AttemptError(UNRESOLVED, f"cannot pull {name}: {event['error']}")
+    except APIError as error:
+        raise AttemptError(UNRESOLVED, f"{name} is not here and cannot be pulled: {error.explanation}") from None
+    return str(api().inspect_image(name)["Id"])
+
+
+def build_image(dockerfile: str, context: Iterable[Entry], *, tag: str, label: str, platform: str | None) -> str:
+    """Returns the image's id. `label` names the build in an error."""
+    # The ignore file keeps our copy of the Dockerfile out of a `COPY .`.
+    own = [
+        Entry(_DOCKERFILE, "file", dockerfile.encode()),
+        Entry(".dockerignore", "file", f"{_DOCKERFILE}\n.dockerignore\n".encode()),
+    ]
+    with archive.pack([*context, *own]) as packed:
+        build = _with_buildkit if _NEEDS_BUILDKIT.search(dockerfile) and shutil.which("docker") else _with_sdk
+        if (log := build(packed, tag, platform)) is not None:
+            raise AttemptError(UNRESOLVED, f"{label} did not build:\n{log.strip()}")
+    return str(api().inspect_image(tag)["Id"])
+
+
+def _with_sdk(context: IO[bytes], tag: str, platform: str | None) -> str | None:
+    """The end of the log if the build failed."""
+    log: collections.deque[str] = collections.deque(maxlen=_LOG_LINES)
+    try:
+        events = api().build(
+            fileobj=context,
+            custom_context=True,
+            dockerfile=_DOCKERFILE,
+            tag=tag,
+            labels={IMAGE_LABEL: tag},
+            platform=platform,
+            rm=True,
+            forcerm=True,
+            decode=True,
+            use_config_proxy=False,
+        )
+        for event in events:
+            log.extend(filter(str.strip, re.sub(r"\x1b\[\d*m", "", event.get("stream", "")).splitlines()))
+            if "error" in event:
+                return "\n".join([*log, event["error"]])
+    except APIError as error:
+        return str(error.explanation)
+    return None
+
+
+def _with_buildkit(context: IO[bytes], tag: str, platform: str | None) -> str | None:
+    command = ["docker", "build", "--progress=plain", "--file", _DOCKERFILE, "--tag", tag]
+    command += [f"--label={IMAGE_LABEL}={tag}", *([f"--platform={platform}"] if platform else []), "-"]
+    variables = os.environ | {"DOCKER_BUILDKIT": "1"}
+    built = subprocess.run(command, stdin=context, capture_output=True, text=True, errors="replace", env=variables)
+    return "\n".join(built.stderr.splitlines()[-_LOG_LINES:]) if built.returncode else None
+
+
+def tag_for(python_version: str | None, platform: str | None) -> str:
+    return "-".join([BASE_IMAGE, *(re.sub(r"[^\w.]", "-", part) for part in (python_version, platform) if part)])
+
+
+def _make_base(python_version: str | None, platform: str | None) -> str:
+    """Starts from the public Python image where it can be pulled, and otherwise from this machine's apt sources."""
+    tag = tag_for(python_version, platform)
+    public = f"python:{python_version or DEFAULT_PYTHON}-slim-bookworm"
+    try:
+        if platform or not find_image(public):
+            pull_image(public, platform)
+    except AttemptError as error:
+        if not shutil.which("apt-get"):
+            raise AttemptError(UNRESOLVED, f"{error.message}; `docker load` an image named {tag}") from None
+        reporter().notice(f"{public} cannot be pulled, so the base image is made from this machine's apt sources")
+        return _from_packages(tag, python_version, platform)
+    return build_image(f"FROM {public}\n{_base_dockerfile('public')}", [], tag=tag, label=tag, platform=platform)
+
+
+def _base_dockerfile(name: str) -> str:
+    return "".join((_BASE_DOCKERFILES / f"{part}.Dockerfile").read_text(encoding="utf-8") for part in (name, "common"))
+
+
+def _from_packages(tag: str, python_version: str | None, platform: str | None) -> str:
+    """Needs no root and installs nothing here: apt only downloads, and the packages are set up inside the build."""
+    with scratch_folder() as scratch:
+        context = scratch / "context"
+        _apt(scratch, context / "essential", "update", check=False)  # One dead third-party source must not matter.
+        _apt(scratch, context / "essential", "install", *_ESSENTIAL)
+        _apt(scratch, context / "packages", "install", *_ESSENTIAL, *_PACKAGES)
+        for package in sorted((context / "essential").glob("*.deb")):
+            (context / "packages" / package.name).unlink(missing_ok=True)
+        python = next((context / "packages").glob("python3_*.deb")).name.split("_")[1]
+        if python_version and not f"{python}.".startswith(f"{python_version}."):
+            message = f"`python_version: {python_version}` needs an image that cannot be pulled; apt has only {python}"
+            raise AttemptError(UNRESOLVED, message)
+        _unpack_essential(context / "essential", context / "root")
+        entries = walk(context, skip=lambda name: name in ("essential/partial", "packages/partial"), keep_junk=True)
+        image_id = build_image(_base_dockerfile("packages"), entries, tag=tag, label=tag, platform=platform)
+    # The first stage is twice the size of the image, and of no further use.
+    for stage in api().images(quiet=True, filters={"label": "dev.ageval.stage=bootstrap"}):
+        with contextlib.suppress(APIError):
+            api().remove_image(stage)
+    return image_id
+
+
+def _apt(scratch: Path, downloads: Path, *arguments: str, check: bool = True) -> None:
+    """Run apt as if nothing were installed, with all its state in `scratch`."""
+    for folder in (downloads / "partial", scratch / "lists" / "partial", scratch / "cache"):
+        folder.mkdir(parents=True, exist_ok=True)
+    (scratch / "status").touch()
+    # The host's hooks would act on the host's own package cache.
+    (scratch / "apt.conf").write_text("#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n")
+    options = {
+        "Dir::State": scratch,
+        "Dir::State::status": scratch / "status",
+        "Dir::Cache": scratch / "cache",
+        "Dir::Cache::archives": downloads,
+        "Debug::NoLocking": "true",
+        "Acquire::Retries": "2",
+        "Acquire::Languages": "none",
+        "APT::Sandbox::User": "root",
+        "APT::Install-Recommends": "false",
+        "APT::Get::Download-Only": "true",
+    }
+    flags = [f"--option={name}={value}" for name, value in options.items()]
+    _run("apt-get", "--yes", "--config-file", scratch / "apt.conf", *flags, *arguments, check=check)
+
+
+def _unpack_essential(packages: Path, root: Path) -> None:
+    """Enough of a system, unconfigured, to run `dpkg` in."""
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    for package in packages.glob("*.deb"):
+        _run("sh", "-c", 'dpkg-deb --fsys-tarfile "$0" | tar -xf - --keep-directory-symlink -C "$1"', package, root)
+
+
+def _run(*command: str | Path, check: bool = True) -> None:
+    variables = os.environ | {"LC_ALL": "C"}
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=variables)
+    if check and done.returncode:
+        raise AttemptError(UNRESOLVED, f"cannot make the base image from apt's packages: {done.stderr.strip()[-1000:]}")

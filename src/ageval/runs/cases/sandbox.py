@@ -10,8 +10,8 @@ from typing import Literal
 
 from ageval.case.spec.shell import FsMocks
 from ageval.checks.files import FileCheck
-from ageval.environments.choice import choose_kind
 from ageval.environments.protocol import EnvironmentSpec, Resources
+from ageval.environments.start import choose_kind
 from ageval.errors import InputError, Location
 from ageval.records.find import runs_folder
 from ageval.runs.cases.selection import PluginCase

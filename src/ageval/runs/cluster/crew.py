@@ -17,7 +17,7 @@ from typing import Any
 import distributed
 from distributed.comm.addressing import parse_address, parse_host_port
 
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder
 from ageval.errors import InputError, Problem, some
 from ageval.files import remove_tree
 from ageval.progress import reporter

@@ -14,7 +14,7 @@ from typing import Any
 from distributed import get_worker
 
 from ageval import secrets
-from ageval.environments import leftovers, sweep
+from ageval.environments import cleanup
 from ageval.errors import AttemptError, InputError, Problem, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
@@ -66,7 +66,7 @@ def place_if_lacking(digest: str) -> str | None:
 
 async def receive(briefing: Briefing, offset: int, chunk: bytes) -> None:
     """Take the next part of the bundle's archive. An empty one ends it."""
-    archive = bundle.folder_for(briefing.digest).with_name(f".{leftovers.owner()}-{briefing.engagement}.tar.gz")
+    archive = bundle.folder_for(briefing.digest).with_name(f".{cleanup.owner()}-{briefing.engagement}.tar.gz")
 
     def write() -> None:
         archive.parent.mkdir(parents=True, exist_ok=True)
@@ -151,7 +151,7 @@ class _Post:
             (await ledger.balance()).check()
             assignment = Assignment(order.run_id, order.slot, lambda model: OnLedger(model, ledger))
         if order.stored:
-            with leftovers.scratch_folder() as scratch:
+            with cleanup.scratch_folder() as scratch:
                 stored = await asyncio.to_thread(order.stored.open, root, scratch)
                 attempt = await self._suite.regrade(assignment, stored)
         else:
@@ -202,5 +202,5 @@ async def _stop(work: asyncio.Task[Parcel]) -> None:
 def _sweep(docker_run_id: str | None) -> None:
     """Other workers on this machine may still be at work on the run, so only a dead one's containers go."""
     with contextlib.suppress(AttemptError, RunStopped, OSError):  # The next sweep tries again.
-        for each in sweep.orphans(in_docker=docker_run_id is not None, run_id=docker_run_id):
+        for each in cleanup.orphans(in_docker=docker_run_id is not None, run_id=docker_run_id):
             each.remove()

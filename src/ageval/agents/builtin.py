@@ -1,0 +1,117 @@
+"""The `yama` executor: the tool loop, with `bash` as its one tool."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+from pydantic import PositiveInt
+
+from ageval.agents.loop import BASH, BASH_SECONDS_IN_A_TASK, MAX_TASK_ROUNDS, Tool, ToolLoop, run_bash
+from ageval.agents.protocol import AgentContext, Executor, Options, Turn
+from ageval.environments import commands
+from ageval.environments.commands import Shell
+from ageval.environments.protocol import Command, Environment
+from ageval.files import Entry
+from ageval.models.protocol import Request
+from ageval.transcript import Message
+
+_ANTHROPIC_MAX_TOKENS = 4096
+SOLUTION_RESPONSES = "responses.yaml"
+"""A solution that has this file is played as a response script, by the ordinary tool loop."""
+SOLUTION_SCRIPT = "solve.sh"
+
+
+class ShellLoop(ToolLoop):
+    def __init__(self, context: AgentContext, _options: Options) -> None:
+        self._shell = Shell(context.environment)
+        bash = Tool(BASH, functools.partial(run_bash, self._shell, limit_seconds=BASH_SECONDS_IN_A_TASK))
+        super().__init__(context.model, context.settings, [bash], max_rounds=MAX_TASK_ROUNDS, show_exit_code=True)
+
+    async def close(self) -> None:
+        await self._shell.close()
+
+
+SHELL_LOOP = Executor(Options, ShellLoop)
+
+
+class SingleCallOptions(Options):
+    max_tokens: PositiveInt | None = None
+    """The longest reply. Anthropic's models get 4096 unless told otherwise."""
+    anthropic_version: str | None = None
+    """Sent as the `anthropic-version` header."""
+
+
+class SingleCall:
+    """Offers the conversation's tools, and leaves the calls in the reply for whoever asked."""
+
+    def __init__(self, context: AgentContext, options: Options) -> None:
+        self._model = context.model
+        self._settings = context.settings
+        if isinstance(options, SingleCallOptions):
+            added = dict(context.settings.options)
+            if options.max_tokens:
+                added["max_tokens"] = options.max_tokens
+            elif context.settings.name.startswith("anthropic/"):
+                added.setdefault("max_tokens", _ANTHROPIC_MAX_TOKENS)
+            if options.anthropic_version:
+                added["extra_headers"] = {"anthropic-version": options.anthropic_version}
+            self._settings = dataclasses.replace(context.settings, options=added)
+
+    async def take_turn(self, turn: Turn) -> None:
+        conversation = turn.conversation
+        request = Request(self._settings, conversation.name, conversation.context(), conversation.tools)
+        reply = await self._model.complete(request)
+        conversation.messages.append(reply.model_copy(update={"step": turn.step}))
+
+    async def close(self) -> None:
+        pass
+
+
+SINGLE_CALL = Executor(SingleCallOptions, SingleCall, runs_commands=False)
+
+
+async def apply_solution(environment: Environment, solution: Sequence[Entry], variables: Mapping[str, str]) -> str:
+    """Run `solve.sh`, or else copy the solution over the workspace. Says what happened."""
+    if not any(entry.name == SOLUTION_SCRIPT for entry in solution):
+        await environment.put(solution, environment.layout.workspace)
+        return "Copied the reference solution over the workspace."
+    folder = environment.layout.solution
+    await environment.put(solution, folder)
+    # Executed, not handed to a shell, so that its own first line chooses the interpreter.
+    argv = ["bash", "-c", 'chmod +x "$0"; "$0" </dev/null', f"{folder}/{SOLUTION_SCRIPT}"]
+    ran = await commands.run(environment, Command(argv, variables=variables, needs_eof=False))
+    return f"Ran {SOLUTION_SCRIPT}, which ended with exit code {ran.exit_code}.\n{ran.output}".strip()
+
+
+class Oracle:
+    def __init__(self, context: AgentContext, _options: Options) -> None:
+        self._context = context
+        self._solution = context.solution
+
+    async def take_turn(self, turn: Turn) -> None:
+        solution, self._solution = self._solution, None
+        said = (
+            await apply_solution(self._context.environment, solution, self._context.solution_variables)
+            if solution
+            else ""
+        )
+        turn.conversation.messages.append(Message(role="assistant", content=said, step=turn.step))
+
+    async def close(self) -> None:
+        pass
+
+
+ORACLE = Executor(Options, Oracle, calls_model=False)
+
+
+class Nop:
+    async def take_turn(self, turn: Turn) -> None:
+        turn.conversation.messages.append(Message(role="assistant", step=turn.step))
+
+    async def close(self) -> None:
+        pass
+
+
+NOP = Executor(Options, lambda _context, _options: Nop(), calls_model=False, runs_commands=False)
