@@ -1,1 +1,1 @@
-"""Who acts in an attempt: our own tool loop, or somebody else's program."""
+"""Agents do the work in an attempt. An agent is either our own tool loop or an outside program."""

@@ -1,4 +1,4 @@
-"""The `yama` executor: the tool loop, with `bash` as its one tool."""
+"""Holds the built-in executors that start no outside agent."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ from ageval.transcript import Message
 
 _ANTHROPIC_MAX_TOKENS = 4096
 SOLUTION_RESPONSES = "responses.yaml"
-"""A solution that has this file is played as a response script, by the ordinary tool loop."""
+"""A solution that has this file is run as a response script, by the ordinary tool loop."""
 SOLUTION_SCRIPT = "solve.sh"
 
 
 class ShellLoop(ToolLoop):
+    """The `yama` executor: the tool loop, with `bash` as its only tool."""
+
     def __init__(self, context: AgentContext, _options: Options) -> None:
         self._shell = Shell(context.environment)
         bash = Tool(BASH, functools.partial(run_bash, self._shell, limit_seconds=BASH_SECONDS_IN_A_TASK))
@@ -44,7 +46,10 @@ class SingleCallOptions(Options):
 
 
 class SingleCall:
-    """Offers the conversation's tools, and leaves the calls in the reply for whoever asked."""
+    """The `openai-http` and `anthropic-http` executors: a turn is one model call, and uses no environment.
+
+    The model is offered the conversation's tools. Its calls stay in the reply, for the caller to run.
+    """
 
     def __init__(self, context: AgentContext, options: Options) -> None:
         self._model = context.model
@@ -73,7 +78,7 @@ SINGLE_CALL = Executor(SingleCallOptions, SingleCall, runs_commands=False)
 
 
 async def apply_solution(environment: Environment, solution: Sequence[Entry], variables: Mapping[str, str]) -> str:
-    """Run `solve.sh`, or else copy the solution over the workspace. Says what happened."""
+    """Run `solve.sh`, or else copy the solution over the workspace. Return a description of what happened."""
     if not any(entry.name == SOLUTION_SCRIPT for entry in solution):
         await environment.put(solution, environment.layout.workspace)
         return "Copied the reference solution over the workspace."
@@ -86,18 +91,20 @@ async def apply_solution(environment: Environment, solution: Sequence[Entry], va
 
 
 class Oracle:
+    """The `oracle` executor applies the task's reference solution. A task that it fails cannot be trusted."""
+
     def __init__(self, context: AgentContext, _options: Options) -> None:
         self._context = context
         self._solution = context.solution
 
     async def take_turn(self, turn: Turn) -> None:
         solution, self._solution = self._solution, None
-        said = (
+        report = (
             await apply_solution(self._context.environment, solution, self._context.solution_variables)
             if solution
             else ""
         )
-        turn.conversation.messages.append(Message(role="assistant", content=said, step=turn.step))
+        turn.conversation.messages.append(Message(role="assistant", content=report, step=turn.step))
 
     async def close(self) -> None:
         pass
@@ -107,6 +114,8 @@ ORACLE = Executor(Options, Oracle, calls_model=False)
 
 
 class Nop:
+    """The `nop` executor does nothing. A task that it passes measures nothing."""
+
     async def take_turn(self, turn: Turn) -> None:
         turn.conversation.messages.append(Message(role="assistant", step=turn.step))
 

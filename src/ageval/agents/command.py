@@ -1,7 +1,8 @@
-"""What the executors that start somebody else's program have in common."""
+"""Holds the `command` executor, and what it shares with other executors that start an outside program."""
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Annotated, Any
 
 from pydantic import Field, StringConstraints, field_validator
 
-from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import AgentContext, Executor, Options, Turn
 from ageval.documents import Invalid
 from ageval.environments.commands import run
@@ -25,6 +25,7 @@ NOT_STARTED = (126, 127)
 _GATEWAY_VARIABLES = re.compile(r"(OPENAI|ANTHROPIC)_(API_KEY|BASE_URL|API_BASE)|AGEVAL_\w+")
 _MAX_TAIL_CHARS = 400
 _INSTRUCTION_FILE = "instruction.md"
+_log = logging.getLogger(__name__)
 
 
 class OutsideOptions(Options):
@@ -47,6 +48,47 @@ class OutsideOptions(Options):
         return env
 
 
+class CommandOptions(OutsideOptions):
+    command: CommandLine
+    """It gets the instruction on stdin, and in the file that `AGEVAL_INSTRUCTION_FILE` names."""
+
+
+class CommandAgent:
+    """Runs a command-line agent once for each turn, and takes its standard output as the answer."""
+
+    def __init__(self, context: AgentContext, options: CommandOptions) -> None:
+        # The gateway is slow to import, and reading a profile's options does not need it.
+        from ageval.agents.gateway.service import Gateway
+
+        self._environment = context.environment
+        self._options = options
+        self._gateway = Gateway(context)
+
+    async def take_turn(self, turn: Turn) -> None:
+        try:
+            await self._gateway.serve_during(self._run(turn), turn)
+        finally:
+            await self._gateway.close()
+
+    async def _run(self, turn: Turn) -> None:
+        home = self._environment.layout.home
+        instruction = (await instruction_from(turn.conversation.context(), self._environment)).encode()
+        await self._environment.put([Entry(_INSTRUCTION_FILE, "file", instruction)], home)
+        variables = self._options.env | {"AGEVAL_INSTRUCTION_FILE": f"{home}/{_INSTRUCTION_FILE}"}
+        command = await self._gateway.command_for(argv_of(self._options.command, turn), variables)
+        done = await run(self._environment, command, stdin=instruction)
+        _log.debug("the agent's command exited with code %d", done.exit_code)
+        if done.exit_code in NOT_STARTED and not self._gateway.requests.conversation.messages:
+            cause = with_output_tail("the agent's command could not be started", done.stderr or done.stdout)
+            raise AttemptError("agent_start_failed", cause)
+        turn.conversation.messages.append(Message(role="assistant", content=done.stdout.strip(), step=turn.step))
+        if done.exit_code:
+            raise AgentFailure(with_output_tail(f"the agent exited with code {done.exit_code}", done.stderr))
+
+    async def close(self) -> None:
+        await self._gateway.close()
+
+
 def argv_of(command: str | list[str], turn: Turn) -> list[str]:
     argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
     if turn.mocked_commands is None:
@@ -60,7 +102,7 @@ def with_output_tail(reason: str, stderr: str) -> str:
 
 
 async def instruction_from(messages: Sequence[Message], environment: Environment) -> str:
-    """The messages as one text, for an agent that takes no other. Attachments are copied to where it can read them."""
+    """Join the messages into one text, for an agent that accepts only text. Copy attachments to where it can read them."""
     folder = f"{environment.layout.home}/attachments"
     if attachments := [part for message in messages for part in _attachments_of(message)]:
         await environment.put([Entry(_name_of(part), "file", Path(part["fixture"])) for part in attachments], folder)
@@ -82,41 +124,6 @@ def _attachments_of(message: Message) -> list[dict[str, Any]]:
 
 def _name_of(attachment: dict[str, Any]) -> str:
     return f"{attachment['sha256'][:8]}-{Path(attachment['filename']).name}"
-
-
-class CommandOptions(OutsideOptions):
-    command: CommandLine
-    """It gets the instruction on stdin, and in the file that `AGEVAL_INSTRUCTION_FILE` names."""
-
-
-class CommandAgent:
-    def __init__(self, context: AgentContext, options: CommandOptions) -> None:
-        self._environment = context.environment
-        self._options = options
-        self._gateway = Gateway(context)
-
-    async def take_turn(self, turn: Turn) -> None:
-        try:
-            await self._gateway.serve_during(self._run(turn), turn)
-        finally:
-            await self._gateway.close()
-
-    async def _run(self, turn: Turn) -> None:
-        home = self._environment.layout.home
-        instruction = (await instruction_from(turn.conversation.context(), self._environment)).encode()
-        await self._environment.put([Entry(_INSTRUCTION_FILE, "file", instruction)], home)
-        variables = self._options.env | {"AGEVAL_INSTRUCTION_FILE": f"{home}/{_INSTRUCTION_FILE}"}
-        command = await self._gateway.command_for(argv_of(self._options.command, turn), variables)
-        done = await run(self._environment, command, stdin=instruction)
-        if done.exit_code in NOT_STARTED and not self._gateway.requests.conversation.messages:
-            cause = with_output_tail("the agent's command could not be started", done.stderr or done.stdout)
-            raise AttemptError("agent_start_failed", cause)
-        turn.conversation.messages.append(Message(role="assistant", content=done.stdout.strip(), step=turn.step))
-        if done.exit_code:
-            raise AgentFailure(with_output_tail(f"the agent exited with code {done.exit_code}", done.stderr))
-
-    async def close(self) -> None:
-        await self._gateway.close()
 
 
 EXECUTOR = Executor(

@@ -1,4 +1,4 @@
-"""The one tool loop: ask the model, carry out its calls, and ask again until it answers."""
+"""Holds the tool loop, which calls the model and runs its tool calls until it answers, and the `bash` tool."""
 
 from __future__ import annotations
 
@@ -33,7 +33,19 @@ BASH = ToolSchema(
     },
 )
 BASH_SECONDS_IN_A_TASK = 600
-"""The most that one call may take, so that a command that hangs does not use up the attempt."""
+"""The time limit of one call, so that a command that hangs does not use up the attempt."""
+
+
+class Returned(NamedTuple):
+    value: Any
+    """Any JSON value."""
+    mock: dict[str, Any] | None = None
+    """See `ToolOutcome.mock`."""
+
+
+class Tool(NamedTuple):
+    schema: ToolSchema
+    call: Callable[[ToolCall], Awaitable[Returned]]
 
 
 class OutOfRounds(AgentFailure):
@@ -43,7 +55,7 @@ class OutOfRounds(AgentFailure):
 
 
 class ToolLoop:
-    """An `Agent`. The model is called at most `max_rounds` + 1 times in a turn."""
+    """An `Agent` that calls the model at most `max_rounds` + 1 times in a turn."""
 
     def __init__(
         self,
@@ -75,14 +87,14 @@ class ToolLoop:
             cut_off = reply.generation is not None and reply.generation.finish_reason == "length"
             for call in reply.tool_calls:
                 conversation.messages.append(await self._result_of(call, turn, cut_off=cut_off))
-            # Only now, since providers refuse any other message between the results of one round.
+            # These come last, because providers refuse any other message between the results of one round.
             conversation.messages.extend(self._after_round(reply.tool_calls))
             if number % _ROUNDS_BETWEEN_PAUSES == 0:
                 await asyncio.sleep(0)
         raise OutOfRounds(self._max_rounds)
 
     async def close(self) -> None:
-        """The tools belong to whoever made them."""
+        """Do nothing: whoever made the tools closes them."""
 
     async def _result_of(self, call: ToolCall, turn: Turn, *, cut_off: bool) -> Message:
         if fault := self._problem_with(call, cut_off=cut_off):
@@ -104,18 +116,6 @@ class ToolLoop:
         return None
 
 
-class Returned(NamedTuple):
-    value: Any
-    """Any JSON value."""
-    mock: dict[str, Any] | None = None
-    """See `ToolOutcome.mock`."""
-
-
-class Tool(NamedTuple):
-    schema: ToolSchema
-    call: Callable[[ToolCall], Awaitable[Returned]]
-
-
 def error_result(code: str, message: str, details: Any = None, retryable: bool = False) -> dict[str, Any]:
     return {"error": {"code": code, "message": message, "details": details, "retryable": retryable}}
 
@@ -129,6 +129,7 @@ def result_message(
     denied: bool = False,
     show_exit_code: bool = False,
 ) -> Message:
+    """Return the message that shows a tool's result to the model."""
     value = returned.value
     fields: Mapping[str, Any] = value if isinstance(value, dict) else {}
     exit_code = fields.get("exit_code") if type(fields.get("exit_code")) is int else None
@@ -154,6 +155,7 @@ def result_message(
 
 
 async def run_bash(shell: Shell, call: ToolCall, *, limit_seconds: float) -> Returned:
+    """Run a call to the `bash` tool. A timeout or a dead shell is an error result for the model."""
     command, asked = call.arguments.get("command"), call.arguments.get("timeout_seconds")
     if not isinstance(command, str) or not command.strip() or "\0" in command:
         return Returned(error_result("INVALID_COMMAND", "`command` must be text that is not blank, with no NUL"))

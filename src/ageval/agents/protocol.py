@@ -1,4 +1,4 @@
-"""The one agent protocol."""
+"""Defines what an agent must do, and names the kinds of agent that a profile can ask for."""
 
 from __future__ import annotations
 
@@ -39,13 +39,13 @@ AGENTS: Registry[Executor[Any]] = Registry(
 @dataclass(frozen=True)
 class Turn:
     conversation: Conversation
-    """Ends with what the agent is to answer."""
+    """It ends with the message that the agent must answer."""
     step: str | None = None
     """Goes into every message that the agent adds."""
     denial: Callable[[ToolCall], str | None] = lambda _: None
-    """The reason why a call is not allowed; None if it is."""
+    """Returns the reason why a call is denied, or None if it is allowed."""
     mocked_commands: str | None = None
-    """A folder in the environment that must lead the PATH of whatever the agent runs."""
+    """A folder in the environment that must come first on the PATH of whatever the agent runs."""
     max_rounds: int | None = None
     """For an outside agent: how often the model may call tools in this turn."""
 
@@ -54,11 +54,54 @@ class Agent(Protocol):
     async def take_turn(self, turn: Turn) -> None:
         """Work until there is an answer, appending each message as it happens. The last one is the assistant's.
 
-        The caller keeps the clock, and cancels the turn when time is up. Raises as `Model.complete` does.
+        The caller measures the time, and cancels the turn when it is up. Raises the same errors as `Model.complete`.
         """
 
     async def close(self) -> None:
         """End whatever the agent started. Safe to call twice."""
+
+
+class Options(Spec):
+    """The `options` that every executor takes in a profile."""
+
+    upstream_stall_seconds: NonNegativeFloat | None = None
+    """The most time to spend retrying one model call; 0 turns retries off."""
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    """What an agent is given for one session."""
+
+    role: str
+    environment: Environment
+    model: Model
+    settings: ModelSettings
+    transcript: Transcript
+    """Lets the agent record other conversations than the one that each turn gives it."""
+    solution: tuple[Entry, ...] | None = None
+    """The task's reference solution. Only `oracle` gets it."""
+    solution_variables: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Executor(Generic[OptionsT]):
+    """A kind of agent: its options, how to make one, and what it needs."""
+
+    options: type[OptionsT]
+    make: Callable[[AgentContext, OptionsT], Agent]
+    calls_model: bool = True
+    needs_model: bool = True
+    """False if it may never call one, so that no key is asked for unless a model is named."""
+    runs_commands: bool = True
+    shows_calls: bool = True
+    """Its tool calls are in the transcript, and can be denied."""
+    install: Callable[[OptionsT], str | None] = lambda _: None
+    """A shell script that puts the agent into the task's image. It runs once, as root, and is cached as a layer."""
+    check: Callable[[OptionsT], None] = lambda _: None
+    """Raises `InputError` if this machine lacks what the executor needs."""
 
 
 async def take_timed_turn(
@@ -87,44 +130,3 @@ async def take_timed_turn(
             if not clock.expired():
                 raise
             raise (outages[0] if outages else on_timeout()) from None
-
-
-class Options(Spec):
-    """The `options` that every executor takes in a profile."""
-
-    upstream_stall_seconds: NonNegativeFloat | None = None
-    """The most time to spend retrying one model call; 0 turns retries off."""
-
-
-OptionsT = TypeVar("OptionsT", bound=Options)
-
-
-@dataclass(frozen=True)
-class AgentContext:
-    """What an agent is given for one session."""
-
-    role: str
-    environment: Environment
-    model: Model
-    settings: ModelSettings
-    transcript: Transcript
-    """For conversations beside the one that the agent is handed at each turn."""
-    solution: tuple[Entry, ...] | None = None
-    """The task's reference solution. Only `oracle` gets it."""
-    solution_variables: Mapping[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Executor(Generic[OptionsT]):
-    options: type[OptionsT]
-    make: Callable[[AgentContext, OptionsT], Agent]
-    calls_model: bool = True
-    needs_model: bool = True
-    """False if it may never call one, so that no key is asked for unless a model is named."""
-    runs_commands: bool = True
-    shows_calls: bool = True
-    """Its tool calls are in the transcript, and can be denied."""
-    install: Callable[[OptionsT], str | None] = lambda _: None
-    """A shell script that puts the agent into the task's image. It runs once, as root, and is cached as a layer."""
-    check: Callable[[OptionsT], None] = lambda _: None
-    """Raises `InputError` if this machine lacks what the executor needs."""

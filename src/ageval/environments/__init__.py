@@ -1,1 +1,1 @@
-"""Where commands execute: `docker`, `bubblewrap` or `local`, behind one small protocol."""
+"""Environments run an attempt's commands. `docker`, `bubblewrap` and `local` follow one small protocol."""

@@ -1,4 +1,8 @@
-"""`put` and `get` by running `tar` inside the environment, where no link can lead to the host's files."""
+"""Moves files in and out of environments as tar streams.
+
+`send_files` and `receive_files` run `tar` inside the environment, where no link can lead to the host's files.
+Everything that an agent made reaches the host through `unpack`.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from ageval.records.attempt import RefusedOutput
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44
 _STALL_SECONDS = 60
-# `head` stands in for the end of input, and `cat` leaves nothing unread when `tar` gives up.
+# `head` ends the input without an EOF, and `cat` consumes what is left of it if `tar` fails.
 _UNPACK = 'head -c "$2" | { mkdir -p "$1" && cd "$1" && tar -xpof -; code=$?; cat >/dev/null; exit $code; }'
 _PACK = f'[ -e "$1/$2" ] || [ -h "$1/$2" ] || exit {_MISSING}; cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'
 MAX_ENTRIES = 100_000
@@ -37,6 +41,7 @@ class TransferFailed(Exception):
 
 
 async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> None:
+    """Implement `Environment.put` for an environment that has `tar`. Raises `TransferFailed`."""
     with await asyncio.to_thread(pack, entries) as packed:
         size = packed.seek(0, os.SEEK_END)
         packed.seek(0)
@@ -55,7 +60,10 @@ async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> Non
 
 
 async def receive_files(spawn: Spawn, path: str, into: Path, *, tolerated: tuple[int, ...] = ()) -> list[RefusedOutput]:
-    """`tolerated` are the exit codes of `tar` with which its archive is still used."""
+    """Implement `Environment.get` for an environment that has `tar`. Raises `TransferFailed`.
+
+    The archive is still used if `tar` exits with one of the `tolerated` codes.
+    """
     parent, name = posixpath.split(posixpath.normpath(path))
     process = await spawn(Command(["sh", "-c", _PACK, "sh", parent, name], cwd="/", needs_eof=False))
     output = Capture(2000)
@@ -104,7 +112,7 @@ def append(packed: IO[bytes], data: bytes) -> None:
 
 
 def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[bytes]:
-    """A tar file of `entries`, at its start. Folders that the names imply are written too, to get their owner."""
+    """Return a tar file of `entries`, ready to be read. Implied parent folders are included, so that `owner` owns them."""
     packed = spool()
     folders: set[str] = set()
     now = int(time.time())

@@ -1,4 +1,4 @@
-"""The host's programs, read-only, in a Linux sandbox with empty home and temporary folders."""
+"""Runs the host's programs in a read-only Linux sandbox, with empty home and temporary folders."""
 
 from __future__ import annotations
 

@@ -1,10 +1,15 @@
-"""Finds and removes what killed runs left behind. It touches nothing that lacks our mark or has a living owner."""
+"""Finds and removes what killed runs left behind.
+
+Every folder, process and container that we create is marked with the process that owns it. Nothing is removed unless it
+has such a mark and its owner is gone.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import re
 import signal
@@ -23,6 +28,7 @@ from ageval.records.run import RunHeader
 MARK = "AGEVAL_ENVIRONMENT"
 """A variable of every process that runs on the host for an attempt. It holds the name of a scratch folder."""
 _PREFIX = "ageval-"
+_log = logging.getLogger(__name__)
 
 
 def orphans(*, in_docker: bool = True, run_id: str | None = None) -> Iterator[Removable]:
@@ -89,18 +95,19 @@ def _in_docker(label: str, is_wanted: Callable[[dict[str, Any]], bool]) -> Itera
 
 @functools.cache
 def _machine() -> str:
-    """Process ids mean something only on one host, and there only in one namespace."""
+    """Return an id for this host and process namespace, outside which process ids mean nothing."""
     namespace = Path("/proc/self/ns/pid")
     place = f"{socket.gethostname()} {namespace.readlink() if namespace.is_symlink() else ''}"
     return hashlib.sha256(place.encode()).hexdigest()[:8]
 
 
 def owner() -> str:
+    """Return this process's mark. A provider stores it on whatever could outlive the process."""
     return f"{_machine()}-{os.getpid()}"
 
 
 def is_orphan(owner: str) -> bool:
-    """False when in doubt: for another machine's work, or a process id that is in use."""
+    """Say whether the process with this mark is gone. It is False for another machine, or if the id is in use."""
     machine, _, process_id = owner.partition("-")
     if machine != _machine() or not process_id.isdecimal():
         return False
@@ -134,7 +141,7 @@ def orphaned_folders() -> list[Path]:
 
 
 def is_any_run_live() -> bool:
-    """Whether another process of ours is at work on this machine."""
+    """Say whether another ageval process is working on this machine."""
     others = (path.name for path in _scratch_folders() if not path.name.startswith(f"{_PREFIX}{owner()}-"))
     return any(not is_orphaned_scratch(name) for name in others)
 
@@ -144,7 +151,7 @@ def _scratch_folders() -> Iterator[Path]:
 
 
 def marked_processes(wanted: Callable[[str], bool]) -> list[int]:
-    """Finds a process even after it has left its group and lost its parent."""
+    """Return the ids of processes with a wanted mark, even those that left their group and lost their parent."""
     return [process_id for process_id, mark in _marks() if mark and wanted(mark)]
 
 
@@ -162,7 +169,9 @@ def _marks() -> Iterator[tuple[int, str | None]]:
     if not Path("/proc/self/environ").exists():
         import psutil
 
-        yield from ((each.pid, (each.info["environ"] or {}).get(MARK)) for each in psutil.process_iter(["environ"]))
+        yield from (
+            (process.pid, (process.info["environ"] or {}).get(MARK)) for process in psutil.process_iter(["environ"])
+        )
         return
     # This runs at the end of every local attempt, and psutil takes ten times as long.
     for name in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208

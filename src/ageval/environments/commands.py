@@ -1,4 +1,4 @@
-"""Conveniences that work in any environment."""
+"""Runs single commands and long-lived shells in any environment, and reads their output in bounded memory."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_OUTPUT_BYTES = 256 << 10
 TIMED_OUT = 124
 MAX_SHELL_OUTPUT_BYTES = 64 << 10
 _EXIT_SECONDS = 5
-"""Docker holds the streams open for two seconds if a background job has them."""
+"""How long a shell may take to exit. Docker keeps its streams open for two seconds if a background job has them."""
 CHUNK = 1 << 16
 _CODE_DIGITS = 3
 
@@ -33,7 +33,7 @@ class Completed:
 
     @classmethod
     def of(cls, exit_code: int | None, stdout: Capture, stderr: Capture) -> Completed:
-        """With no exit code, the command timed out."""
+        """Build the result of a command. An exit code of None means that it timed out."""
         code = TIMED_OUT if exit_code is None else exit_code
         return cls(code, stdout.text, stderr.text, stdout.truncated or stderr.truncated, exit_code is None)
 
@@ -66,7 +66,7 @@ async def run(
 
 
 async def read_file(environment: Environment, path: str) -> bytes | None:
-    """The content of a regular file, or None. A relative path starts at the workspace."""
+    """Return the content of a regular file, or None if there is none. A relative path starts at the workspace."""
     with scratch_folder() as scratch:
         copy = scratch / "copy"
         await environment.get(posixpath.join(environment.layout.workspace, path), copy)
@@ -74,7 +74,7 @@ async def read_file(environment: Environment, path: str) -> bytes | None:
 
 
 class ShellEnded(Exception):
-    """The next command gets a new shell. `completed` holds what was printed until the end."""
+    """The shell is gone, and the next command gets a new one. `completed` holds the output up to that point."""
 
     def __init__(self, completed: Completed) -> None:
         self.completed = completed
@@ -89,7 +89,11 @@ class ShellDied(ShellEnded):
 
 
 class Shell:
-    """`prelude` runs at each start. It may shadow a builtin with a function, but not disable `eval` or `printf`."""
+    """One bash process for many commands, so that variables and the current folder carry over.
+
+    `prelude` runs each time bash starts. It may shadow a builtin with a function, but must not disable `eval` or
+    `printf`.
+    """
 
     def __init__(
         self,
@@ -114,7 +118,7 @@ class Shell:
             return await self._run(command, timeout)
 
     async def close(self) -> None:
-        """Leaves background jobs running, as a user who logs out would."""
+        """Exit the shell. Background jobs keep running, as they do when a user logs out."""
         process, self._process = self._process, None
         if process is None:
             return
@@ -211,21 +215,21 @@ def new_marker() -> str:
 
 
 def print_marker(marker: str, code: str = "0") -> str:
-    """Shell text that prints what `UntilMarker` looks for."""
+    """Return a shell command that prints the marker and exit code that `UntilMarker` looks for."""
     return f"printf '\\036%s%0{_CODE_DIGITS}d' {marker} {code}"
 
 
 class UntilMarker:
-    """Finds where one command's output ends, in a stream that outlives it."""
+    """Finds the end of one command's output in a stream that several commands share."""
 
     def __init__(self, marker: str) -> None:
         self._marker = b"\x1e" + marker.encode()
         self.rest = b""
-        """Held back because the marker may start in it; once `code` is set, what followed the marker."""
+        """Bytes that may be the start of the marker. Once `code` is set, the bytes that followed the marker."""
         self.code: int | None = None
 
     def feed(self, data: bytes) -> bytes:
-        """The part of the stream so far that is surely the command's."""
+        """Take the next bytes of the stream, and return those that are certainly the command's output."""
         data = self.rest + data
         start = data.find(self._marker)
         if start < 0:
@@ -242,7 +246,10 @@ class UntilMarker:
 
 
 async def read_line(reader: asyncio.StreamReader, max_bytes: int) -> bytes | None:
-    """A whole line, however far past the reader's own limit. Empty at the end of the stream; None if it is too long."""
+    """Read one line, even if it is longer than the reader's own limit.
+
+    Return empty bytes at the end of the stream, and None if the line is longer than `max_bytes`.
+    """
     line = bytearray()
     while len(line) <= max_bytes:
         try:

@@ -1,4 +1,4 @@
-"""Reads a task's Compose file, and refuses what would reach beyond one attempt."""
+"""Reads a task's Compose file, and refuses settings that could affect the host or other attempts."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _REFUSED_KEYS = (
 )
 _NAMESPACES = ("network_mode", "pid", "ipc", "uts", "userns_mode", "cgroup")
 _HOST_CAPABILITY = re.compile(r"ALL|BPF|PERFMON|SYSLOG|MAC_.*|DAC_READ_SEARCH|SYS_(ADMIN|BOOT|MODULE|RAWIO|TIME)")
-"""Those that act on the host, unlike NET_ADMIN or SYS_PTRACE."""
+"""Linux capabilities that affect the host. NET_ADMIN and SYS_PTRACE do not."""
 
 
 class _Shape(Spec, extra="allow"):
-    """Only what is looked at here; Compose itself checks the rest."""
+    """The parts of the file that are checked here. Compose itself checks the rest."""
 
     services: dict[str, dict[str, Any] | None]
     networks: dict[str, dict[str, Any] | None] = {}
@@ -79,7 +79,7 @@ def _privileges(service: dict[str, Any]) -> Iterator[tuple[Keys, str]]:
 
 
 def _paths(service: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """Each path on the host that the service names, with its key and what it is for."""
+    """Yield the key, the purpose and the path of each host path that the service names."""
     for mount in _listed(service.get("volumes")):
         if isinstance(mount, dict):
             yield "volumes", "a mount of", str(mount.get("source", ""))
@@ -94,8 +94,8 @@ def _paths(service: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     yield "build", "a build from", context
     if "dockerfile" in build:
         yield "build", "a build from", posixpath.join(context, str(build["dockerfile"]))
-    for each in more.values() if isinstance(more, dict) else (str(pair).partition("=")[2] for pair in _listed(more)):
-        yield "build", "a build from", str(each)
+    for path in more.values() if isinstance(more, dict) else (str(pair).partition("=")[2] for pair in _listed(more)):
+        yield "build", "a build from", str(path)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -103,6 +103,6 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _leaves_the_files(path: str, folder: str) -> bool:
-    """A variable could hold anything."""
+    """Say whether a path may lead outside the task's files. Any path with a variable in it may."""
     is_above = posixpath.normpath(f"{folder or '.'}/{path}").split("/")[0] == ".."
     return is_above or path.startswith(("/", "~")) or "$" in path

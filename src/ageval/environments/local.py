@@ -1,4 +1,4 @@
-"""A folder on this machine, with no isolation at all."""
+"""Runs commands in a folder on this machine, with no isolation."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ageval.files import Entry, remove_tree
 from ageval.records.attempt import Isolation, RefusedOutput
 
 INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "USER", "SHELL")
-"""No other variable is passed on, so no key is."""
+"""The only host variables that commands see, so that no API key reaches them."""
 _TAR_SKIPPED_SOME = (1, 2)
 _LAST_OUTPUT_SECONDS = 0.2
 
@@ -75,7 +75,7 @@ class LocalEnvironment:
         await asyncio.to_thread(remove_tree, self._root)
 
     async def _spawn_own(self, command: Command) -> Process:
-        """For our own programs, which the task's limits and PATH must not hinder."""
+        """Start one of our own programs, without the task's limits and PATH, which could break it."""
         return await self._start(command, command.argv, {})
 
     async def _start(self, command: Command, argv: Sequence[str], variables: dict[str, str]) -> HostProcess:
@@ -101,7 +101,10 @@ PROVIDER = EnvironmentProvider(start=start, capabilities=Capabilities())
 
 
 class HostProcess(asyncio.SubprocessProtocol):
-    """Unlike asyncio's own process class, it does not wait for background children that hold its pipes."""
+    """A `Process` on this machine, in a session of its own.
+
+    Unlike asyncio's process class, it does not wait for background children that hold its pipes.
+    """
 
     def __init__(self) -> None:
         self.stdout = asyncio.StreamReader()
@@ -137,7 +140,7 @@ class HostProcess(asyncio.SubprocessProtocol):
         return 128 - code if code < 0 else code
 
     async def kill(self) -> None:
-        # Once the process has been reaped its id may be anyone's, unless a child, holding a pipe, keeps the group.
+        # The id of a reaped process can be reused, unless its group still exists. An open pipe shows that it does.
         if not self.has_exited or self._open:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._transport.get_pid(), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The one environment protocol. Its promises are tests that every environment runs; conveniences are functions."""
+"""Defines what an environment and its provider must do. `ageval.testing` checks these promises."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ class Compose:
 
     definition: Mapping[str, Any]
     files: tuple[Entry, ...]
-    """What their builds and mounts may use. Each attempt gets a copy."""
+    """The files that their builds and mounts may use. Each attempt gets a copy."""
     folder: str
-    """Where among `files` the definition's paths start."""
+    """The folder in `files` that the definition's relative paths start from."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Resources:
     memory_mb: int | None = None
     max_processes: int | None = None
     cpu_seconds: int | None = None
-    """For each process."""
+    """The limit applies to each process separately."""
     gpus: int = 0
 
 
@@ -62,7 +62,7 @@ class EnvironmentSpec:
     workdir: str | None = None
     """The workspace's path in a container, if not the usual one."""
     keep_image_defaults: bool = False
-    """Keep the image's entrypoint, working folder and home, and own nothing in it."""
+    """Keep the image's entrypoint, working folder and home, and change the owner of none of its files."""
     compose: Compose | None = None
     installs: tuple[str, ...] = ()
     """Shell scripts that are run as root on top of the image, each cached as a layer."""
@@ -74,7 +74,7 @@ class EnvironmentSpec:
     host_workspace: Path | None = None
     """Use this folder as the workspace, under the same path, and keep it afterwards."""
     hidden: tuple[Path, ...] = ()
-    """Host folders that a sandbox which shows the host's files must cover up."""
+    """Host folders that a sandbox must hide, even if it shows the host's other files."""
     shown: tuple[Path, ...] = ()
     """Host files that commands can read under their own paths, even inside a hidden folder."""
     run_id: str = ""
@@ -116,7 +116,7 @@ class Command:
     cwd: str | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     user: str | None = None
-    """Another user than the environment's. Only Docker has users to switch between."""
+    """Runs the command as this user, not the environment's. It needs the `users` capability."""
     needs_eof: bool = True
     """False promises that `close_stdin` is never called, which lets Docker skip an exec."""
 
@@ -124,29 +124,33 @@ class Command:
 class Process(Protocol):
     stdout: asyncio.StreamReader
     stderr: asyncio.StreamReader
-    """Both must be read, or the process blocks. They end soon after it does, even if its children live on."""
+    """Read both streams, or the process blocks. They end soon after it does, even if its children keep running."""
 
     async def write(self, data: bytes) -> None:
-        """Send to stdin. What a finished process cannot take is dropped."""
+        """Send data to stdin. Data is dropped if the process has ended."""
 
     def close_stdin(self) -> None: ...
 
     async def wait(self) -> int:
-        """The exit code: 128 plus the signal for a killed process, 126 or 127 for a missing program."""
+        """Return the exit code: 128 plus the signal for a killed process, 126 or 127 for a missing program."""
 
     async def kill(self) -> None:
         """End the process and its children. Safe to call when it has ended."""
 
 
 class Environment(Protocol):
-    """A failing command is a result. What raises is `AttemptError`, or `RunStopped` when the engine is gone."""
+    """A running environment.
+
+    A command that fails gives a result, not an exception. Methods raise `AttemptError` if the environment breaks, or
+    `RunStopped` if its engine is gone.
+    """
 
     layout: Layout
     isolation: Isolation
     host_workspace: Path | None
-    """The workspace itself, where the host can see it."""
+    """The workspace's path on the host, or None if the host cannot see it."""
     python: str
-    """The command that starts Python there; an image need not have it."""
+    """The command that starts Python in the environment. An image may lack it."""
 
     async def spawn(self, command: Command) -> Process: ...
 
@@ -154,32 +158,32 @@ class Environment(Protocol):
         """Write `entries` below `folder`, which is made if need be. The environment's user owns them."""
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:
-        """Copy the file or folder at `path` to the new host path `into`; if it is missing, nothing is made.
+        """Copy the file or folder at `path` to the new host path `into`. If it is missing, create nothing.
 
-        Nothing there is trusted. Links that leave `path`, special files and whatever is past the size limits are left
-        out and returned, by their paths below `path`; the path "" means that the copy as a whole is unusable.
-        A link among the folders above `path` is followed, but only inside the environment.
+        The content is not trusted. Links that leave `path`, special files and anything over the size limits are skipped
+        and returned, named by their paths below `path`. A returned path of "" means that the whole copy is unusable. A
+        link among the folders above `path` is followed, but only inside the environment.
         """
 
     async def stop_processes(self) -> None:
-        """End every process, those in the background too. Files stay, and commands can be started again."""
+        """End every process, including background ones. Files stay, and new commands can be started."""
 
     async def close(self) -> None:
-        """End everything and remove what was made. Safe to call twice."""
+        """End every process and remove the environment. Safe to call twice."""
 
 
 @runtime_checkable
 class Container(Environment, Protocol):
-    """What only Docker can do."""
+    """The extra methods of an environment whose provider declares the `users` capability."""
 
     def as_user(self, user: str | None) -> Self:
-        """The same container, with commands run and files owned by `user`. None is the container's own."""
+        """Return a view that runs commands and writes files as `user`. None means the container's own user."""
 
     def service(self, name: str) -> Self:
-        """A Compose service's container; `main` is this one. It is closed with this one."""
+        """Return a Compose service's container; `main` is this one. It is closed together with this one."""
 
     async def spare_running_processes(self) -> None:
-        """From now on `stop_processes` leaves alone what runs now, such as the image's own services."""
+        """Make `stop_processes` skip the processes that are running now, such as the image's own services."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,8 @@
-"""The kinds of environment, by name."""
+"""Finds a kind of environment by name, chooses one for `auto`, and starts it."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 
 from ageval.environments.protocol import Capabilities, Environment, EnvironmentProvider, EnvironmentSpec
@@ -23,11 +24,14 @@ HOST = "local"
 LIGHT_SANDBOX = "bubblewrap"
 """What `auto` tries first where no image is needed, because it starts much faster."""
 _CODE = "environment_preflight_failed"
+_log = logging.getLogger(__name__)
 
 
 async def start_environment(spec: EnvironmentSpec) -> Environment:
     """Start an environment, which the caller must close."""
-    return await ENVIRONMENTS.get(spec.kind).start(spec)
+    environment = await ENVIRONMENTS.get(spec.kind).start(spec)
+    _log.debug("started a %s environment with the workspace %s", spec.kind, environment.layout.workspace)
+    return environment
 
 
 def problem_with(kind: str) -> Problem | None:
@@ -46,7 +50,11 @@ def first_kind_with(capabilities: Iterable[str]) -> str:
 
 
 def choose_kind(asked: str, *, live_shell: bool, prefer: str | None = None, at: Location | None = None) -> str:
-    """`live_shell` says that a live model will run commands, which it does unsandboxed only on request."""
+    """Return the kind of environment to use, or raise `InputError` if it does not work on this machine.
+
+    `auto` takes the first built-in kind that works, trying `prefer` first, and never takes an extension. `live_shell`
+    says that a live model will run commands, in which case `auto` refuses a kind that is not a sandbox.
+    """
     if asked != "auto":
         if problem := problem_with(asked):
             raise InputError.of(problem.cause, fix=f"{problem.fix}, or choose another environment", at=at, code=_CODE)

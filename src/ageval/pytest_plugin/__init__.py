@@ -69,7 +69,7 @@ def pytest_terminal_summary(terminalreporter: TerminalReporter) -> None:
 
 @pytest.fixture
 def work_dir(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
-    """An empty temporary folder, which is the current folder during the test."""
+    """Create an empty temporary folder, and make it the current folder during the test."""
     folder = tmp_path / "work"
     folder.mkdir()
     monkeypatch.chdir(folder)
@@ -78,7 +78,7 @@ def work_dir(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 
 @pytest.fixture
 def build_agent(request: pytest.FixtureRequest, work_dir: Path) -> Iterator[Callable[..., BuiltAgent]]:
-    """Makes agents that work in `work_dir`, with the model in AGEVAL_INTEG_MODEL. Skips the test if there is none."""
+    """Make agents that work in `work_dir`, with the model in AGEVAL_INTEG_MODEL. Skip the test if there is none."""
     from ageval.pytest_plugin.agent import AgentOptions, BuiltAgent
 
     def build(**overrides: Any) -> BuiltAgent:

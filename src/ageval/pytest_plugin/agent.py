@@ -1,4 +1,7 @@
-"""The agent that `build_agent` makes: the engine's tool loop, with Python functions and bash as its tools."""
+"""Holds the agent that `build_agent` makes, and the text that pytest shows when an agent's test fails.
+
+The agent is the ordinary tool loop, with Python functions and bash as its tools.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,7 @@ class AgentOptions:
     base_url: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
     response_script: str | Path | None = None
-    """Stands in for the model. A relative path starts at the test's own folder."""
+    """Replaces the model. A relative path starts at the test's own folder."""
     system_prompt: str = "You are a careful assistant. Use your tools to do what the user asks."
     tools: Sequence[Callable[..., Any] | Literal["bash"]] = ("bash",)
     deny: Sequence[str] | Mapping[str, Any] = ()
@@ -58,7 +61,7 @@ class AgentOptions:
     network: bool = False
     max_rounds: int = 20
     timeout_seconds: float | None = 300
-    """For each turn."""
+    """The time limit of each turn."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tools, str) or callable(self.tools):
@@ -66,7 +69,7 @@ class AgentOptions:
 
 
 class BuiltAgent:
-    """Call it with a prompt, or await `invoke_async`. Each prompt continues the one conversation."""
+    """An agent to call with a prompt, or to await through `invoke_async`. All prompts share one conversation."""
 
     def __init__(self, options: AgentOptions, work_dir: Path, test: pytest.Item) -> None:
         self.transcript = Transcript()
@@ -77,7 +80,7 @@ class BuiltAgent:
         self._caller: Caller | None = None
         self._shell: Shell | None = None
         self._started = AsyncExitStack()
-        tools = [self._tool(each) for each in options.tools]
+        tools = [self._tool(wanted) for wanted in options.tools]
         self._denied = _denied(options.deny, [tool.schema.name for tool in tools])
         model, settings = _model(options, test.path.parent)
         self._loop = ToolLoop(model, settings, tools, max_rounds=options.max_rounds, show_exit_code=True)
@@ -176,27 +179,28 @@ def _denied(deny: Sequence[str] | Mapping[str, Any], tools: Sequence[str]) -> di
 
 
 def function_tool(function: Callable[..., Any], caller: Caller) -> Tool:
-    """The signature gives the schema, and the docstring the description.
+    """Make a tool from a function. The signature gives its schema, and the docstring its description.
 
-    An exception is an error result for the model, except that a failed assertion fails the test.
+    An exception becomes an error result for the model, except that a failed assertion fails the test.
     """
     name = getattr(function, "__name__", "")
     if not callable(function) or not name.isidentifier():
         raise TypeError(f"a tool is a function with a name, or the text 'bash', but this one is {function!r}")
     parameters = list(inspect.signature(function, eval_str=True).parameters.values())
-    if unnamed := [each for each in parameters if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]:
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    if unnamed := [parameter for parameter in parameters if parameter.kind not in by_name]:
         raise TypeError(f"a model passes arguments by name, so the tool {name} cannot take `{unnamed[0]}`")
     # Aliases, because a parameter may be named like one of pydantic's own attributes: `json`, `schema`, `copy`.
-    fields: dict[str, Any] = {f"p{index}": _field(each) for index, each in enumerate(parameters)}
+    fields: dict[str, Any] = {f"p{index}": _field(parameter) for index, parameter in enumerate(parameters)}
     signature = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
 
     async def call(request: ToolCall) -> Returned:
         try:
             parsed = signature.model_validate(request.arguments)
         except ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             return Returned(error_result("INVALID_ARGUMENTS", faults, retryable=True))
-        arguments = {each.name: value for each, (_, value) in zip(parameters, parsed, strict=True)}
+        arguments = {parameter.name: value for parameter, (_, value) in zip(parameters, parsed, strict=True)}
         try:
             value = await caller(functools.partial(function, **arguments))
         except AssertionError:
@@ -215,6 +219,8 @@ def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
 
 
 def in_thread_serving(jobs: SimpleQueue[Callback | None]) -> Caller:
+    """Return a `Caller` that runs functions in the thread that reads `jobs`."""
+
     async def call(function: Callable[[], Any]) -> Any:
         returned: Future[Any] = Future()
 
@@ -232,6 +238,8 @@ def in_thread_serving(jobs: SimpleQueue[Callback | None]) -> Caller:
 
 
 def on_loop(loop: asyncio.AbstractEventLoop) -> Caller:
+    """Return a `Caller` that runs functions on the test's own event loop."""
+
     async def run(function: Callable[[], Any]) -> Any:
         return await _awaited(function())
 
@@ -244,6 +252,10 @@ async def _awaited(value: Any) -> Any:
 
 @functools.cache
 def _background_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop on which all agents run, in a thread of its own.
+
+    Shells and HTTP clients belong to the loop that made them, while a test may have no loop, or a new one each time.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="ageval", daemon=True).start_in_background()
     return loop
@@ -254,7 +266,7 @@ def start_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback | None] | None = None) -> T:
-    """Wait for `work`, and meanwhile do in this thread the `jobs` that it hands back."""
+    """Run `work` on the background loop and return its result. Meanwhile, run in this thread the `jobs` that it queues."""
     __tracebackhide__ = True
     jobs = jobs or SimpleQueue()
     future = start_in_background(work)
@@ -269,7 +281,7 @@ def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback |
 
 def failure_text(attempt: Attempt) -> str:
     lines = [attempt.result.reason]
-    for finding in (each for each in findings_of(attempt.details) if each.status in ("FAIL", "ERROR")):
+    for finding in (row for row in findings_of(attempt.details) if row.status in ("FAIL", "ERROR")):
         lines.append(f"  {finding.group}: {finding.title}")
         lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
     if attempt.details.case and attempt.details.case.traceback:

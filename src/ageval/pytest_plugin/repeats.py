@@ -1,4 +1,4 @@
-"""`--ageval-repeat`: each attempt is a test item of its own, with fresh fixtures, so xdist can spread them."""
+"""Implements `--ageval-repeat`. Each attempt is a separate test item with fresh fixtures, so xdist can spread them."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ class Repeats:
     def __init__(self, config: pytest.Config, attempts: int) -> None:
         self._attempts = attempts
         self._outcomes: defaultdict[str, dict[int, str]] = defaultdict(dict)
-        # pytest-rerunfailures puts this above its other settings and its markers.
+        # pytest-rerunfailures gives this precedence over its other settings and its markers.
         config.option.force_reruns = 0
 
     @pytest.fixture(name=_FIXTURE, autouse=True)
     def attempt(self) -> None:
-        """Gives every test a parameter to be repeated over."""
+        """Give every test a parameter to be repeated over."""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
@@ -73,7 +73,7 @@ class Repeats:
         if marked := getattr(report, "ageval_attempt", None):
             number, outcome = marked
             outcomes = self._outcomes[_ATTEMPT_IN_ID.sub("", report.nodeid)]
-            # The worst report stands, so an attempt that some plugin runs again still counts as it first ended.
+            # The worst report counts, so an attempt that some plugin runs again still counts as it first ended.
             outcomes[number] = max(outcome, outcomes.get(number, outcome), key=_MILDEST_FIRST.index)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:

@@ -1,4 +1,4 @@
-"""Which ACP agent a profile names, and how it is installed and started."""
+"""Holds the `acp` executor, which starts an Agent Client Protocol agent inside the task's environment."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ageval.documents import Invalid
 from ageval.errors import InputError, suggest
 
 ENTRIES = Path(__file__).parent / "entries"
-"""A folder for each agent known by name. Its `start.sh` points the agent at the gateway, and then becomes it."""
+"""A folder for each agent known by name. Its `start.sh` points the agent at the gateway, and then executes it."""
 
 
 class AcpOptions(OutsideOptions):

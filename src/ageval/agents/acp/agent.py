@@ -1,9 +1,10 @@
-"""An ACP agent as one of ours: one process and one session, for as long as its turns end well."""
+"""Drives an ACP agent over its standard streams."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
@@ -31,16 +32,19 @@ _EXIT_SECONDS = 2
 _AUTHENTICATION_REQUIRED = -32000
 MAX_TURN_BYTES = 32 << 20
 MAX_TURN_LINES = 200_000
+_log = logging.getLogger(__name__)
 
 
 class AcpAgent:
+    """An `Agent` that keeps one process and one ACP session, and starts new ones after a turn that fails."""
+
     def __init__(self, context: AgentContext, options: AcpOptions) -> None:
         self._environment = context.environment
         self._options = options
         self._gateway = Gateway(context)
         self._session: Session | None = None
         self._sent = 0
-        """How many of the conversation's messages the session knows."""
+        """How many of the conversation's messages the session has seen."""
 
     async def take_turn(self, turn: Turn) -> None:
         recorder = Recorder(turn, self._gateway.requests)
@@ -48,9 +52,10 @@ class AcpAgent:
             stop_reason = await self._gateway.serve_during(self._prompt(turn, recorder), turn)
         except BaseException:
             recorder.finish(answered=False)
-            # Asking it to cancel would leave the stopping to the agent. A later turn starts it again.
+            # The agent could ignore a request to cancel, so it is killed. A later turn starts it again.
             await self.close()
             raise
+        _log.debug("the ACP agent ended its turn with the reason %.40r", stop_reason)
         recorder.finish(answered=True)
         self._sent = len(turn.conversation.messages)
         if stop_reason in _OWN_LIMITS:
@@ -80,6 +85,8 @@ class AcpAgent:
 
 
 class Session:
+    """One running ACP agent and its session."""
+
     def __init__(self, process: Process) -> None:
         self._process = process
         self._recorder: Recorder | None = None
@@ -90,7 +97,7 @@ class Session:
         self._connection = Connection(self._answer, self._pipe)
 
     async def begin(self, cwd: str) -> None:
-        """Until it has been given its task, an agent's failure is a fault in the set-up."""
+        """Initialize the agent and open a session. It has no task yet, so a failure is an ERROR and not the agent's FAIL."""
         client = {"name": "ageval", "version": __version__}
         try:
             async with asyncio.timeout(START_SECONDS):
@@ -109,7 +116,7 @@ class Session:
     async def prompt(
         self, text: str, recorder: Recorder, *, idle_seconds: float | None, last_busy: Callable[[], float]
     ) -> str | None:
-        """The reason why the agent stopped. Time until `last_busy()` does not count as idle."""
+        """Send a prompt, and return the reason why the agent stopped. Time until `last_busy()` does not count as idle."""
         self._recorder, began = recorder, time.monotonic()
         self._pipe.begin_turn()
         asking = asyncio.create_task(
@@ -156,7 +163,7 @@ class Session:
             self._recorder.note(update)
 
     async def _answer(self, method: str, parameters: Any, _is_notification: bool) -> dict[str, Any]:
-        """We offer no files and no terminal: the agent is already where the work is."""
+        """Answer a permission request. We offer no files and no terminal, since the agent runs in the workspace."""
         if method != "session/request_permission":
             raise RequestError.method_not_found(method)
         request = PermissionRequest.model_validate(parameters)
@@ -166,20 +173,23 @@ class Session:
             self._pipe.failure = failure
             await self._process.kill()
             allowed = False
-        # Allowing a tool for good would let later calls pass the deny rules unasked, so that is the last choice.
+        # Allowing a tool permanently would let later calls pass the deny rules unasked, so that is the last choice.
         for kind in ("allow_once", "allow_always") if allowed else ("reject_once", "reject_always"):
-            if option := next((each for each in request.options if each.kind == kind), None):
+            if option := next((offer for offer in request.options if offer.kind == kind), None):
                 return {"outcome": {"outcome": "selected", "optionId": option.option_id}}
         return {"outcome": {"outcome": "cancelled"}}
 
 
 class Pipe:
-    """An ACP `Transport`. Updates go straight to `on_update`: the library's handlers could finish out of order."""
+    """An ACP `Transport` of JSON-RPC lines, with size limits that the ACP library lacks.
+
+    Updates go straight to `on_update`, because the library's handlers could finish out of order.
+    """
 
     def __init__(self, process: Process, on_update: Callable[[object], None]) -> None:
         self.last_message_at = time.monotonic()
         self.failure: AgentFailure | None = None
-        """Why we stopped listening."""
+        """The reason why reading stopped."""
         self._process = process
         self._on_update = on_update
         self._lines: deque[bytes] = deque()
@@ -229,7 +239,7 @@ class Pipe:
 
 
 def _message_in(line: bytes) -> dict[str, Any] | None:
-    """None for anything else, such as a banner."""
+    """Parse a line as a JSON-RPC message. Return None for anything else, such as a banner."""
     try:
         message = orjson.loads(line)
     except orjson.JSONDecodeError:

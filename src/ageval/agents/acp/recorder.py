@@ -1,4 +1,4 @@
-"""Turns what an ACP agent reports during one turn into our messages."""
+"""Turns what an ACP agent reports during one turn into transcript messages."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ _EXIT_CODE_IN_WORDS = re.compile(r"\*\*Status:\*\* Command \w+ with exit code (-
 @dataclass
 class _Call:
     known: CallUpdate
-    """All its updates so far, as one."""
+    """All its updates so far, merged."""
     position: int
-    """Of its message in the conversation."""
+    """The index of its message in the conversation."""
     announced: bool = False
     asked: bool = False
     result_position: int | None = None
@@ -47,7 +47,7 @@ class _Call:
 
 class Recorder:
     def __init__(self, turn: Turn, requests: RequestLog) -> None:
-        """What an agent reports is meant for display. `requests` has the same calls as the model made and saw them."""
+        """Record into `turn`. An agent's reports are meant for display, so `requests` supplies the exact calls and results."""
         self._turn = turn
         self._messages = turn.conversation.messages
         self._requests = requests
@@ -56,7 +56,7 @@ class Recorder:
         self._by_id: dict[str, _Call] = {}
 
     def note(self, update: object) -> None:
-        """Takes a `session/update`. Those of other kinds, and those that make no sense, are skipped."""
+        """Record a `session/update`. Skip updates that are malformed or of other kinds."""
         kind = update.get("sessionUpdate") if isinstance(update, dict) else None
         with contextlib.suppress(ValidationError):
             if kind == "agent_message_chunk":
@@ -79,7 +79,8 @@ class Recorder:
 
     def finish(self, *, answered: bool) -> None:
         for call in self._calls:
-            # A report may quote the command, and a check on the output must not be met by that; some are never made.
+            # Prefer the result that the model saw. The agent's report may be missing, or may quote the command,
+            # which would wrongly satisfy a check on the output.
             shown = self._requests.results.get(call.known.tool_call_id)
             if shown is None or call.denied or self._by_id[call.known.tool_call_id] is not call:
                 continue
@@ -109,7 +110,7 @@ class Recorder:
             self._answer(call, _shortened(known.output), outcome)
 
     def _find_by_input(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
-        """Some agents ask permission under another id than the call's own, so the two are matched by their input."""
+        """Find a recent call with the same input. Some agents ask permission under another id than the call's own."""
         for call in filter(fits, self._calls[-_RECENT_CALLS:]):
             original = self._requests.calls.get(call.known.tool_call_id)
             if update.arguments in (call.known.arguments, original and original.arguments):
@@ -125,7 +126,7 @@ class Recorder:
         return call
 
     def _revise(self, call: _Call, update: CallUpdate) -> ToolCall:
-        """A call is often announced before its input is known, so its message is filled in as that arrives."""
+        """Apply an update to a call and its message. A call is often announced before its input is known."""
         known = call.known = update.after(call.known)
         # Cases know the shell as `bash`, whatever an agent calls it, so their checks and deny rules fit any agent.
         if (command := known.shell_command) is not None:
@@ -150,8 +151,8 @@ class Recorder:
         )
 
     def _take_text(self) -> str:
-        said, self._text = self._text, Capture(MAX_TEXT_BYTES)
-        return said.text
+        capture, self._text = self._text, Capture(MAX_TEXT_BYTES)
+        return capture.text
 
 
 def _shortened(text: str) -> str:
@@ -161,6 +162,8 @@ def _shortened(text: str) -> str:
 
 
 class _Acp(Wire):
+    """The part of an ACP message that we read. The library's own models refuse or blank fields that a newer agent adds."""
+
     model_config = ConfigDict(alias_generator=to_camel)
 
 
@@ -179,7 +182,7 @@ class CallOutput(_Acp):
 
 
 class CallUpdate(_Acp):
-    """Each update gives only what has changed."""
+    """An update to a tool call. It holds only the fields that changed."""
 
     tool_call_id: str
     name: str | None = None
@@ -214,9 +217,9 @@ class CallUpdate(_Acp):
     @property
     def output(self) -> str:
         texts = [
-            each.content.text if each.content else f"changed {each.path}"
-            for each in self.content or ()
-            if each.content or each.path
+            item.content.text if item.content else f"changed {item.path}"
+            for item in self.content or ()
+            if item.content or item.path
         ]
         if texts or self.raw_output is None:
             return "\n".join(texts)

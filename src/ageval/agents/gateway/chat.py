@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""Translates OpenAI's Chat Completions API."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _File(Wire):
 
 
 class _Function(Wire):
-    """Declared, chosen or called."""
+    """A function in a tool's declaration, in `tool_choice` or in a call."""
 
     name: str
     description: str | None = None
@@ -81,7 +81,9 @@ class _Message(Wire):
     tool_call_id: str | None = None
 
     def message(self) -> Message:
-        content = content_of([each.part() for each in self.content]) if isinstance(self.content, list) else self.content
+        content = (
+            content_of([block.part() for block in self.content]) if isinstance(self.content, list) else self.content
+        )
         calls = [call_from_wire(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
         role = "system" if self.role == "developer" else self.role
         return Message(role=role, content=content or "", tool_calls=tuple(calls), tool_call_id=self.tool_call_id)
@@ -115,11 +117,11 @@ class ChatCall(Call):
     stream_options: _StreamOptions | None = None
 
     def history(self) -> Iterator[Message]:
-        return (each.message() for each in self.messages)
+        return (item.message() for item in self.messages)
 
     def offered_tools(self) -> list[ToolSchema]:
         functions = [tool.function for tool in self.tools or () if tool.function]
-        return [tool_schema(each.name, each.description, each.parameters) for each in functions]
+        return [tool_schema(function.name, function.description, function.parameters) for function in functions]
 
     def options(self) -> Json:
         choice = self.tool_choice

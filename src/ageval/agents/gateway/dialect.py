@@ -1,7 +1,7 @@
-"""What the three model APIs have in common.
+"""Holds what the three model APIs have in common.
 
-A request comes from the agent, so nothing in it is passed on unread: it could name a host file, a URL for the host or
-the provider to fetch, or another server to send the key to.
+A request comes from the agent, so every field is parsed before it is passed on. Otherwise it could name a host file, a
+URL for the host or the provider to fetch, or another server to send the key to.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ DataUrl = Annotated[str, AfterValidator(inline_data)]
 
 
 class Wire(BaseModel):
-    """Part of somebody else's protocol. Fields that we do not know are left out."""
+    """Part of a message in an outside protocol. Unknown fields are dropped."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
@@ -46,11 +46,11 @@ class Call(Wire):
 
     @abstractmethod
     def offered_tools(self) -> list[ToolSchema]:
-        """The agent's own tools. Those that a provider would run, such as web search, are left out."""
+        """Return the agent's own tools, without those that a provider would run, such as web search."""
 
     @abstractmethod
     def options(self) -> Json:
-        """Further settings under LiteLLM's names; None for those that are not set."""
+        """Return further settings under LiteLLM's names, with None for those that are not set."""
 
     @abstractmethod
     def reply_schema(self) -> Json | None: ...
@@ -60,7 +60,7 @@ class Call(Wire):
 
     @abstractmethod
     def events(self, answer: Json) -> Iterator[Json | str]:
-        """The same answer as server-sent events."""
+        """Yield the answer as server-sent events."""
 
 
 def text_part(text: str) -> Json:
@@ -76,7 +76,7 @@ def file_part(data_url: str, name: str | None) -> Json:
 
 
 def content_of(parts: list[Json]) -> Content:
-    """Plain text where that is all there is: every server takes it, and an echoed reply is recognised by it."""
+    """Return plain text if all parts are text. Every server accepts that, and an echoed reply is recognised by it."""
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts

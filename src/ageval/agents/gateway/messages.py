@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Translates Anthropic's Messages API."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class _ToolResult(Wire):
 
 
 class _Thought(Wire):
-    """Skipped: the model's own thinking goes back to it from the record."""
+    """A thinking block. It is skipped, because the request log restores the model's original."""
 
     type: Literal["thinking", "redacted_thinking"]
 
@@ -88,7 +88,7 @@ class _Message(Wire):
         parts, calls = [], []
         for block in self.content:
             if isinstance(block, _ToolResult):
-                yield tool_result(block.tool_use_id, [each.part() for each in block.content])
+                yield tool_result(block.tool_use_id, [inner.part() for inner in block.content])
             elif isinstance(block, _ToolUse):
                 calls.append(ToolCall(id=block.id, name=block.name, arguments=block.input))
             elif not isinstance(block, _Thought):
@@ -134,9 +134,9 @@ class MessagesCall(Call):
 
     def history(self) -> Iterator[Message]:
         if self.system:
-            yield Message(role="system", content=content_of([each.part() for each in self.system]))
-        for each in self.messages:
-            yield from each.messages()
+            yield Message(role="system", content=content_of([block.part() for block in self.system]))
+        for message in self.messages:
+            yield from message.messages()
 
     def offered_tools(self) -> list[ToolSchema]:
         own = [tool for tool in self.tools or () if tool.input_schema is not None]

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state: each request carries its whole history."""
+"""Translates OpenAI's Responses API. No state is stored, so each request must carry its whole history."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class _MessageItem(Wire):
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role=role, content=content_of([each.part() for each in self.content]))
+        return Message(role=role, content=content_of([block.part() for block in self.content]))
 
 
 class _CallItem(Wire):
@@ -94,7 +94,7 @@ class _OutputItem(Wire):
     output: _Parts
 
     def message(self) -> Message:
-        return tool_result(self.call_id, [each.part() for each in self.output])
+        return tool_result(self.call_id, [block.part() for block in self.output])
 
 
 class _Tool(Wire):

@@ -1,4 +1,4 @@
-"""The host's end of the gateway: starts the relay in the environment, and answers what it passes on."""
+"""Holds the host's end of the gateway: it starts the relay, answers the agent's requests, and records them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import asyncio
 import functools
 import hashlib
 import json
+import logging
 import secrets
 import time
 from collections import Counter, defaultdict
@@ -37,14 +38,15 @@ T = TypeVar("T")
 _CALLS: dict[str, type[Call]] = {"/chat/completions": ChatCall, "/responses": ResponsesCall, "/messages": MessagesCall}
 _BYTES_PER_TOKEN = 4
 MAX_VALUES = 500_000
-"""In one request, counted roughly. Reading it holds up every other attempt."""
+"""The rough limit of objects and lists in one request. Parsing a request blocks every other attempt."""
 MAX_LOG_BYTES = 128 << 20
 _BYTES_PER_MESSAGE = 1024
-"""About what an empty message takes in memory."""
+"""The approximate size of an empty message in memory."""
+_log = logging.getLogger(__name__)
 
 
 class _Frame(Wire):
-    """The relay runs as the agent's user, so it is trusted no more than the agent."""
+    """The header of a request from the relay. The relay runs as the agent's user, so it is not trusted either."""
 
     id: int = Field(ge=0, lt=1 << 62)
     path: str
@@ -72,11 +74,11 @@ class Gateway:
 
     @property
     def last_busy(self) -> float:
-        """When the agent last waited for the model, on the monotonic clock."""
+        """Return the time, on the monotonic clock, at which the agent last waited for the model."""
         return time.monotonic() if self._calls_under_way else self._answered_at
 
     async def command_for(self, argv: Sequence[str], variables: Mapping[str, str]) -> Command:
-        """Starts the relay unless it is running. The command runs `argv` with the variables that lead to it."""
+        """Return a command that runs `argv` with the gateway's address and key. Start the relay if it is not running."""
         if self._relay is None:
             await self._start_relay()
         environment = self._context.environment
@@ -86,7 +88,10 @@ class Gateway:
         return Command([*launch, *argv], variables={**variables, **gateway_variables})
 
     async def serve_during(self, work: Coroutine[Any, Any, T], turn: Turn) -> T:
-        """The result of `work`, unless a model call fails first: an agent would hide that, or retry it for ever."""
+        """Return the result of `work`, or raise as soon as a model call fails.
+
+        Left to itself, an agent would hide the failure or retry it for ever.
+        """
         self.requests.begin_turn(turn)
         working, failing = asyncio.create_task(work), asyncio.create_task(self._failed.wait())
         try:
@@ -100,7 +105,7 @@ class Gateway:
         return working.result()
 
     async def close(self) -> None:
-        """It can be used again."""
+        """Stop the relay. The gateway can be started again afterwards."""
         tasks, relay, self._relay = list(self._tasks), self._relay, None
         for task in tasks:
             task.cancel()
@@ -149,6 +154,7 @@ class Gateway:
             finally:
                 self._calls_under_way -= 1
                 self._answered_at = time.monotonic()
+            _log.debug("the gateway answered %.80r with status %d", frame.path, result.status)
             head = {"id": frame.id, "status": result.status, "type": result.media_type, "size": len(result.body)}
             async with writing:
                 await relay.write(orjson.dumps(head) + b"\n" + result.body)
@@ -181,7 +187,7 @@ class HttpResponse:
 
     @classmethod
     def refusal(cls, status: int, message: str, code: str | None = None) -> HttpResponse:
-        """In a shape that the clients of both vendors read."""
+        """Return an error in a shape that both OpenAI's and Anthropic's clients read."""
         error = {"type": "invalid_request_error", "message": message, "code": code}
         return cls(status, json.dumps({"type": "error", "error": error}).encode())
 
@@ -193,7 +199,7 @@ def _server_sent(event: Json | str) -> str:
 
 
 class Endpoints:
-    """Whichever model a request names, the attempt's model answers it."""
+    """Answers an agent's HTTP requests with the attempt's model, whichever model they name."""
 
     def __init__(self, model: Model, settings: ModelSettings, requests: RequestLog) -> None:
         self.overflow: AgentFailure | None = None
@@ -203,7 +209,7 @@ class Endpoints:
         self._requests = requests
 
     async def answer(self, path: str, body: bytes) -> HttpResponse:
-        """Raises as `Model.complete` does."""
+        """Answer one request. Raises the same errors as `Model.complete`."""
         route = path.removeprefix("/v1")
         if route == "/models":
             model = {"id": self._settings.name, "object": "model", "type": "model", "created": 0, "owned_by": "ageval"}
@@ -211,7 +217,7 @@ class Endpoints:
         if route == "/messages/count_tokens":
             return HttpResponse.of({"input_tokens": len(body) // _BYTES_PER_TOKEN})
         if route not in _CALLS:
-            return HttpResponse.refusal(404, f"the gateway serves only {', '.join(f'/v1{each}' for each in _CALLS)}")
+            return HttpResponse.refusal(404, f"the gateway serves only {', '.join(f'/v1{known}' for known in _CALLS)}")
         try:
             call = _read(_CALLS[route], body)
         except ValueError as error:
@@ -244,7 +250,7 @@ class Endpoints:
         return HttpResponse.stream(call.events(answer)) if call.stream else HttpResponse.of(answer)
 
     def _settings_for(self, call: Call, tools: list[ToolSchema], *, caches: bool) -> ModelSettings:
-        """What the profile sets wins over what the agent asks for."""
+        """Merge the agent's settings with the profile's, which take precedence."""
         asked = {"temperature": call.temperature, "top_p": call.top_p} | call.options()
         if not tools:
             asked |= {"tool_choice": None, "parallel_tool_calls": None}
@@ -266,12 +272,14 @@ def _read(kind: type[Call], body: bytes) -> Call:
 
 
 class RequestLog:
+    """Records an agent's model calls. Every request repeats the history, but each message is stored once."""
+
     def __init__(self, conversation: Conversation) -> None:
         self.conversation = conversation
         self.calls: dict[str, ToolCall] = {}
         """The tool calls that the model made in this turn, by id."""
         self.results: dict[str, str] = {}
-        """What it was told of each."""
+        """The result that the model was sent for each of those calls."""
         self._copies: defaultdict[bytes, list[Message]] = defaultdict(list)
         self._offered: set[str] = set()
         self._bytes = 0
@@ -284,7 +292,10 @@ class RequestLog:
         self.results.clear()
 
     def note_request(self, history: Iterable[Message], tools: Iterable[ToolSchema]) -> list[Message]:
-        """The history, with the model's replies as it gave them: agents drop thinking blocks, which must go back."""
+        """Record a request, and return its history with the model's replies in their original form.
+
+        Agents drop thinking blocks, which the provider needs back.
+        """
         if self._turn.max_rounds is not None and self._rounds > self._turn.max_rounds:
             raise OutOfRounds(self._turn.max_rounds)
         for tool in tools:
@@ -323,7 +334,7 @@ class RequestLog:
 
 
 def _fingerprint(message: Message) -> tuple[bytes, int]:
-    """Of what an agent is shown of a message and gives back; and its size."""
+    """Return a hash of the fields that an agent echoes, and the message's size in bytes."""
     content = message.text.strip() if message.role == "assistant" else message.content
     calls = [(call.id, call.name, call.arguments) for call in message.tool_calls]
     text = json.dumps([message.role, content, message.tool_call_id, calls], sort_keys=True)

@@ -1,4 +1,4 @@
-"""Containers, through the Docker SDK."""
+"""Runs commands in containers, through the Docker SDK."""
 
 from ageval.environments.docker.container import start
 from ageval.environments.docker.engine import problem

@@ -1,4 +1,4 @@
-"""An environment with side services, started by the Compose command on networks of its own."""
+"""Starts an environment with side services through the Compose command, on networks of its own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import copy
 import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -36,6 +37,7 @@ MAIN = "main"
 _PROJECT_LABEL = "com.docker.compose.project"
 _START_SECONDS = 600
 _FAILED = "environment_start_failed"
+_log = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -47,7 +49,7 @@ def compose_command() -> list[str] | None:
 
 
 class Project:
-    """Making one builds its images; `launch` starts it. Both block."""
+    """One attempt's Compose project. The constructor builds its images and `launch` starts it; both block."""
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         assert spec.compose is not None
@@ -58,7 +60,9 @@ class Project:
         self._definition: dict[str, Any] = json.loads(json.dumps(spec.compose.definition))
         self._definition.pop("name", None)
         services = self._definition["services"]
-        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {name: each or {} for name, each in services.items()}
+        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {
+            name: service or {} for name, service in services.items()
+        }
         self._definition["services"] = self._services
         with failing_as(_FAILED):
             self._find_images()
@@ -172,6 +176,7 @@ class Project:
             "--file",
             str(scratch / "compose.json"),
         ]
+        _log.debug("running Compose for %s: %s", self._name, " ".join(arguments))
         try:
             done = subprocess.run(
                 [*command, *options, *arguments],
@@ -194,15 +199,15 @@ class Project:
         deadline = time.monotonic() + _START_SECONDS
         while True:
             found = api().containers(all=True, filters={"label": f"{_PROJECT_LABEL}={self._name}"})
-            named = {each["Labels"]["com.docker.compose.service"]: each for each in found}
-            starting = [name for name, each in named.items() if "(health: starting)" in each["Status"]]
-            broken = [name for name, each in named.items() if _is_broken(each["Status"])]
+            named = {container["Labels"]["com.docker.compose.service"]: container for container in found}
+            starting = [name for name, container in named.items() if "(health: starting)" in container["Status"]]
+            broken = [name for name, container in named.items() if _is_broken(container["Status"])]
             if broken or (starting and time.monotonic() > deadline):
                 name = (broken or starting)[0]
-                said = api().logs(named[name]["Id"], tail=15).decode(errors="replace")
-                raise AttemptError(_FAILED, f"the service {name} is not well: {named[name]['Status']}\n{said}".strip())
+                logs = api().logs(named[name]["Id"], tail=15).decode(errors="replace")
+                raise AttemptError(_FAILED, f"the service {name} is not well: {named[name]['Status']}\n{logs}".strip())
             if not starting:
-                return {name: each["Id"] for name, each in named.items()}
+                return {name: container["Id"] for name, container in named.items()}
             time.sleep(0.2)
 
     def _remove(self, scratch: Path) -> None:
@@ -216,7 +221,7 @@ def _is_broken(status: str) -> bool:
 
 
 def _mapping(pairs: Any) -> dict[str, Any]:
-    """Compose takes labels and variables as a mapping or as a list of `NAME=value`."""
+    """Return labels or variables as a dict. Compose accepts both a mapping and a list of `NAME=value`."""
     if isinstance(pairs, list):
         return {name: value if equals else None for name, equals, value in (str(pair).partition("=") for pair in pairs)}
     return dict(pairs or {})

@@ -1,4 +1,9 @@
-"""Starts a container, and leaves none behind if that fails or is interrupted."""
+"""Starts a container and implements `Environment` on it.
+
+Files and commands go over the container's console when it is free; files do so only while no other program is running
+that could tamper with them. The engine's API does the same work more slowly, and is the fallback when the image lacks a
+tool or the agent has broken something.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import asyncio
 import contextlib
 import copy
 import functools
+import logging
 import os
 import posixpath
 import shlex
@@ -43,9 +49,11 @@ ROOT = "/attempt"
 DEFAULT_MEMORY_MB = 4096
 DEFAULT_MAX_PROCESSES = 1024
 IDLE = ["sh", "-c", "sleep infinity"]
+_log = logging.getLogger(__name__)
 
 
 async def start(spec: EnvironmentSpec) -> DockerEnvironment:
+    """Start a container. If that fails or is interrupted, none is left behind."""
     if spec.compose:
         from ageval.environments.docker.compose import Project
 
@@ -131,6 +139,7 @@ class DockerEnvironment:
         if console := self._free_console():
             writable = " && ".join(f"[ -w {shlex.quote(folder)} ]" for folder in (self.layout.root, *folders))
             if not await console.ask(" && ".join(f"command -v {name}" for name in _CONSOLE_NEEDS), _ANSWER_SECONDS):
+                _log.debug("container %.12s lacks one of %s, so the slower API is used", self._id, _CONSOLE_NEEDS)
                 console.retire()
             elif await console.ask(f"mkdir -p {shlex.join(folders)} && {writable}", _ANSWER_SECONDS):
                 return
@@ -231,10 +240,15 @@ class DockerEnvironment:
         return int(state["ExitCode"])
 
     def _start_again(self) -> None:
-        """The agent may bring its container down, by using up the memory, but that must not earn it another try."""
+        """Start a container that has stopped, unless it was stopped from outside.
+
+        An agent can bring its container down by using up the memory. That must not become an ERROR, which would give it
+        another try.
+        """
         state = api().inspect_container(self._id)["State"]
         if state["ExitCode"] in _ENDED_FROM_OUTSIDE and not state["OOMKilled"]:
             raise AttemptError("environment_lost", "the container was stopped from outside")
+        _log.debug("container %.12s stopped with exit code %s; starting it again", self._id, state["ExitCode"])
         api().start(self._id)
 
     def _restart(self) -> None:
@@ -260,7 +274,7 @@ class DockerEnvironment:
                         if target == "/":
                             raise
                 target, name = posixpath.split(posixpath.normpath(target))
-                below = [each.under(name) for each in below]
+                below = [entry.under(name) for entry in below]
 
         with failing_as("environment_upload_failed"):
             await in_thread(upload)
@@ -289,8 +303,8 @@ class DockerEnvironment:
             process = await self._spawn(Command(["sh", "-c", "id -u; id -g"], cwd="/"))
             ids = (await process.stdout.read()).decode(errors="replace").split()
             if len(ids) != 2 or not all(map(str.isdecimal, ids)):
-                said = (await process.stderr.read()).decode(errors="replace").strip()
-                raise AttemptError("environment_start_failed", f"cannot run `sh` and `id` in the image: {said}")
+                stderr = (await process.stderr.read()).decode(errors="replace").strip()
+                raise AttemptError("environment_start_failed", f"cannot run `sh` and `id` in the image: {stderr}")
             self._owner = ":".join(ids)
         return int(ids[0]), int(ids[1])
 
@@ -311,7 +325,7 @@ def labels_of(spec: EnvironmentSpec) -> dict[str, str]:
 
 
 def restrictions_of(spec: EnvironmentSpec) -> dict[str, Any]:
-    """Under names that the SDK and Compose share."""
+    """Return the resource limits and security options, under keys that both the SDK and Compose accept."""
     resources = spec.resources
     memory = (resources.memory_mb or DEFAULT_MEMORY_MB) << 20
     limits = {
@@ -326,7 +340,7 @@ def restrictions_of(spec: EnvironmentSpec) -> dict[str, Any]:
 
 
 def cpus_of(spec: EnvironmentSpec) -> float | None:
-    """The engine refuses a limit above what it has."""
+    """Return the CPU limit, capped at the engine's CPU count because the engine refuses a higher one."""
     return min(spec.resources.cpus, _engine_cpus()) if spec.resources.cpus else None
 
 

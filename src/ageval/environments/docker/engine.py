@@ -1,4 +1,4 @@
-"""The one client of the Docker engine, and what its failures mean."""
+"""Holds the Docker client, translates its errors, and finds the objects that carry our labels."""
 
 from __future__ import annotations
 
@@ -45,16 +45,19 @@ def failing_as(title: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, RequestException, ConnectionError) as error:
-        said = str(error.explanation if isinstance(error, APIError) else error)
+        message = str(error.explanation if isinstance(error, APIError) else error)
         if problem():
             raise RunStopped("the Docker engine stopped answering", _START_IT) from error
-        if "no space left on device" in said:
+        if "no space left on device" in message:
             raise RunStopped("Docker's disk is full", "free some space; `ageval clean --images` helps") from error
-        raise AttemptError(title, said) from error
+        raise AttemptError(title, message) from error
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Like `asyncio.to_thread`, but never queued behind long builds, and never in the way of the process's exit."""
+    """Run `work` in a new daemon thread.
+
+    Unlike `asyncio.to_thread`, it never queues behind long builds, and never delays the exit of the process.
+    """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 

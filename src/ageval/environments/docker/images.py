@@ -1,10 +1,15 @@
-"""Which image a spec means. Each is built once, however many attempts wait for it, and is then found by content."""
+"""Finds, pulls or builds the image that a spec asks for.
+
+An image is built once, however many attempts wait for it, and is then found by a hash of its content. The default is
+the base image, which has bash, coreutils, git, Python, pytest and a user 10001, but no `USER` line.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -36,7 +41,7 @@ _locks: dict[object, threading.Lock] = {}
 UNRESOLVED = "environment_image_unresolved"
 _DOCKERFILE = ".ageval.Dockerfile"
 _LOG_LINES = 15
-# The SDK speaks only to the classic builder, which knows none of these.
+# The SDK supports only the classic builder, which lacks these features.
 _NEEDS_BUILDKIT = re.compile(
     r"""^\s*(RUN\s+--|(COPY|ADD)\s+(--\S+\s+)*--(link|chmod|parents|exclude|checksum)|(RUN|COPY)\s.*<<-?["']?\w+)""",
     re.IGNORECASE | re.MULTILINE,
@@ -50,10 +55,14 @@ _PACKAGES = (
     *("apt", "ca-certificates", "curl", "git", "passwd", "procps"),
     *("python-is-python3", "python3", "python3-pip", "python3-pytest", "python3-venv"),
 )
+_log = logging.getLogger(__name__)
 
 
 def image_id_for(spec: EnvironmentSpec) -> str:
-    """Blocks. Within a run the answer never changes, even if the tag is moved meanwhile."""
+    """Return the id of the spec's image, blocking while it is built or pulled.
+
+    The answer never changes within a run, even if the tag is moved.
+    """
 
     def resolve() -> str:
         with failing_as("environment_image_unresolved"):
@@ -139,6 +148,7 @@ def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: s
 
 def find_or_make_image(tag: str, activity: str, make: Callable[[], str]) -> str:
     if found := find_image(tag):
+        _log.debug("using the cached image %s", tag)
         return found
     locks = cache_folder() / "locks"
     locks.mkdir(parents=True, exist_ok=True)
@@ -174,7 +184,7 @@ def pull_image(name: str, platform: str | None) -> str:
 
 
 def build_image(dockerfile: str, context: Iterable[Entry], *, tag: str, label: str, platform: str | None) -> str:
-    """Returns the image's id. `label` names the build in an error."""
+    """Build an image and return its id. `label` names the build in an error."""
     # The ignore file keeps our copy of the Dockerfile out of a `COPY .`.
     own = [
         Entry(_DOCKERFILE, "file", dockerfile.encode()),
@@ -182,13 +192,14 @@ def build_image(dockerfile: str, context: Iterable[Entry], *, tag: str, label: s
     ]
     with archive.pack([*context, *own]) as packed:
         build = _with_buildkit if _NEEDS_BUILDKIT.search(dockerfile) and shutil.which("docker") else _with_sdk
+        _log.debug("building %s as %s", label, tag)
         if (log := build(packed, tag, platform)) is not None:
             raise AttemptError(UNRESOLVED, f"{label} did not build:\n{log.strip()}")
     return str(api().inspect_image(tag)["Id"])
 
 
 def _with_sdk(context: IO[bytes], tag: str, platform: str | None) -> str | None:
-    """The end of the log if the build failed."""
+    """Build with the classic builder. Return the end of the log if the build failed, and otherwise None."""
     log: collections.deque[str] = collections.deque(maxlen=_LOG_LINES)
     try:
         events = api().build(
@@ -225,7 +236,7 @@ def tag_for(python_version: str | None, platform: str | None) -> str:
 
 
 def _make_base(python_version: str | None, platform: str | None) -> str:
-    """Starts from the public Python image where it can be pulled, and otherwise from this machine's apt sources."""
+    """Build the base image from the public Python image, or from this machine's apt sources if that cannot be pulled."""
     tag = tag_for(python_version, platform)
     public = f"python:{python_version or DEFAULT_PYTHON}-slim-bookworm"
     try:
@@ -244,7 +255,10 @@ def _base_dockerfile(name: str) -> str:
 
 
 def _from_packages(tag: str, python_version: str | None, platform: str | None) -> str:
-    """Needs no root and installs nothing here: apt only downloads, and the packages are set up inside the build."""
+    """Build the base image from apt's packages.
+
+    This needs no root and installs nothing on the host: apt only downloads, and the build sets the packages up.
+    """
     with scratch_folder() as scratch:
         context = scratch / "context"
         _apt(scratch, context / "essential", "update", check=False)  # One dead third-party source must not matter.
@@ -290,7 +304,7 @@ def _apt(scratch: Path, downloads: Path, *arguments: str, check: bool = True) ->
 
 
 def _unpack_essential(packages: Path, root: Path) -> None:
-    """Enough of a system, unconfigured, to run `dpkg` in."""
+    """Unpack, without configuring them, the packages that `dpkg` needs in order to run."""
     for name in ("bin", "sbin", "lib", "lib64"):
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")

@@ -1,4 +1,4 @@
-"""Two ways to run a process in a container: `docker exec`, and the container's own console, which is far quicker."""
+"""Runs a process in a container, through `docker exec` or through the container's console, which is much faster."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ CONSOLE_LOOP = """NL='
 '
 read -r token
 while IFS= read -r line; do case $line in *"$token"*) eval "${line#*"$token"}";; esac; done"""
-"""The container's first process, which nothing inside can signal. It ends with its input, so also with a killed run.
+"""The container's first process. Nothing inside can signal it. It ends when its input does, as when a run is killed.
 
-Only a line with the token is a job. Any other is input that the job before left unread.
+Only a line with the token is a job. Any other line is input that the previous job left unread.
 """
 STDOUT, STDERR = 1, 2
 _HEADER = struct.Struct(">BxxxI")
@@ -32,7 +32,7 @@ _FRAMES_AHEAD = 16
 
 
 class ContainerProcess:
-    """The first line of its stdout is its process id, which the engine's API does not give."""
+    """A `Process` in a container. It prints its process id first, because the engine's API does not give it."""
 
     def __init__(self, stream: Stream, kill_group: KillGroup, exit_code: Callable[[], Awaitable[int]]) -> None:
         self._stream = stream
@@ -53,7 +53,7 @@ class ContainerProcess:
                 return
             if self._first_line.isdigit():
                 self._process_id = int(self._first_line)
-            else:  # The runtime's complaint that nothing could be started.
+            else:  # The runtime's message that nothing could be started.
                 self.feed(STDERR, self._first_line + newline)
             self._started.set()
         if not self._killed and not self.ended.is_set():
@@ -130,7 +130,10 @@ class Console:
         return await self._start("setsid " + shlex.join(launch).replace("\n", "'\"$NL\"'"))
 
     async def ask(self, script: str, timeout: float) -> bool:
-        """Whether a line of shell succeeds, run by the first process itself. One that hangs retires the console."""
+        """Run a line of shell in the container's first process, and say whether it succeeded.
+
+        If the line hangs, the console stays busy and is not used again.
+        """
         job = await self._start(script)
         try:
             return await asyncio.wait_for(job.wait(), timeout) == 0
@@ -161,7 +164,7 @@ class Console:
         if self._job is None or until is None or until.code is not None:
             return
         self._job.feed(stream, until.feed(data))
-        if all(each.code is not None for each in self._until.values()):
+        if all(marker.code is not None for marker in self._until.values()):
             self._job.end()
             self._job = None
             self._stream.resume_reading()
@@ -173,9 +176,10 @@ class Console:
 
 
 class Stream:
-    """Read by a thread, because the SDK's connection may be TLS or SSH, which the event loop cannot adopt.
+    """The engine's two-way connection to a process's standard streams.
 
-    It is also the transport of the `StreamReader`s that it feeds, which pause it while they are full.
+    A thread reads it, because the SDK's connection may be TLS or SSH, which the event loop cannot take over. It is also
+    the transport of the `StreamReader`s that it feeds, which pause it while they are full.
     """
 
     def __init__(self, connection: Any, on_frame: Callable[[int, bytes], None], on_end: Callable[[], None]) -> None:
@@ -244,7 +248,7 @@ class Stream:
 
     def _end(self) -> None:
         self._on_end()
-        # The SDK hangs its HTTP response on the connection, and only closing both gives up the descriptor.
+        # The SDK attaches its HTTP response to the connection, and the descriptor is freed only when both are closed.
         for part in (getattr(self._connection, "_response", None), self._connection, self._socket):
             with contextlib.suppress(OSError, ValueError):
                 if part is not None:

@@ -1,4 +1,4 @@
-"""Opens a port on loopback, hands it to the relay, and becomes the agent.
+"""Opens a port on loopback, hands it to the relay, and executes the agent.
 
 The port is opened here because under bubblewrap each command has a loopback of its own, and only files are shared.
 

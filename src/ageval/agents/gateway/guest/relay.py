@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         self.do_POST()
 
     def read_body(self) -> bytes | None:
-        """None if it is too large."""
+        """Read the request's body. Return None if it is too large."""
         if self.headers.get("transfer-encoding", "").lower() != "chunked":
             size = int(self.headers.get("content-length", 0))
             return self.rfile.read(size) if 0 <= size <= MAX_BYTES else None
