@@ -12,12 +12,12 @@ from ageval.attempt.changes import changes_between
 from ageval.attempt.work import Work
 from ageval.dataset.task_file import Artifact, Collect
 from ageval.environments import commands
-from ageval.environments.archive import stays_inside
 from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, copy_entries, walk
 from ageval.records.attempt import RefusedOutput
 from ageval.records.store import outputs_digest
+from ageval.untar import stays_inside
 
 CONTAINER_ROOT = "/attempt"
 _MOST_REFUSALS_KEPT = 100

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import posixpath
 import re
-import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AttemptError
 from ageval.files import walk
+from ageval.untar import LinkRule, Rejected, extract_tar
 
 LARGEST_FILE = 16 << 20
 _LARGEST_INSTALLED_FILE = 256 << 10
@@ -190,15 +190,22 @@ async def _output_of(environment: Environment, script: str, stdin: bytes = b"") 
 
 
 def _unpacked(packed: IO[bytes], folder: Path) -> dict[str, Path]:
-    """The copies are numbered, so that no name in the archive decides where anything is written."""
-    copies = {}
+    """Extract the files and return each copy by its path in the image.
+
+    The copies are numbered, so that no name in the archive decides where anything is written.
+    """
+    numbers: dict[str, str] = {}
+
+    def numbered(name: str) -> str:
+        return numbers.setdefault(posixpath.join("/", name), str(len(numbers)))
+
+    def on_error(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
+        if not isinstance(error, Rejected | FileExistsError):
+            raise tarfile.ExtractError(f"{member.name}: {error.strerror}")
+
     try:
         with tarfile.open(fileobj=packed, mode="r:") as tar:
-            for number, member in enumerate(tar):
-                if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
-                    copy = copies[posixpath.join("/", member.name)] = folder / str(number)
-                    with copy.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-    except (tarfile.TarError, KeyError) as error:
+            extract_tar(tar, folder.resolve(), links=LinkRule.NONE, on_error=on_error, rename=numbered)
+    except tarfile.TarError as error:
         raise AttemptError("survey_failed", f"the image's files could not be read: {error}") from None
-    return copies
+    return {path: folder / number for path, number in numbers.items() if (folder / number).is_file()}

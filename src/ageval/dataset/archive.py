@@ -6,20 +6,21 @@ import gzip
 import io
 import os
 import posixpath
-import shutil
 import tarfile
 import zlib
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO
 
 from ageval.errors import InputError, Location
 from ageval.files import Entry
+from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
 
-MOST_MEMBERS = 1_000_000
-MOST_BYTES = 20 << 30
+MAX_MEMBERS = 1_000_000
+MAX_BYTES = 20 << 30
 _STORED_NAME = "ageval-dataset.tar"
 _GZIP_HEADER_BYTES = 10
+_ASK_FOR_A_PACKED_ONE = "ask its author for an archive made by `ageval pack`"
 
 
 def write_archive(entries: Iterable[Entry], into: IO[bytes]) -> None:
@@ -53,15 +54,27 @@ def is_our_archive(path: Path) -> bool:
 def unpack(archive: Path, into: Path, shown_as: str) -> None:
     """Fill the empty folder `into`. Nothing in the archive is trusted."""
     into = into.resolve()
+
+    def refuse(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
+        what, code = _describe(member, error)
+        raise InputError.of(f"{shown_as} holds {what}", fix=_ASK_FOR_A_PACKED_ONE, code=code) from None
+
     try:
         with tarfile.open(archive, "r:*", encoding="utf-8") as members:
-            _extract(members, into)
+            extract_tar(
+                members,
+                into,
+                links=LinkRule.BY_RESOLVING,
+                on_error=refuse,
+                max_members=MAX_MEMBERS,
+                max_bytes=MAX_BYTES,
+            )
             # A compressed stream's checksum is tested only at its very end.
             while members.fileobj.read(1 << 20):
                 pass
-    except _Refusal as refusal:
-        fix = "ask its author for an archive made by `ageval pack`"
-        raise InputError.of(f"{shown_as} {refusal.cause}", fix=fix, code=refusal.code) from None
+    except OverLimit:
+        cause = f"{shown_as} holds more than {MAX_MEMBERS:,} files or {MAX_BYTES >> 30} GiB"
+        raise InputError.of(cause, fix=_ASK_FOR_A_PACKED_ONE, code="invalid_package") from None
     except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile):
         fix = "fetch it again; a dataset is a folder, or an archive made by `ageval pack`"
         at = Location(archive) if str(archive) == shown_as else None
@@ -69,51 +82,19 @@ def unpack(archive: Path, into: Path, shown_as: str) -> None:
         raise InputError.of(cause, fix=fix, at=at, code="invalid_package") from None
 
 
-class _Refusal(Exception):
-    def __init__(self, cause: str, code: str = "path_outside_package") -> None:
-        self.cause = cause
-        self.code = code
-
-
-def _extract(members: tarfile.TarFile, into: Path) -> None:
-    links: dict[Path, str] = {}
-    size = 0
-    for count, member in enumerate(members, 1):
-        size += member.size
-        if count > MOST_MEMBERS or size > MOST_BYTES:
-            raise _Refusal(f"holds more than {MOST_MEMBERS:,} files or {MOST_BYTES >> 30} GiB", "invalid_package")
-        name = _inside(member.name)
-        try:
-            _write(members, member, into / name, into, links)
-        except (FileExistsError, NotADirectoryError, FileNotFoundError, IsADirectoryError):
-            raise _Refusal(f"holds {member.name!r} twice, or in a place that is taken", "invalid_package") from None
-    # Links are made last, so that nothing is ever written through one.
-    for path, target in links.items():
-        if os.path.lexists(path):
-            raise _Refusal(f"holds files below the link {str(path.relative_to(into))!r}")
-        path.symlink_to(target)
-    for path in links:
-        if not Path(os.path.realpath(path)).is_relative_to(into):
-            raise _Refusal(f"holds the link {str(path.relative_to(into))!r}, which leads out of it")
-
-
-def _write(members: tarfile.TarFile, member: tarfile.TarInfo, path: Path, into: Path, links: dict[Path, str]) -> None:
-    (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
-    if member.issym():
-        _inside(posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.linkname)), member.name)
-        links[path] = member.linkname
-    elif member.isfile() or member.islnk():
-        source = members.extractfile(member) if member.isfile() else (into / _inside(member.linkname)).open("rb")
-        assert source is not None
-        with source, path.open("xb") as file:
-            shutil.copyfileobj(source, file)
-        path.chmod(0o755 if member.mode & 0o100 else 0o644)
-    elif not member.isdir():
-        raise _Refusal(f"holds {member.name!r}, which is a device or a pipe", "invalid_package")
-
-
-def _inside(path: str, link: str | None = None) -> PurePosixPath:
-    plain = PurePosixPath(path)
-    if plain.is_absolute() or ".." in plain.parts or "\0" in path:
-        raise _Refusal(f"holds the {'link' if link else 'path'} {link or path!r}, which leads out of it")
-    return plain
+def _describe(member: tarfile.TarInfo, error: Rejected | OSError) -> tuple[str, str]:
+    """Return what is wrong with a member, and the error code. Raise an error that is not the archive's fault."""
+    match error:
+        case PathLeaves():
+            return f"the path {error.args[0]!r}, which leads out of it", "path_outside_package"
+        case LinkLeaves():
+            return f"the link {member.name!r}, which leads out of it", "path_outside_package"
+        case BelowLink():
+            return f"files below the link {error.args[0]!r}", "path_outside_package"
+        case FileExistsError() if member.issym():
+            return f"files below the link {posixpath.normpath(member.name)!r}", "path_outside_package"
+        case SpecialFile():
+            return f"{member.name!r}, which is a device or a pipe", "invalid_package"
+        case FileExistsError() | NotADirectoryError() | FileNotFoundError() | IsADirectoryError():
+            return f"{member.name!r} twice, or in a place that is taken", "invalid_package"
+    raise error

@@ -7,11 +7,9 @@ Everything that an agent made reaches the host through `unpack`.
 from __future__ import annotations
 
 import asyncio
-import errno
 import io
 import os
 import posixpath
-import shutil
 import tarfile
 import tempfile
 import time
@@ -23,6 +21,7 @@ from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
 from ageval.records.attempt import RefusedOutput
+from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
 
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44
@@ -92,10 +91,6 @@ class TooLarge(Exception):
         super().__init__(f"holds more than {max_bytes() >> 20:,} MiB or {MAX_ENTRIES:,} files")
 
 
-class _Refused(Exception):
-    pass
-
-
 def max_bytes() -> int:
     asked = os.environ.get("AGEVAL_MAX_OUTPUT_MB", "")
     return (int(asked) if asked.isdecimal() else _DEFAULT_MAX_MB) << 20
@@ -112,7 +107,7 @@ def append(packed: IO[bytes], data: bytes) -> None:
 
 
 def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[bytes]:
-    """Return a tar file of `entries`, ready to be read. Implied parent folders are included, so that `owner` owns them."""
+    """Return a tar file of `entries`, ready to be read. It includes implied folders, so that `owner` owns them."""
     packed = spool()
     folders: set[str] = set()
     now = int(time.time())
@@ -145,49 +140,32 @@ def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[byt
     return packed
 
 
-def stays_inside(name: str, target: str) -> bool:
-    """Whether the link `name` surely resolves inside its tree, provided that all the tree's links pass this test."""
-    parts = [part for part in target.split("/") if part not in ("", ".")]
-    ups = parts.count("..")
-    # A `..` after a name could climb out of wherever another link led.
-    return bool(name and target) and target[0] != "/" and ".." not in parts[ups:] and ups <= name.count("/")
-
-
 def unpack(packed: IO[bytes], into: Path) -> list[RefusedOutput]:
-    """Write the archive's one top entry, whatever its name, as `into`. See `Environment.get`."""
+    """Write the archive's one top entry, whatever its name, as `into`. Return what was refused, as `get` does."""
     into.parent.mkdir(parents=True, exist_ok=True)
     into = into.parent.resolve() / into.name
+    refused: list[RefusedOutput] = []
+
+    def refuse(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
+        refused.append(RefusedOutput(path=_below_top(member.name), reason=_reason(member, error)))
+
     packed.seek(0)
     try:
         with tarfile.open(fileobj=packed, mode="r:") as tar:
-            return _unpack_members(tar, into)
-    except (TooLarge, tarfile.TarError, RecursionError, ValueError) as error:
+            extract_tar(
+                tar,
+                into,
+                links=LinkRule.BY_TEXT,
+                on_error=refuse,
+                rename=_checked_name,
+                max_members=MAX_ENTRIES,
+                max_bytes=max_bytes(),
+            )
+    except (OverLimit, tarfile.TarError, RecursionError, ValueError) as error:
         if into.is_file():
             into.unlink()
         remove_tree(into)
-        return [RefusedOutput(path="", reason=str(error) if isinstance(error, TooLarge) else "could not be read")]
-
-
-def _unpack_members(tar: tarfile.TarFile, into: Path) -> list[RefusedOutput]:
-    members = []
-    for member in tar:
-        members.append(member)
-        if len(members) > MAX_ENTRIES:
-            raise TooLarge
-    sizes = {member.name: member.size for member in members}
-    if sum(sizes.get(each.linkname, 0) if each.islnk() else each.size for each in members) > max_bytes():
-        raise TooLarge
-    refused = []
-    # Links come last, so that nothing is ever written through one.
-    for member in sorted(members, key=tarfile.TarInfo.issym):
-        try:
-            _write(tar, member, into)
-        except _Refused as refusal:
-            refused.append(RefusedOutput(path=_below_top(member.name), reason=str(refusal)))
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            refused.append(RefusedOutput(path=_below_top(member.name), reason=f"cannot be written ({error.strerror})"))
+        return [RefusedOutput(path="", reason=str(TooLarge()) if isinstance(error, OverLimit) else "could not be read")]
     return refused
 
 
@@ -195,31 +173,25 @@ def _below_top(name: str) -> str:
     return name.removeprefix("./").partition("/")[2]
 
 
-def _checked_path(name: str, into: Path) -> Path:
+def _checked_name(name: str) -> str:
     relative = _below_top(name)
     if name.startswith("/") or relative.startswith("/") or ".." in name.split("/"):
-        raise _Refused("has a path that leaves the output")
+        raise PathLeaves(name)
     if relative and any(part in ("", ".") for part in relative.split("/")):
-        raise _Refused("has a path that is not in its plain form")
+        raise Rejected("has a path that is not in its plain form")
     if relative.count("/") >= MAX_DEPTH or len(os.fsencode(relative)) > MAX_PATH_BYTES:
-        raise _Refused(f"lies more than {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes of path deep")
-    return into / relative
+        raise Rejected(f"lies more than {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes of path deep")
+    return relative
 
 
-def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, into: Path) -> None:
-    path = _checked_path(member.name, into)
-    if member.isdir():
-        path.mkdir(parents=True, exist_ok=True)
-    elif member.issym():
-        if not stays_inside(_below_top(member.name), member.linkname) or path.parent.resolve() != path.parent:
-            raise _Refused(f"is a link to {member.linkname}, outside the output")
-        path.symlink_to(member.linkname)
-    elif member.isfile() or member.islnk():
-        content = _checked_path(member.linkname, into).open("rb") if member.islnk() else tar.extractfile(member)
-        assert content is not None
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with content, path.open("xb") as file:
-            shutil.copyfileobj(content, file)
-        path.chmod(0o755 if member.mode & 0o100 else 0o644)
-    else:
-        raise _Refused("is a pipe" if member.isfifo() else "is a device or another special file")
+def _reason(member: tarfile.TarInfo, error: Rejected | OSError) -> str:
+    match error:
+        case PathLeaves():
+            return "has a path that leaves the output"
+        case LinkLeaves() | BelowLink():
+            return f"is a link to {member.linkname}, outside the output"
+        case SpecialFile():
+            return "is a pipe" if member.isfifo() else "is a device or another special file"
+        case OSError():
+            return f"cannot be written ({error.strerror})"
+    return str(error)
