@@ -104,7 +104,7 @@ class Soak:
         verdicts = Counter((each.slot, each.status) for each in tries if each.status != "ERROR")
         if verdicts != Counter((slot, "PASS") for slot in store.header.slots()) or verdicts.total() != attempts:
             yield f"{verdicts.total()} verdicts in {len(verdicts)} places, and not one PASS in each of {attempts}"
-        yield from (f"the {kind} {name} is left" for kind, name, *_ in labelled(f"{RUN_LABEL}={store.header.id}"))
+        yield from (f"the {item.kind} {item.name} is left" for item in labelled(f"{RUN_LABEL}={store.header.id}"))
         left = (*(self._folder / "tmp").iterdir(), *store.folder.glob(".*"))
         yield from (f"{path} is left" for path in left)
         yield from (

@@ -42,9 +42,7 @@ class OutsideOptions(Options):
                 raise Invalid(f"{name!r} is not a variable's name", fix="use letters, digits and _", at=(name,))
             if _GATEWAY_VARIABLES.fullmatch(name):
                 fix = "remove it; the model's key and address belong in the profile's `api_key` and `base_url`"
-                raise Invalid(
-                    f"{name} is set by ageval, and gateway_variables the agent to the gateway", fix=fix, at=(name,)
-                )
+                raise Invalid(f"{name} is set by ageval, and leads the agent to the gateway", fix=fix, at=(name,))
         return env
 
 
@@ -102,7 +100,7 @@ def with_output_tail(reason: str, stderr: str) -> str:
 
 
 async def instruction_from(messages: Sequence[Message], environment: Environment) -> str:
-    """Join the messages into one text, for an agent that accepts only text. Copy attachments to where it can read them."""
+    """Join the messages into one text, for an agent that accepts only text. Copy attachments into the environment."""
     folder = f"{environment.layout.home}/attachments"
     if attachments := [part for message in messages for part in _attachments_of(message)]:
         await environment.put([Entry(_name_of(part), "file", Path(part["fixture"])) for part in attachments], folder)

@@ -26,7 +26,7 @@ class BubblewrapEnvironment(LocalEnvironment):
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         super().__init__(spec)
-        self.isolation = Isolation(environment="bubblewrap", network="none" if spec.network == "none" else "host")
+        self.isolation = Isolation(environment=spec.kind, network="none" if spec.network == "none" else "host")
         (self._root / "tmp").mkdir()
         self._sandbox = [*_sandbox(), *self._mounts()]
 

@@ -11,19 +11,21 @@ import functools
 import hashlib
 import logging
 import os
-import re
 import signal
 import socket
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal
 
 from ageval.environments.protocol import Removable
-from ageval.environments.start import problem_with
+from ageval.environments.start import ENVIRONMENTS
 from ageval.files import remove_tree
-from ageval.records.run import RunHeader
+from ageval.progress import reporter
+
+if TYPE_CHECKING:
+    from ageval.records.run import RunHeader
+
 
 MARK = "AGEVAL_ENVIRONMENT"
 """A variable of every process that runs on the host for an attempt. It holds the name of a scratch folder."""
@@ -31,45 +33,42 @@ _PREFIX = "ageval-"
 _log = logging.getLogger(__name__)
 
 
-def orphans(*, in_docker: bool = True, run_id: str | None = None) -> Iterator[Removable]:
-    """With `run_id`, other runs' containers are left out."""
-    yield from _orphans_on_the_host()
-    if in_docker and not problem_with("docker"):
-        from ageval.environments.docker.engine import OWNER_LABEL, RUN_LABEL
+def orphans(kinds: Collection[str] | None = None, run_id: str | None = None) -> Iterator[Removable]:
+    """Yield what dead processes left on the host and in these kinds of environment. None means every kind.
 
-        label = f"{RUN_LABEL}={run_id}" if run_id else OWNER_LABEL
-        yield from _in_docker(label, lambda labels: is_orphan(labels.get(OWNER_LABEL, "")))
+    With `run_id`, the providers list only that run's leftovers.
+    """
+    yield from _orphans_on_the_host()
+    yield from (item for item in _from_providers(kinds, "leftovers", run_id) if is_orphan(item.owner))
 
 
 def sweep_run(header: RunHeader) -> None:
-    """For whoever holds the run's lock, and so knows that all of its containers are orphans."""
-    found = list(_orphans_on_the_host())
-    if any(task.setup.environment == "docker" for task in header.tasks) and not problem_with("docker"):
-        from ageval.environments.docker.engine import RUN_LABEL
-
-        found += _in_docker(f"{RUN_LABEL}={header.id}", lambda _: True)
-    for each in found:
-        each.remove()
+    """Remove all that a run left, whoever owns it. The caller must hold the run's lock, so that none is in use."""
+    kinds = {task.setup.environment for task in header.tasks if task.setup.environment}
+    for item in [*_orphans_on_the_host(), *_from_providers(kinds, "leftovers", header.id)]:
+        _log.debug("removing the leftover %s %s", item.kind, item.name)
+        item.remove()
 
 
 def old_images(seconds: float) -> Iterator[Removable]:
-    """Task images that no container uses. The base image stays, since it is slow to make."""
-    if problem_with("docker"):
-        return
-    from docker.errors import APIError
+    """Yield every provider's unused images that are at least this old."""
+    return _from_providers(None, "unused_images", seconds)
 
-    from ageval.environments.docker.engine import IMAGE_LABEL, api
-    from ageval.environments.docker.images import REPOSITORY
 
-    def remove(tag: str) -> None:
-        with contextlib.suppress(APIError):  # A container has begun to use it.
-            api().remove_image(tag)
-
-    used = {container["ImageID"] for container in api().containers(all=True)}
-    for image in api().images(name=REPOSITORY, filters={"label": IMAGE_LABEL}):
-        if image["Id"] not in used and image["Created"] <= time.time() - seconds:
-            tags = (tag for tag in image["RepoTags"] or () if re.fullmatch(rf"{REPOSITORY}:[0-9a-f]{{32}}", tag))
-            yield from (Removable("image", tag, functools.partial(remove, tag)) for tag in tags)
+def _from_providers(
+    kinds: Collection[str] | None, hook: Literal["leftovers", "unused_images"], argument: str | float | None
+) -> Iterator[Removable]:
+    """Call a hook of each provider that has it and works here. A broken extension gives only a warning."""
+    for kind in ENVIRONMENTS.names() if kinds is None else sorted(kinds):
+        try:
+            provider = ENVIRONMENTS.get(kind)
+            if (list_items := getattr(provider, hook)) and not provider.problem():
+                yield from list_items(argument)
+        except Exception as error:
+            if kind in ENVIRONMENTS.built_ins:
+                raise
+            _log.debug("the %s hook of %s failed", hook, kind, exc_info=True)
+            reporter().warn(f"the environment {kind!r} was not cleaned up: {error}")
 
 
 def _orphans_on_the_host() -> Iterator[Removable]:
@@ -77,20 +76,6 @@ def _orphans_on_the_host() -> Iterator[Removable]:
         yield Removable("process", str(process_id), lambda: kill_marked(is_orphaned_scratch))
     for folder in orphaned_folders():
         yield Removable("folder", str(folder), functools.partial(remove_tree, folder))
-
-
-def _in_docker(label: str, is_wanted: Callable[[dict[str, Any]], bool]) -> Iterator[Removable]:
-    from ageval.environments.docker.engine import failing_as, labelled
-
-    def quietly(remove: Callable[[], None]) -> None:
-        with failing_as("environment_cleanup_failed"):
-            remove()
-
-    with failing_as("environment_cleanup_failed"):
-        found = list(labelled(label))
-    for kind, name, labels, remove in found:
-        if is_wanted(labels):
-            yield Removable(kind, name, functools.partial(quietly, remove))
 
 
 @functools.cache

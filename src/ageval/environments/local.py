@@ -41,7 +41,7 @@ class LocalEnvironment:
         self._processes: list[HostProcess] = []
         self.host_workspace: Path | None = spec.host_workspace or self._root / "workspace"
         self.layout = Layout(str(self._root), str(self.host_workspace))
-        self.isolation = Isolation(environment="local", network="host")
+        self.isolation = Isolation(environment=spec.kind, network="host")
         for folder in (self.layout.workspace, self.layout.artifacts, self.layout.home):
             Path(folder).mkdir(parents=True, exist_ok=True)
 

@@ -207,16 +207,42 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Removable:
+    """Something that `ageval clean` can remove, such as a container or a folder."""
+
     kind: str
     name: str
     remove: Callable[[], object]
+    owner: str = ""
+    """What `cleanup.owner()` returned in the process that created it."""
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One line of `ageval doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+    required: bool = False
+    """Most runs cannot do without it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentProvider:
-    """A kind of environment."""
+    """A kind of environment. The optional hooks are called only if `problem` finds none."""
 
     start: Callable[[EnvironmentSpec], Awaitable[Environment]]
     capabilities: Capabilities
     problem: Callable[[], Problem | None] = lambda: None
     """Says why this machine cannot start such an environment, if it cannot."""
+    leftovers: Callable[[str | None], Iterable[Removable]] | None = None
+    """Lists what environments have created and not yet removed, for one `run_id` or, given None, for every run.
+
+    It includes what is still in use, each item with its `owner`, in an order in which the items can be removed.
+    Scratch folders and marked processes on the host are found without this hook.
+    """
+    unused_images: Callable[[float], Iterable[Removable]] | None = None
+    """Lists the cached images that nothing uses and that are at least this many seconds old."""
+    diagnose: Callable[[], Iterable[Diagnostic]] | None = None
+    """Describes the provider for `ageval doctor`, which otherwise only says that it works."""

@@ -16,14 +16,13 @@ ENVIRONMENTS: Registry[EnvironmentProvider] = Registry(
     expects="ageval.environments.protocol:EnvironmentProvider",
     built_ins={name: f"ageval.environments.{name}:PROVIDER" for name in ("docker", "bubblewrap", "local")},
 )
-"""The built-ins are in the order in which `auto` tries them."""
+"""The built-ins are in the order in which `auto` tries them. The last one works everywhere."""
 AUTO = "auto"
 DEFAULT_ENVIRONMENT = "docker"
 HOST = "local"
 """The kind that runs the author's own code on this machine."""
 LIGHT_SANDBOX = "bubblewrap"
 """What `auto` tries first where no image is needed, because it starts much faster."""
-_CODE = "environment_preflight_failed"
 _log = logging.getLogger(__name__)
 
 
@@ -55,15 +54,19 @@ def choose_kind(asked: str, *, live_shell: bool, prefer: str | None = None, at: 
     `auto` takes the first built-in kind that works, trying `prefer` first, and never takes an extension. `live_shell`
     says that a live model will run commands, in which case `auto` refuses a kind that is not a sandbox.
     """
-    if asked != "auto":
+    code = "environment_preflight_failed"
+    if asked != AUTO:
         if problem := problem_with(asked):
-            raise InputError.of(problem.cause, fix=f"{problem.fix}, or choose another environment", at=at, code=_CODE)
+            raise InputError.of(problem.cause, fix=f"{problem.fix}, or choose another environment", at=at, code=code)
         return asked
-    kinds: list[str] = sorted(ENVIRONMENTS.built_ins, key=lambda kind: kind != prefer)
-    kind = next(kind for kind in kinds if not problem_with(kind))
-    if kind == "local" and live_shell:
+    for kind in sorted(ENVIRONMENTS.built_ins, key=lambda kind: kind != prefer):
+        if not (problem := problem_with(kind)):
+            break
+        _log.debug("auto skips %s: %s", kind, problem.cause)
+    is_sandbox = capabilities_of(kind).sandbox
+    if live_shell and not is_sandbox:
         cause = "a live model needs a sandbox for its shell, and neither Docker nor bubblewrap works here"
         fix = "install one (`ageval doctor` says how), or accept the risk with `--environment local` or `backend: none`"
-        raise InputError.of(cause, fix=fix, at=at, code=_CODE)
-    reporter().notice(f"auto chose the {kind} environment" + (", which isolates nothing" if kind == "local" else ""))
+        raise InputError.of(cause, fix=fix, at=at, code=code)
+    reporter().notice(f"auto chose the {kind} environment" + ("" if is_sandbox else ", which isolates nothing"))
     return kind

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from ageval.pytest_plugin.agent import BuiltAgent
 
+pytest.register_assert_rewrite("ageval.testing")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ageval")

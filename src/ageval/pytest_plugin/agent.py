@@ -257,7 +257,7 @@ def _background_loop() -> asyncio.AbstractEventLoop:
     Shells and HTTP clients belong to the loop that made them, while a test may have no loop, or a new one each time.
     """
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="ageval", daemon=True).start_in_background()
+    threading.Thread(target=loop.run_forever, name="ageval", daemon=True).start()
     return loop
 
 
@@ -266,7 +266,7 @@ def start_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback | None] | None = None) -> T:
-    """Run `work` on the background loop and return its result. Meanwhile, run in this thread the `jobs` that it queues."""
+    """Run `work` on the background loop and return its result. Meanwhile, run the `jobs` it queues in this thread."""
     __tracebackhide__ = True
     jobs = jobs or SimpleQueue()
     future = start_in_background(work)

@@ -1,47 +1,47 @@
-"""What this machine has for running attempts, what it lacks, and how to get it."""
+"""Implements `ageval doctor` and `ageval clean`."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
 import os
 import platform
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from ageval.agents.protocol import AGENTS
 from ageval.dataset.variables import read_variables
 from ageval.environments.cleanup import is_any_run_live, old_images, orphans
-from ageval.environments.protocol import Removable
-from ageval.environments.start import problem_with
+from ageval.environments.protocol import Diagnostic, Removable
+from ageval.environments.start import DEFAULT_ENVIRONMENT, ENVIRONMENTS
+from ageval.errors import InputError
 from ageval.files import cache_folder, remove_tree
 from ageval.models.keys import KEY_VARIABLES
 from ageval.progress import reporter
 from ageval.records.find import all_runs
 from ageval.records.store import RunStore
+from ageval.registry import Registry
 from ageval.version import __version__
 
 _EXTRAS = {"acp": ("acp", "`executor: acp`"), "cluster": ("distributed", "`run --scheduler`")}
 _DAY = 24 * 60 * 60
 _CACHES = ("assets", "datasets")
-"""The cache folder can be set to one that also holds other things."""
+"""The subfolders that are ours. The user may set the cache folder to one that also holds other things."""
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Diagnostic:
-    name: str
-    ok: bool
-    detail: str
-    fix: str | None = None
-    required: bool = False
-    """Most runs cannot do without it."""
+def examine(more_registries: Iterable[Registry[Any]] = ()) -> Iterator[Diagnostic]:
+    """Yield what this machine has for running attempts, what it lacks, and how to get it.
 
-
-def examine() -> Iterator[Diagnostic]:
+    Installed extensions are listed for environments, agents and `more_registries`.
+    """
     yield Diagnostic("ageval", True, f"{__version__} on Python {platform.python_version()}")
-    yield from _sandboxes()
+    yield from _environments()
     variables = read_variables(Path.cwd())
     keys = [name for names in KEY_VARIABLES.values() for name in names if variables.get(name)]
     fix = "set one, such as OPENAI_API_KEY; scripted runs and local servers need none"
@@ -54,28 +54,45 @@ def examine() -> Iterator[Diagnostic]:
     for extra, (module, use) in _EXTRAS.items():
         fix = f"in a clone of ageval, run `pip install '.[{extra}]'`"
         yield _program(f"{extra} extra", use, bool(importlib.util.find_spec(module)), fix)
+    registries: list[Registry[Any]] = [ENVIRONMENTS, AGENTS, *more_registries]
+    for registry in registries:
+        yield from _extensions(registry)
 
 
-def _sandboxes() -> Iterator[Diagnostic]:
-    docker, bubblewrap = problem_with("docker"), problem_with("bubblewrap")
-    if docker:
-        yield Diagnostic("docker", False, docker.cause, docker.fix, required=bubblewrap is not None)
-    else:
-        from ageval.environments.docker.engine import api
-        from ageval.environments.docker.images import BASE_IMAGE, find_image
+def _environments() -> list[Diagnostic]:
+    """Describe each kind of environment. If no sandbox works, the default kind is reported as required."""
+    diagnostics: list[Diagnostic] = []
+    has_sandbox = False
+    for kind in ENVIRONMENTS.names():
+        try:
+            provider = ENVIRONMENTS.get(kind)
+        except InputError:
+            continue  # `_extensions` reports it.
+        try:
+            if problem := provider.problem():
+                diagnostics.append(Diagnostic(kind, False, problem.cause, problem.fix))
+            elif provider.diagnose or provider.capabilities.sandbox:
+                diagnostics += provider.diagnose() if provider.diagnose else [Diagnostic(kind, True, "works")]
+                has_sandbox |= provider.capabilities.sandbox
+        except Exception as error:  # An extension's hooks may raise anything.
+            _log.debug("the environment %s cannot be examined", kind, exc_info=True)
+            detail = f"cannot be examined: {type(error).__name__}: {error}"
+            diagnostics.append(Diagnostic(kind, False, detail, "--verbose shows the traceback"))
+    required = None if has_sandbox else DEFAULT_ENVIRONMENT
+    return [replace(line, required=True) if line.name == required else line for line in diagnostics]
 
-        yield Diagnostic("docker", True, f"engine {api().version()['Version']}")
-        made = find_image(BASE_IMAGE) is not None
-        fix = "nothing: the first run makes it, in a minute or so"
-        yield Diagnostic(
-            "base image", made, BASE_IMAGE if made else f"{BASE_IMAGE} is not made yet", None if made else fix
-        )
-    yield Diagnostic(
-        "bubblewrap",
-        not bubblewrap,
-        bubblewrap.cause if bubblewrap else "works",
-        bubblewrap.fix if bubblewrap else None,
-    )
+
+def _extensions(registry: Registry[Any]) -> Iterator[Diagnostic]:
+    for name in registry.names():
+        if name in registry.built_ins:
+            continue
+        title = f"{registry.kind} {name}"
+        try:
+            registry.get(name)
+        except InputError as error:
+            yield Diagnostic(title, False, error.problems[0].cause, error.problems[0].fix)
+        else:
+            yield Diagnostic(title, True, f"extension from {registry.version_of(name)}")
 
 
 def _program(name: str, use: str, is_there: bool, fix: str) -> Diagnostic:
@@ -83,6 +100,7 @@ def _program(name: str, use: str, is_there: bool, fix: str) -> Diagnostic:
 
 
 def removables(*, images: bool, cache: bool, runs: bool, older_than_days: float) -> Iterator[Removable]:
+    """Yield what `ageval clean` may remove: leftovers of killed runs, and the old runs, images and caches asked for."""
     seconds = older_than_days * _DAY
     yield from orphans()
     if runs:

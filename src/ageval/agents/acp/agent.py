@@ -97,7 +97,7 @@ class Session:
         self._connection = Connection(self._answer, self._pipe)
 
     async def begin(self, cwd: str) -> None:
-        """Initialize the agent and open a session. It has no task yet, so a failure is an ERROR and not the agent's FAIL."""
+        """Initialize the agent and open a session. It has no task yet, so a failure is an ERROR, not a FAIL."""
         client = {"name": "ageval", "version": __version__}
         try:
             async with asyncio.timeout(START_SECONDS):
@@ -116,7 +116,7 @@ class Session:
     async def prompt(
         self, text: str, recorder: Recorder, *, idle_seconds: float | None, last_busy: Callable[[], float]
     ) -> str | None:
-        """Send a prompt, and return the reason why the agent stopped. Time until `last_busy()` does not count as idle."""
+        """Send a prompt, and return why the agent stopped. Time until `last_busy()` does not count as idle."""
         self._recorder, began = recorder, time.monotonic()
         self._pipe.begin_turn()
         asking = asyncio.create_task(

@@ -47,7 +47,7 @@ class _Call:
 
 class Recorder:
     def __init__(self, turn: Turn, requests: RequestLog) -> None:
-        """Record into `turn`. An agent's reports are meant for display, so `requests` supplies the exact calls and results."""
+        """Record into `turn`. An agent's reports are meant for display; `requests` has the exact calls and results."""
         self._turn = turn
         self._messages = turn.conversation.messages
         self._requests = requests
@@ -162,7 +162,7 @@ def _shortened(text: str) -> str:
 
 
 class _Acp(Wire):
-    """The part of an ACP message that we read. The library's own models refuse or blank fields that a newer agent adds."""
+    """The part of an ACP message that we read. The library's models refuse or blank what a newer agent adds."""
 
     model_config = ConfigDict(alias_generator=to_camel)
 

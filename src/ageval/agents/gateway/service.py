@@ -78,7 +78,7 @@ class Gateway:
         return time.monotonic() if self._calls_under_way else self._answered_at
 
     async def command_for(self, argv: Sequence[str], variables: Mapping[str, str]) -> Command:
-        """Return a command that runs `argv` with the gateway's address and key. Start the relay if it is not running."""
+        """Return a command that runs `argv` with the gateway's address and key. Start the relay if necessary."""
         if self._relay is None:
             await self._start_relay()
         environment = self._context.environment

@@ -1,9 +1,29 @@
 """Runs commands in containers, through the Docker SDK."""
 
+from __future__ import annotations
+
+from collections.abc import Iterator
+
 from ageval.environments.docker.container import start
-from ageval.environments.docker.engine import problem
-from ageval.environments.protocol import Capabilities, EnvironmentProvider
+from ageval.environments.docker.engine import api, list_leftovers, problem
+from ageval.environments.docker.images import BASE_IMAGE, find_image, unused_images
+from ageval.environments.protocol import Capabilities, Diagnostic, EnvironmentProvider
+
+
+def _diagnose() -> Iterator[Diagnostic]:
+    yield Diagnostic("docker", True, f"engine {api().version()['Version']}")
+    if find_image(BASE_IMAGE):
+        yield Diagnostic("base image", True, BASE_IMAGE)
+    else:
+        fix = "nothing: the first run makes it, in a minute or so"
+        yield Diagnostic("base image", False, f"{BASE_IMAGE} is not made yet", fix)
+
 
 PROVIDER = EnvironmentProvider(
-    start=start, problem=problem, capabilities=Capabilities(sandbox=True, images=True, users=True, compose=True)
+    start=start,
+    capabilities=Capabilities(sandbox=True, images=True, users=True, compose=True),
+    problem=problem,
+    leftovers=list_leftovers,
+    unused_images=unused_images,
+    diagnose=_diagnose,
 )

@@ -211,8 +211,8 @@ class Project:
             time.sleep(0.2)
 
     def _remove(self, scratch: Path) -> None:
-        for *_, remove in labelled(f"{_PROJECT_LABEL}={self._name}"):
-            remove()
+        for item in labelled(f"{_PROJECT_LABEL}={self._name}"):
+            item.remove()
         remove_tree(scratch)
 
 

@@ -116,7 +116,7 @@ class DockerEnvironment:
         self.host_workspace = spec.host_workspace
         self.layout = launched.layout
         self.isolation = Isolation(
-            environment="docker", network=spec.network, image_id=launched.image_id, container_id=self._id
+            environment=spec.kind, network=spec.network, image_id=launched.image_id, container_id=self._id
         )
 
     def as_user(self, user: str | None) -> Self:

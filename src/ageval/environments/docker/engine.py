@@ -15,11 +15,13 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
+from ageval.environments.protocol import Removable
 from ageval.errors import AttemptError, Problem, RunStopped
 
 OWNER_LABEL = "dev.ageval.owner"
 RUN_LABEL = "dev.ageval.run"
 IMAGE_LABEL = "dev.ageval.image"
+_CLEANUP_FAILED = "environment_cleanup_failed"
 _START_IT = "start Docker, and check that `docker info` works for this user"
 T = TypeVar("T")
 
@@ -79,20 +81,25 @@ def remove_container(container_id: str) -> None:
             raise
 
 
-def labelled(label: str) -> Iterator[tuple[str, str, dict[str, str], Callable[[], None]]]:
-    """The kind, name, labels and remover of all that has `label`, in an order in which it can be removed."""
+def labelled(label: str) -> Iterator[Removable]:
+    """Yield the containers, networks and volumes that have `label`, in an order in which they can be removed."""
 
-    def remover(remove: Callable[[str], object], name: str) -> Callable[[], None]:
+    def removable(kind: str, name: str, found: dict[str, Any], remove: Callable[[str], object]) -> Removable:
         def unless_gone() -> None:
-            with contextlib.suppress(NotFound):
-                remove(name)
+            with failing_as(_CLEANUP_FAILED), contextlib.suppress(NotFound):
+                remove(found.get("Id", name))
 
-        return unless_gone
+        return Removable(kind, name, unless_gone, found["Labels"].get(OWNER_LABEL, ""))
 
     filters = {"label": label}
-    for each in api().containers(all=True, filters=filters):
-        yield "container", each["Id"][:12], each["Labels"], remover(remove_container, each["Id"])
-    for each in api().networks(filters=filters):
-        yield "network", each["Name"], each["Labels"], remover(api().remove_network, each["Id"])
-    for each in api().volumes(filters=filters)["Volumes"] or ():
-        yield "volume", each["Name"], each["Labels"], remover(api().remove_volume, each["Name"])
+    for container in api().containers(all=True, filters=filters):
+        yield removable("container", container["Id"][:12], container, remove_container)
+    for network in api().networks(filters=filters):
+        yield removable("network", network["Name"], network, api().remove_network)
+    for volume in api().volumes(filters=filters)["Volumes"] or ():
+        yield removable("volume", volume["Name"], volume, api().remove_volume)
+
+
+def list_leftovers(run_id: str | None) -> list[Removable]:
+    with failing_as(_CLEANUP_FAILED):
+        return list(labelled(f"{RUN_LABEL}={run_id}" if run_id else OWNER_LABEL))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -15,7 +16,8 @@ import re
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,7 +29,7 @@ from ageval.documents import read_text
 from ageval.environments import archive
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as
-from ageval.environments.protocol import Build, EnvironmentSpec
+from ageval.environments.protocol import Build, EnvironmentSpec, Removable
 from ageval.errors import AttemptError
 from ageval.files import Entry, cache_folder, tree_digest, walk
 from ageval.progress import reporter
@@ -156,6 +158,20 @@ def find_or_make_image(tag: str, activity: str, make: Callable[[], str]) -> str:
         return find_image(tag) or make()
 
 
+def unused_images(seconds: float) -> Iterator[Removable]:
+    """Yield the old task images that no container uses. The base image stays, because it is slow to build."""
+
+    def remove(tag: str) -> None:
+        with contextlib.suppress(APIError):  # A container has begun to use it.
+            api().remove_image(tag)
+
+    used = {container["ImageID"] for container in api().containers(all=True)}
+    for image in api().images(name=REPOSITORY, filters={"label": IMAGE_LABEL}):
+        if image["Id"] not in used and image["Created"] <= time.time() - seconds:
+            tags = (tag for tag in image["RepoTags"] or () if re.fullmatch(rf"{REPOSITORY}:[0-9a-f]{{32}}", tag))
+            yield from (Removable("image", tag, functools.partial(remove, tag)) for tag in tags)
+
+
 def _not_ignored(context: tuple[Entry, ...]) -> list[Entry]:
     ignore = next((entry.source for entry in context if entry.name == ".dockerignore"), None)
     if ignore is None or isinstance(ignore, bytes):
@@ -236,7 +252,7 @@ def tag_for(python_version: str | None, platform: str | None) -> str:
 
 
 def _make_base(python_version: str | None, platform: str | None) -> str:
-    """Build the base image from the public Python image, or from this machine's apt sources if that cannot be pulled."""
+    """Build the base image from the public Python image or, if that cannot be pulled, from the host's apt sources."""
     tag = tag_for(python_version, platform)
     public = f"python:{python_version or DEFAULT_PYTHON}-slim-bookworm"
     try:

@@ -202,5 +202,5 @@ async def _stop(work: asyncio.Task[Parcel]) -> None:
 def _sweep(docker_run_id: str | None) -> None:
     """Other workers on this machine may still be at work on the run, so only a dead one's containers go."""
     with contextlib.suppress(AttemptError, RunStopped, OSError):  # The next sweep tries again.
-        for each in cleanup.orphans(in_docker=docker_run_id is not None, run_id=docker_run_id):
+        for each in cleanup.orphans(["docker"] if docker_run_id else [], docker_run_id):
             each.remove()
