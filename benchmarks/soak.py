@@ -15,8 +15,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.environments.docker.base_image import TAG
 from ageval.environments.docker.engine import RUN_LABEL, labelled
+from ageval.environments.docker.images import BASE_IMAGE
 from ageval.records.run import Slot
 from ageval.records.store import RunStore
 from benchmarks import inputs
@@ -57,7 +57,7 @@ class Soak:
             "steps": [{"id": "work", "user": "Write the answer."}],
         }
         task = {"case.yaml": case, "evaluator.py": inputs.EVALUATOR}
-        root = inputs.dataset(self._folder / "dataset", task, image=TAG, tasks=TASKS)
+        root = inputs.dataset(self._folder / "dataset", task, image=BASE_IMAGE, tasks=TASKS)
         begin = ["-k", str(attempts // TASKS), "--base-url", url]
         store = None
         for _ in range(MOST_STARTS):
@@ -104,7 +104,7 @@ class Soak:
         verdicts = Counter((each.slot, each.status) for each in tries if each.status != "ERROR")
         if verdicts != Counter((slot, "PASS") for slot in store.header.slots()) or verdicts.total() != attempts:
             yield f"{verdicts.total()} verdicts in {len(verdicts)} places, and not one PASS in each of {attempts}"
-        yield from (f"the {kind} {name} is left" for kind, name, *_ in labelled(f"{RUN_LABEL}={store.header.id}"))
+        yield from (f"the {item.kind} {item.name} is left" for item in labelled(f"{RUN_LABEL}={store.header.id}"))
         left = (*(self._folder / "tmp").iterdir(), *store.folder.glob(".*"))
         yield from (f"{path} is left" for path in left)
         yield from (

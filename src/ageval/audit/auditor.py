@@ -25,6 +25,12 @@ from ageval.audit.verdicts import evaluate_probes, evaluate_solution
 from ageval.concurrency import task_group
 from ageval.entries import below
 from ageval.environments.leftovers import scratch_folder
+from ageval.audit.survey import Survey, Surveyor
+from ageval.audit.trial import Bench, Trial, in_a_folder, probing, solving
+from ageval.audit.verdicts import weigh_probes, weigh_solution
+from ageval.dataset.entries import below
+from ageval.dataset.harbor.task import HarborTask
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.environments.start import capabilities_of
 from ageval.errors import AttemptError, InputError, Problems

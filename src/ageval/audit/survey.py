@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import posixpath
 import re
-import shutil
 import tarfile
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +15,13 @@ from typing import IO
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import Procedure
 from ageval.environments import archive, commands
-from ageval.environments.output import CHUNK, Capture
+from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.environments.start import capabilities_of
 from ageval.errors import AttemptError
 from ageval.files import walk
 from ageval.sources.native_task import SETUP
+from ageval.untar import LinkRule, Rejected, extract_tar
 
 LARGEST_FILE = 16 << 20
 _LARGEST_INSTALLED_FILE = 256 << 10
@@ -121,9 +121,8 @@ def name_of(path: str, workspace: str) -> str:
 
 def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], list[str]]:
     """Of the image, and of the base image if this machine has it."""
-    from ageval.environments.docker.base_image import tag_for
-    from ageval.environments.docker.build import find_image
     from ageval.environments.docker.engine import api, failing_as
+    from ageval.environments.docker.images import find_image, tag_for
 
     def layers_of(image: str | None) -> list[str]:
         return list(api().inspect_image(image)["RootFS"]["Layers"]) if image else []
@@ -192,16 +191,23 @@ async def _output_of(environment: Environment, script: str, stdin: bytes = b"") 
 
 
 def _unpacked(packed: IO[bytes], folder: Path) -> dict[str, Path]:
-    """The copies are numbered, so that no name in the archive decides where anything is written."""
-    copies = {}
+    """Extract the files and return each copy by its path in the image.
+
+    The copies are numbered, so that no name in the archive decides where anything is written.
+    """
+    numbers: dict[str, str] = {}
+
+    def numbered(name: str) -> str:
+        return numbers.setdefault(posixpath.join("/", name), str(len(numbers)))
+
+    def on_error(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
+        if not isinstance(error, Rejected | FileExistsError):
+            raise tarfile.ExtractError(f"{member.name}: {error.strerror}")
+
     try:
         with tarfile.open(fileobj=packed, mode="r:") as tar:
-            for number, member in enumerate(tar):
-                if (member.isfile() or member.islnk()) and (content := tar.extractfile(member)):
-                    copy = copies[posixpath.join("/", member.name)] = folder / str(number)
-                    with copy.open("wb") as file:
-                        shutil.copyfileobj(content, file)
-    except (tarfile.TarError, KeyError) as error:
+            extract_tar(tar, folder.resolve(), links=LinkRule.NONE, on_error=on_error, rename=numbered)
+    except tarfile.TarError as error:
         raise AttemptError("survey_failed", f"the image's files could not be read: {error}") from None
     return copies
 

@@ -12,6 +12,13 @@ from ageval.agents.oracle import SCRIPT
 from ageval.attempt.context import AttemptContext, AttemptHooks, RunResources
 from ageval.attempt.pipeline import run_attempt
 from ageval.attempt.plan import AgentConfig, AttemptConfig, TaskPlan
+from ageval.agents.builtin import SOLUTION_SCRIPT
+from ageval.agents.protocol import TOOL_LOOP, AgentContext, Options
+from ageval.attempt.cast import Player, player_for
+from ageval.attempt.perform import perform
+from ageval.attempt.plan import Plan
+from ageval.attempt.venue import Venue
+from ageval.attempt.work import Work
 from ageval.audit.probe import Probe, ProbeModel, plant
 from ageval.case.case import Case
 from ageval.case.spec.case_file import JudgeBar
@@ -20,7 +27,7 @@ from ageval.case.judge import is_judge_reply
 from ageval.case.schema import JudgeThresholds
 from ageval.dataset.binding import RoleProfile
 from ageval.dataset.entries import without
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.environments.start import HOST, capabilities_of
 from ageval.errors import AttemptError

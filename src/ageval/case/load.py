@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from ageval.agents.loop import ROUNDS_IN_A_TASK
 from ageval.agents.tools import BASH
+from ageval.agents.loop import BASH
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.interpreter import Function, importing_from
 from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about

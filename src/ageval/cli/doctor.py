@@ -16,7 +16,7 @@ def doctor(as_json: options.JsonOption = False) -> None:
     import dataclasses
 
     from ageval.report.screen import Screen, Styled
-    from ageval.runs.doctor import examine
+    from ageval.runs.maintenance import examine
 
     findings = list(examine())
     ok = all(each.ok or not each.required for each in findings)

@@ -1,34 +1,94 @@
-"""Files go in and out of every environment as tar streams. This is the one place that unpacks what an agent made."""
+"""Moves files in and out of environments as tar streams.
+
+`send_files` and `receive_files` run `tar` inside the environment, where no link can lead to the host's files.
+Everything that an agent made reaches the host through `unpack`.
+"""
 
 from __future__ import annotations
 
-import errno
+import asyncio
 import io
 import os
-import shutil
+import posixpath
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import IO
 
+from ageval.environments.commands import CHUNK, Capture
+from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
 from ageval.records.attempt import RefusedOutput
+from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
 
+Spawn = Callable[[Command], Awaitable[Process]]
+_MISSING = 44
+_STALL_SECONDS = 60
+# `head` ends the input without an EOF, and `cat` consumes what is left of it if `tar` fails.
+_UNPACK = 'head -c "$2" | { mkdir -p "$1" && cd "$1" && tar -xpof -; code=$?; cat >/dev/null; exit $code; }'
+_PACK = f'[ -e "$1/$2" ] || [ -h "$1/$2" ] || exit {_MISSING}; cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
 MAX_PATH_BYTES = 1024
 _DEFAULT_MAX_MB = 1024
 
 
+class TransferFailed(Exception):
+    pass
+
+
+async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> None:
+    """Implement `Environment.put` for an environment that has `tar`. Raises `TransferFailed`."""
+    with await asyncio.to_thread(pack, entries) as packed:
+        size = packed.seek(0, os.SEEK_END)
+        packed.seek(0)
+        process = await spawn(Command(["sh", "-c", _UNPACK, "sh", folder, str(size)], cwd="/", needs_eof=False))
+        output = Capture(2000)
+        reading = asyncio.gather(output.drain(process.stdout), output.drain(process.stderr))
+        try:
+            while data := packed.read(1 << 20):
+                await process.write(data)
+            if await process.wait() != 0:
+                await reading
+                raise TransferFailed(output.text.strip())
+        finally:
+            await process.kill()
+            await reading
+
+
+async def receive_files(spawn: Spawn, path: str, into: Path, *, tolerated: tuple[int, ...] = ()) -> list[RefusedOutput]:
+    """Implement `Environment.get` for an environment that has `tar`. Raises `TransferFailed`.
+
+    The archive is still used if `tar` exits with one of the `tolerated` codes.
+    """
+    parent, name = posixpath.split(posixpath.normpath(path))
+    process = await spawn(Command(["sh", "-c", _PACK, "sh", parent, name], cwd="/", needs_eof=False))
+    output = Capture(2000)
+    reading = asyncio.ensure_future(output.drain(process.stderr))
+    with spool() as packed:
+        try:
+            while data := await asyncio.wait_for(process.stdout.read(CHUNK << 4), _STALL_SECONDS):
+                append(packed, data)
+            code = await process.wait()
+        except TooLarge as error:
+            return [RefusedOutput(path="", reason=str(error))]
+        except TimeoutError:
+            raise TransferFailed("tar stalled") from None
+        finally:
+            await process.kill()
+            await reading
+        if code == _MISSING:
+            return []
+        if code != 0 and code not in tolerated:
+            raise TransferFailed(output.text.strip())
+        return await asyncio.to_thread(unpack, packed, into)
+
+
 class TooLarge(Exception):
     def __init__(self) -> None:
         super().__init__(f"holds more than {max_bytes() >> 20:,} MiB or {MAX_ENTRIES:,} files")
-
-
-class _Refused(Exception):
-    pass
 
 
 def max_bytes() -> int:
@@ -40,18 +100,18 @@ def spool() -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(max_size=1 << 20)
 
 
-def append(archive: IO[bytes], data: bytes) -> None:
-    if archive.tell() + len(data) > max_bytes():
+def append(packed: IO[bytes], data: bytes) -> None:
+    if packed.tell() + len(data) > max_bytes():
         raise TooLarge
-    archive.write(data)
+    packed.write(data)
 
 
 def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[bytes]:
-    """A tar file of `entries`, at its start. Folders that the names imply are written too, to get their owner."""
-    archive = spool()
+    """Return a tar file of `entries`, ready to be read. It includes implied folders, so that `owner` owns them."""
+    packed = spool()
     folders: set[str] = set()
     now = int(time.time())
-    with tarfile.open(fileobj=archive, mode="w", format=tarfile.GNU_FORMAT) as tar:
+    with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
 
         def add(name: str, kind: bytes, mode: int, content: IO[bytes] | None = None, target: str = "") -> None:
             member = tarfile.TarInfo(name)
@@ -76,53 +136,36 @@ def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[byt
             else:
                 with io.BytesIO(entry.source) if isinstance(entry.source, bytes) else entry.source.open("rb") as file:
                     add(entry.name, tarfile.REGTYPE, entry.mode or (0o755 if entry.executable else 0o644), file)
-    archive.seek(0)
-    return archive
+    packed.seek(0)
+    return packed
 
 
-def stays_inside(name: str, target: str) -> bool:
-    """Whether the link `name` surely resolves inside its tree, provided that all the tree's links pass this test."""
-    parts = [part for part in target.split("/") if part not in ("", ".")]
-    ups = parts.count("..")
-    # A `..` after a name could climb out of wherever another link led.
-    return bool(name and target) and target[0] != "/" and ".." not in parts[ups:] and ups <= name.count("/")
-
-
-def unpack(archive: IO[bytes], into: Path) -> list[RefusedOutput]:
-    """Write the archive's one top entry, whatever its name, as `into`. See `Environment.get`."""
+def unpack(packed: IO[bytes], into: Path) -> list[RefusedOutput]:
+    """Write the archive's one top entry, whatever its name, as `into`. Return what was refused, as `get` does."""
     into.parent.mkdir(parents=True, exist_ok=True)
     into = into.parent.resolve() / into.name
-    archive.seek(0)
+    refused: list[RefusedOutput] = []
+
+    def refuse(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
+        refused.append(RefusedOutput(path=_below_top(member.name), reason=_reason(member, error)))
+
+    packed.seek(0)
     try:
-        with tarfile.open(fileobj=archive, mode="r:") as tar:
-            return _unpack_members(tar, into)
-    except (TooLarge, tarfile.TarError, RecursionError, ValueError) as error:
+        with tarfile.open(fileobj=packed, mode="r:") as tar:
+            extract_tar(
+                tar,
+                into,
+                links=LinkRule.BY_TEXT,
+                on_error=refuse,
+                rename=_checked_name,
+                max_members=MAX_ENTRIES,
+                max_bytes=max_bytes(),
+            )
+    except (OverLimit, tarfile.TarError, RecursionError, ValueError) as error:
         if into.is_file():
             into.unlink()
         remove_tree(into)
-        return [RefusedOutput(path="", reason=str(error) if isinstance(error, TooLarge) else "could not be read")]
-
-
-def _unpack_members(tar: tarfile.TarFile, into: Path) -> list[RefusedOutput]:
-    members = []
-    for member in tar:
-        members.append(member)
-        if len(members) > MAX_ENTRIES:
-            raise TooLarge
-    sizes = {member.name: member.size for member in members}
-    if sum(sizes.get(each.linkname, 0) if each.islnk() else each.size for each in members) > max_bytes():
-        raise TooLarge
-    refused = []
-    # Links come last, so that nothing is ever written through one.
-    for member in sorted(members, key=tarfile.TarInfo.issym):
-        try:
-            _write(tar, member, into)
-        except _Refused as refusal:
-            refused.append(RefusedOutput(path=_below_top(member.name), reason=str(refusal)))
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            refused.append(RefusedOutput(path=_below_top(member.name), reason=f"cannot be written ({error.strerror})"))
+        return [RefusedOutput(path="", reason=str(TooLarge()) if isinstance(error, OverLimit) else "could not be read")]
     return refused
 
 
@@ -130,31 +173,25 @@ def _below_top(name: str) -> str:
     return name.removeprefix("./").partition("/")[2]
 
 
-def _checked_path(name: str, into: Path) -> Path:
+def _checked_name(name: str) -> str:
     relative = _below_top(name)
     if name.startswith("/") or relative.startswith("/") or ".." in name.split("/"):
-        raise _Refused("has a path that leaves the output")
+        raise PathLeaves(name)
     if relative and any(part in ("", ".") for part in relative.split("/")):
-        raise _Refused("has a path that is not in its plain form")
+        raise Rejected("has a path that is not in its plain form")
     if relative.count("/") >= MAX_DEPTH or len(os.fsencode(relative)) > MAX_PATH_BYTES:
-        raise _Refused(f"lies more than {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes of path deep")
-    return into / relative
+        raise Rejected(f"lies more than {MAX_DEPTH} folders or {MAX_PATH_BYTES} bytes of path deep")
+    return relative
 
 
-def _write(tar: tarfile.TarFile, member: tarfile.TarInfo, into: Path) -> None:
-    path = _checked_path(member.name, into)
-    if member.isdir():
-        path.mkdir(parents=True, exist_ok=True)
-    elif member.issym():
-        if not stays_inside(_below_top(member.name), member.linkname) or path.parent.resolve() != path.parent:
-            raise _Refused(f"is a link to {member.linkname}, outside the output")
-        path.symlink_to(member.linkname)
-    elif member.isfile() or member.islnk():
-        content = _checked_path(member.linkname, into).open("rb") if member.islnk() else tar.extractfile(member)
-        assert content is not None
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with content, path.open("xb") as file:
-            shutil.copyfileobj(content, file)
-        path.chmod(0o755 if member.mode & 0o100 else 0o644)
-    else:
-        raise _Refused("is a pipe" if member.isfifo() else "is a device or another special file")
+def _reason(member: tarfile.TarInfo, error: Rejected | OSError) -> str:
+    match error:
+        case PathLeaves():
+            return "has a path that leaves the output"
+        case LinkLeaves() | BelowLink():
+            return f"is a link to {member.linkname}, outside the output"
+        case SpecialFile():
+            return "is a pipe" if member.isfifo() else "is a device or another special file"
+        case OSError():
+            return f"cannot be written ({error.strerror})"
+    return str(error)

@@ -1,4 +1,4 @@
-"""The host's programs, read-only, in a Linux sandbox with empty home and temporary folders."""
+"""Runs the host's programs in a read-only Linux sandbox, with empty home and temporary folders."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ageval.environments.host_process import HostProcess
-from ageval.environments.local import LocalEnvironment
+from ageval.environments.local import HostProcess, LocalEnvironment
 from ageval.environments.protocol import IN_FOLDER, Capabilities, EnvironmentProvider, EnvironmentSpec
 from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder
@@ -27,7 +26,7 @@ class BubblewrapEnvironment(LocalEnvironment):
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         super().__init__(spec)
-        self.isolation = Isolation(environment="bubblewrap", network="none" if spec.network == "none" else "host")
+        self.isolation = Isolation(environment=spec.kind, network="none" if spec.network == "none" else "host")
         (self._root / "tmp").mkdir()
         self._sandbox = [*_sandbox(), *self._mounts()]
 

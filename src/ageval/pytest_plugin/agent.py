@@ -1,38 +1,49 @@
-"""The agent that `build_agent` makes: the engine's tool loop, with Python functions and bash as its tools."""
+"""Holds the agent that `build_agent` makes, and the text that pytest shows when an agent's test fails.
+
+The agent is the ordinary tool loop, with Python functions and bash as its tools.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+import json
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pytest
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic_core import to_jsonable_python
 
-from ageval.agents.bash import run_bash
-from ageval.agents.loop import ToolLoop
-from ageval.agents.protocol import Turn
-from ageval.agents.tools import BASH, Returned, Tool
-from ageval.environments.choice import choose_kind
+from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
+from ageval.agents.protocol import Turn, take_timed_turn
+from ageval.environments.commands import Shell
 from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.shell import Shell
-from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, start_environment
+from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, choose_kind, start_environment
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.scripted import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
-from ageval.pytest_plugin import background
-from ageval.pytest_plugin.functions import Caller, function_tool, in_thread_serving, on_loop
-from ageval.pytest_plugin.telling import conversation_text
-from ageval.transcript import Message, ToolCall, Transcript
+from ageval.records.attempt import Attempt
+from ageval.report.findings import findings_of
+from ageval.report.words import printable
+from ageval.transcript import Message, ToolCall, ToolSchema, Transcript
 
 BASH_SECONDS = 60
+Caller = Callable[[Callable[[], Any]], Awaitable[Any]]
+"""Calls a function where the test runs, since the function may use the test's database connection or event loop."""
+T = TypeVar("T")
+Callback = Callable[[], None]
+MAX_TEXT_CHARS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +52,7 @@ class AgentOptions:
     base_url: str | None = None
     sampling: Mapping[str, Any] = field(default_factory=dict)
     response_script: str | Path | None = None
-    """Stands in for the model. A relative path starts at the test's own folder."""
+    """Replaces the model. A relative path starts at the test's own folder."""
     system_prompt: str = "You are a careful assistant. Use your tools to do what the user asks."
     tools: Sequence[Callable[..., Any] | Literal["bash"]] = ("bash",)
     deny: Sequence[str] | Mapping[str, Any] = ()
@@ -49,8 +60,8 @@ class AgentOptions:
     environment: str = "auto"
     network: bool = False
     max_rounds: int = 20
-    timeout_seconds: float = 300
-    """For each turn."""
+    timeout_seconds: float | None = 300
+    """The time limit of each turn."""
 
     def __post_init__(self) -> None:
         if isinstance(self.tools, str) or callable(self.tools):
@@ -58,7 +69,7 @@ class AgentOptions:
 
 
 class BuiltAgent:
-    """Call it with a prompt, or await `invoke_async`. Each prompt continues the one conversation."""
+    """An agent to call with a prompt, or to await through `invoke_async`. All prompts share one conversation."""
 
     def __init__(self, options: AgentOptions, work_dir: Path, test: pytest.Item) -> None:
         self.transcript = Transcript()
@@ -69,7 +80,7 @@ class BuiltAgent:
         self._caller: Caller | None = None
         self._shell: Shell | None = None
         self._started = AsyncExitStack()
-        tools = [self._tool(each) for each in options.tools]
+        tools = [self._tool(wanted) for wanted in options.tools]
         self._denied = _denied(options.deny, [tool.schema.name for tool in tools])
         model, settings = _model(options, test.path.parent)
         self._loop = ToolLoop(model, settings, tools, max_rounds=options.max_rounds, show_exit_code=True)
@@ -81,31 +92,37 @@ class BuiltAgent:
     def __call__(self, prompt: str) -> str:
         """Take a turn, and return the answer."""
         __tracebackhide__ = True
-        jobs: SimpleQueue[background.Job | None] = SimpleQueue()
-        return background.finish(self._turn(prompt, in_thread_serving(jobs)), jobs)
+        jobs: SimpleQueue[Callback | None] = SimpleQueue()
+        return run_in_background(self._turn(prompt, in_thread_serving(jobs)), jobs)
 
     async def invoke_async(self, prompt: str) -> str:
         __tracebackhide__ = True
-        return await asyncio.wrap_future(background.start(self._turn(prompt, on_loop(asyncio.get_running_loop()))))
+        return await asyncio.wrap_future(start_in_background(self._turn(prompt, on_loop(asyncio.get_running_loop()))))
 
     def close(self) -> None:
-        background.finish(self._started.aclose())
+        run_in_background(self._started.aclose())
 
     async def _turn(self, prompt: str, caller: Caller) -> str:
         if self._caller:
             raise RuntimeError("this agent is already taking a turn; build one agent for each concurrent prompt")
         self._caller, earlier = caller, len(self.messages)
         self.messages.append(Message(role="user", content=prompt))
+        seconds = self._options.timeout_seconds
         try:
-            async with asyncio.timeout(self._options.timeout_seconds):
-                await self._loop.take_turn(Turn(self._conversation, denial=self._denial))
-        except TimeoutError:
-            reason = f"the agent had no answer after {self._options.timeout_seconds:g} seconds"
-            raise AgentFailure(reason, limit="timeout_seconds") from None
+            await take_timed_turn(
+                self._loop,
+                Turn(self._conversation, denial=self._denial),
+                deadline=None if seconds is None else asyncio.get_running_loop().time() + seconds,
+                on_timeout=self._timed_out,
+            )
         finally:
             self._caller = None
             self._test.add_report_section("call", "ageval conversation", conversation_text(self.messages[earlier:]))
         return self.messages[-1].text
+
+    def _timed_out(self) -> AgentFailure:
+        reason = f"the agent had no answer after {self._options.timeout_seconds:g} seconds"
+        return AgentFailure(reason, limit="timeout_seconds")
 
     def _denial(self, call: ToolCall) -> str | None:
         pattern = self._denied.get(call.name)
@@ -159,3 +176,132 @@ def _denied(deny: Sequence[str] | Mapping[str, Any], tools: Sequence[str]) -> di
             fix = "write a pattern over the arguments, such as {'command': {'contains': 'rm '}}"
             raise InputError.of(f"`deny` has {pattern!r} for {name!r}, which no call can match", fix=fix)
     return {name: Pattern(pattern or {}) for name, pattern in rules.items()}
+
+
+def function_tool(function: Callable[..., Any], caller: Caller) -> Tool:
+    """Make a tool from a function. The signature gives its schema, and the docstring its description.
+
+    An exception becomes an error result for the model, except that a failed assertion fails the test.
+    """
+    name = getattr(function, "__name__", "")
+    if not callable(function) or not name.isidentifier():
+        raise TypeError(f"a tool is a function with a name, or the text 'bash', but this one is {function!r}")
+    parameters = list(inspect.signature(function, eval_str=True).parameters.values())
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    if unnamed := [parameter for parameter in parameters if parameter.kind not in by_name]:
+        raise TypeError(f"a model passes arguments by name, so the tool {name} cannot take `{unnamed[0]}`")
+    # Aliases, because a parameter may be named like one of pydantic's own attributes: `json`, `schema`, `copy`.
+    fields: dict[str, Any] = {f"p{index}": _field(parameter) for index, parameter in enumerate(parameters)}
+    signature = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
+
+    async def call(request: ToolCall) -> Returned:
+        try:
+            parsed = signature.model_validate(request.arguments)
+        except ValidationError as error:
+            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            return Returned(error_result("INVALID_ARGUMENTS", faults, retryable=True))
+        arguments = {parameter.name: value for parameter, (_, value) in zip(parameters, parsed, strict=True)}
+        try:
+            value = await caller(functools.partial(function, **arguments))
+        except AssertionError:
+            raise
+        except Exception as error:
+            return Returned(error_result("TOOL_ERROR", f"{type(error).__name__}: {error}"))
+        return Returned(to_jsonable_python(value, fallback=str, inf_nan_mode="strings"))
+
+    description = inspect.getdoc(function) or ""
+    return Tool(ToolSchema(name=name, description=description, parameters=signature.model_json_schema()), call)
+
+
+def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+    return annotation, Field(... if parameter.default is parameter.empty else parameter.default, alias=parameter.name)
+
+
+def in_thread_serving(jobs: SimpleQueue[Callback | None]) -> Caller:
+    """Return a `Caller` that runs functions in the thread that reads `jobs`."""
+
+    async def call(function: Callable[[], Any]) -> Any:
+        returned: Future[Any] = Future()
+
+        def job() -> None:
+            if returned.set_running_or_notify_cancel():
+                try:
+                    returned.set_result(function())
+                except Exception as error:
+                    returned.set_exception(error)
+
+        jobs.put(job)
+        return await _awaited(await asyncio.wrap_future(returned))
+
+    return call
+
+
+def on_loop(loop: asyncio.AbstractEventLoop) -> Caller:
+    """Return a `Caller` that runs functions on the test's own event loop."""
+
+    async def run(function: Callable[[], Any]) -> Any:
+        return await _awaited(function())
+
+    return lambda function: asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(function), loop))
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+@functools.cache
+def _background_loop() -> asyncio.AbstractEventLoop:
+    """Return the event loop on which all agents run, in a thread of its own.
+
+    Shells and HTTP clients belong to the loop that made them, while a test may have no loop, or a new one each time.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="ageval", daemon=True).start()
+    return loop
+
+
+def start_in_background(work: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(work, _background_loop())
+
+
+def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback | None] | None = None) -> T:
+    """Run `work` on the background loop and return its result. Meanwhile, run the `jobs` it queues in this thread."""
+    __tracebackhide__ = True
+    jobs = jobs or SimpleQueue()
+    future = start_in_background(work)
+    future.add_done_callback(lambda _: jobs.put(None))
+    try:
+        while job := jobs.get():
+            job()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def failure_text(attempt: Attempt) -> str:
+    lines = [attempt.result.reason]
+    for finding in (row for row in findings_of(attempt.details) if row.status in ("FAIL", "ERROR")):
+        lines.append(f"  {finding.group}: {finding.title}")
+        lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
+    if attempt.details.case and attempt.details.case.traceback:
+        lines.append(attempt.details.case.traceback)
+    return "\n".join(lines)
+
+
+def conversation_text(messages: Iterable[Message]) -> str:
+    return "\n".join(_shortened(printable(line)) for message in messages for line in _lines(message))
+
+
+def _lines(message: Message) -> Iterator[str]:
+    if message.role == "tool":
+        yield f"  {'result' if message.outcome and message.outcome.succeeded else 'failed'}: {message.text.rstrip()}"
+    elif message.text and message.role != "system":
+        yield f"{message.role}: {message.text}"
+    for call in message.tool_calls:
+        yield f"  call: {call.name} {call.malformed or json.dumps(call.arguments, ensure_ascii=False)}"
+
+
+def _shortened(text: str) -> str:
+    more = f"... ({len(text) - MAX_TEXT_CHARS:,} more characters)" if len(text) > MAX_TEXT_CHARS else ""
+    return text[:MAX_TEXT_CHARS].replace("\n", "\n    ") + more

@@ -12,9 +12,8 @@ from typing import Any
 import pytest
 
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
-from ageval.pytest_plugin import background
+from ageval.pytest_plugin.agent import conversation_text, failure_text, run_in_background
 from ageval.pytest_plugin.repeats import ATTEMPT
-from ageval.pytest_plugin.telling import conversation_text, failure_text
 from ageval.records.attempt import Attempt
 from ageval.records.run import RunHeader
 from ageval.records.store import RunStore

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state: each request carries its whole history."""
+"""Translates OpenAI's Responses API. No state is stored, so each request must carry its whole history."""
 
 from __future__ import annotations
 
@@ -63,17 +63,17 @@ _Parts = Annotated[
 ]
 
 
-class _Said(Wire):
+class _MessageItem(Wire):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: _Parts
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role=role, content=content_of([each.part() for each in self.content]))
+        return Message(role=role, content=content_of([block.part() for block in self.content]))
 
 
-class _Called(Wire):
+class _CallItem(Wire):
     type: Literal["function_call", "custom_tool_call"]
     call_id: str
     name: str
@@ -88,13 +88,13 @@ class _Called(Wire):
         return Message(role="assistant", tool_calls=(call,))
 
 
-class _Returned(Wire):
+class _OutputItem(Wire):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Parts
 
     def message(self) -> Message:
-        return tool_result(self.call_id, [each.part() for each in self.output])
+        return tool_result(self.call_id, [block.part() for block in self.output])
 
 
 class _Tool(Wire):
@@ -117,7 +117,7 @@ class _TextOptions(Wire):
 
 
 class ResponsesCall(Call):
-    input: list[Annotated[_Said | _Called | _Returned, Field(discriminator="type")]] = Field(min_length=1)
+    input: list[Annotated[_MessageItem | _CallItem | _OutputItem, Field(discriminator="type")]] = Field(min_length=1)
     instructions: str | None = None
     tools: list[_Tool] | None = None
     tool_choice: Literal["auto", "none", "required"] | _Tool | None = None

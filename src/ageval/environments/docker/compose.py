@@ -1,4 +1,4 @@
-"""An environment with side services, started by the Compose command on networks of its own."""
+"""Starts an environment with side services through the Compose command, on networks of its own."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import copy
 import functools
 import hashlib
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -16,11 +17,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ageval.environments.docker import base_image, settings
-from ageval.environments.docker.container import Launched
+from ageval.environments.cleanup import new_scratch_folder
+from ageval.environments.docker.container import (
+    IDLE,
+    Launched,
+    cpus_of,
+    labels_of,
+    layout_of,
+    restrictions_of,
+    variables_of,
+)
 from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as, labelled
-from ageval.environments.docker.images import REPOSITORY, base_id, image_id_for, unless_there
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.docker.images import BASE_IMAGE, REPOSITORY, base_id, find_or_make_image, image_id_for
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import copy_entries, remove_tree, tree_digest
@@ -29,6 +37,7 @@ MAIN = "main"
 _PROJECT_LABEL = "com.docker.compose.project"
 _START_SECONDS = 600
 _FAILED = "environment_start_failed"
+_log = logging.getLogger(__name__)
 
 
 @functools.cache
@@ -40,7 +49,7 @@ def compose_command() -> list[str] | None:
 
 
 class Project:
-    """Making one builds its images; `launch` starts it. Both block."""
+    """One attempt's Compose project. The constructor builds its images and `launch` starts it; both block."""
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         assert spec.compose is not None
@@ -51,7 +60,9 @@ class Project:
         self._definition: dict[str, Any] = json.loads(json.dumps(spec.compose.definition))
         self._definition.pop("name", None)
         services = self._definition["services"]
-        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {name: each or {} for name, each in services.items()}
+        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {
+            name: service or {} for name, service in services.items()
+        }
         self._definition["services"] = self._services
         with failing_as(_FAILED):
             self._find_images()
@@ -64,9 +75,7 @@ class Project:
                 self._run(scratch, self._isolated(), "up", "--detach", "--no-build")
                 containers = self._healthy_containers()
                 image_id = api().inspect_container(containers[MAIN])["Image"]
-                return Launched(
-                    containers[MAIN], image_id, settings.layout_of(self._spec, image_id), remove, None, containers
-                )
+                return Launched(containers[MAIN], image_id, layout_of(self._spec, image_id), remove, None, containers)
         except BaseException:
             with contextlib.suppress(Exception):
                 remove()
@@ -77,7 +86,7 @@ class Project:
         if not self._spec.keep_image_defaults or not (main.get("image") or main.get("build")):
             main.pop("build", None)
             main["image"] = image_id_for(self._spec)
-        if any(base_image.TAG in text for text in self._recipes()):
+        if any(BASE_IMAGE in text for text in self._image_sources()):
             base_id(self._spec)
         content = tree_digest(self._compose.files)
         for name, service in self._services.items():
@@ -85,9 +94,9 @@ class Project:
                 build = service["build"] if isinstance(service["build"], dict) else {"context": service["build"]}
                 tag = f"{REPOSITORY}:{hashlib.sha256(repr((content, build)).encode()).hexdigest()[:32]}"
                 service |= {"image": tag, "build": build | {"labels": {IMAGE_LABEL: tag}}}
-                unless_there(tag, f"Building the service {name}", functools.partial(self._build, name))
+                find_or_make_image(tag, f"Building the service {name}", functools.partial(self._build, name))
 
-    def _recipes(self) -> Iterator[str]:
+    def _image_sources(self) -> Iterator[str]:
         yield json.dumps(self._services)
         for entry in self._compose.files:
             if entry.kind == "file" and "dockerfile" in entry.name.lower() and isinstance(entry.source, Path):
@@ -103,7 +112,7 @@ class Project:
 
     def _isolated(self) -> dict[str, Any]:
         spec, definition = self._spec, copy.deepcopy(self._definition)
-        labels = settings.labels_of(spec)
+        labels = labels_of(spec)
         for service in definition["services"].values():
             # Attempts run side by side, so nothing may claim a port or a name on the host.
             service.pop("ports", None)
@@ -125,27 +134,25 @@ class Project:
     def _complete_main(self, main: dict[str, Any]) -> None:
         spec = self._spec
         if spec.keep_image_defaults:
-            main.setdefault("command", settings.IDLE)
+            main.setdefault("command", IDLE)
             main |= {"working_dir": spec.workdir} if spec.workdir else {}
         else:
-            main |= {"entrypoint": settings.IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
+            main |= {"entrypoint": IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
         variables = (
-            settings.variables_of(spec, settings.layout_of(spec, main["image"]))
-            if not spec.keep_image_defaults
-            else spec.variables
+            variables_of(spec, layout_of(spec, main["image"])) if not spec.keep_image_defaults else spec.variables
         )
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
         main["environment"] = _mapping(main.get("environment")) | escaped
         if "deploy" not in main:
-            main |= {"cpus": cpus} if (cpus := settings.cpus_of(spec)) else {}
+            main |= {"cpus": cpus} if (cpus := cpus_of(spec)) else {}
             if gpus := spec.resources.gpus:
                 main["deploy"] = {
                     "resources": {"reservations": {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}}
                 }
-        guards = settings.guards_of(spec)
+        restrictions = restrictions_of(spec)
         main |= {
             key: value
-            for key, value in guards.items()
+            for key, value in restrictions.items()
             if not (spec.keep_image_defaults and main.keys() & {key, "deploy"})
         }
 
@@ -169,6 +176,7 @@ class Project:
             "--file",
             str(scratch / "compose.json"),
         ]
+        _log.debug("running Compose for %s: %s", self._name, " ".join(arguments))
         try:
             done = subprocess.run(
                 [*command, *options, *arguments],
@@ -191,20 +199,20 @@ class Project:
         deadline = time.monotonic() + _START_SECONDS
         while True:
             found = api().containers(all=True, filters={"label": f"{_PROJECT_LABEL}={self._name}"})
-            named = {each["Labels"]["com.docker.compose.service"]: each for each in found}
-            starting = [name for name, each in named.items() if "(health: starting)" in each["Status"]]
-            broken = [name for name, each in named.items() if _is_broken(each["Status"])]
+            named = {container["Labels"]["com.docker.compose.service"]: container for container in found}
+            starting = [name for name, container in named.items() if "(health: starting)" in container["Status"]]
+            broken = [name for name, container in named.items() if _is_broken(container["Status"])]
             if broken or (starting and time.monotonic() > deadline):
                 name = (broken or starting)[0]
-                said = api().logs(named[name]["Id"], tail=15).decode(errors="replace")
-                raise AttemptError(_FAILED, f"the service {name} is not well: {named[name]['Status']}\n{said}".strip())
+                logs = api().logs(named[name]["Id"], tail=15).decode(errors="replace")
+                raise AttemptError(_FAILED, f"the service {name} is not well: {named[name]['Status']}\n{logs}".strip())
             if not starting:
-                return {name: each["Id"] for name, each in named.items()}
+                return {name: container["Id"] for name, container in named.items()}
             time.sleep(0.2)
 
     def _remove(self, scratch: Path) -> None:
-        for *_, remove in labelled(f"{_PROJECT_LABEL}={self._name}"):
-            remove()
+        for item in labelled(f"{_PROJECT_LABEL}={self._name}"):
+            item.remove()
         remove_tree(scratch)
 
 
@@ -213,7 +221,7 @@ def _is_broken(status: str) -> bool:
 
 
 def _mapping(pairs: Any) -> dict[str, Any]:
-    """Compose takes labels and variables as a mapping or as a list of `NAME=value`."""
+    """Return labels or variables as a dict. Compose accepts both a mapping and a list of `NAME=value`."""
     if isinstance(pairs, list):
         return {name: value if equals else None for name, equals, value in (str(pair).partition("=") for pair in pairs)}
     return dict(pairs or {})

@@ -1,15 +1,18 @@
-"""Two ways to run a process in a container: `docker exec`, and the container's own console, which is far quicker."""
+"""Runs a process in a container, through `docker exec` or through the container's console, which is much faster."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import shlex
+import socket
+import struct
+import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ageval.environments.docker.stream import STDERR, STDOUT, Stream
-from ageval.environments.output import UntilMarker, new_marker, print_marker
+from ageval.environments.commands import UntilMarker, new_marker, print_marker
+from ageval.environments.docker.engine import in_thread
 from ageval.environments.protocol import IN_FOLDER
 
 KillGroup = Callable[[int], Awaitable[None]]
@@ -19,14 +22,17 @@ CONSOLE_LOOP = """NL='
 '
 read -r token
 while IFS= read -r line; do case $line in *"$token"*) eval "${line#*"$token"}";; esac; done"""
-"""The container's first process, which nothing inside can signal. It ends with its input, so also with a killed run.
+"""The container's first process. Nothing inside can signal it. It ends when its input does, as when a run is killed.
 
-Only a line with the token is a job. Any other is input that the job before left unread.
+Only a line with the token is a job. Any other line is input that the previous job left unread.
 """
+STDOUT, STDERR = 1, 2
+_HEADER = struct.Struct(">BxxxI")
+_FRAMES_AHEAD = 16
 
 
 class ContainerProcess:
-    """The first line of its stdout is its process id, which the engine's API does not give."""
+    """A `Process` in a container. It prints its process id first, because the engine's API does not give it."""
 
     def __init__(self, stream: Stream, kill_group: KillGroup, exit_code: Callable[[], Awaitable[int]]) -> None:
         self._stream = stream
@@ -47,7 +53,7 @@ class ContainerProcess:
                 return
             if self._first_line.isdigit():
                 self._process_id = int(self._first_line)
-            else:  # The runtime's complaint that nothing could be started.
+            else:  # The runtime's message that nothing could be started.
                 self.feed(STDERR, self._first_line + newline)
             self._started.set()
         if not self._killed and not self.ended.is_set():
@@ -124,7 +130,10 @@ class Console:
         return await self._start("setsid " + shlex.join(launch).replace("\n", "'\"$NL\"'"))
 
     async def ask(self, script: str, timeout: float) -> bool:
-        """Whether a line of shell succeeds, run by the first process itself. One that hangs retires the console."""
+        """Run a line of shell in the container's first process, and say whether it succeeded.
+
+        If the line hangs, the console stays busy and is not used again.
+        """
         job = await self._start(script)
         try:
             return await asyncio.wait_for(job.wait(), timeout) == 0
@@ -155,7 +164,7 @@ class Console:
         if self._job is None or until is None or until.code is not None:
             return
         self._job.feed(stream, until.feed(data))
-        if all(each.code is not None for each in self._until.values()):
+        if all(marker.code is not None for marker in self._until.values()):
             self._job.end()
             self._job = None
             self._stream.resume_reading()
@@ -164,3 +173,83 @@ class Console:
         self._usable = False
         if self._job:
             self._job.end()
+
+
+class Stream:
+    """The engine's two-way connection to a process's standard streams.
+
+    A thread reads it, because the SDK's connection may be TLS or SSH, which the event loop cannot take over. It is also
+    the transport of the `StreamReader`s that it feeds, which pause it while they are full.
+    """
+
+    def __init__(self, connection: Any, on_frame: Callable[[int, bytes], None], on_end: Callable[[], None]) -> None:
+        self._connection = connection
+        self._socket = getattr(connection, "_sock", connection)
+        self._socket.settimeout(None)
+        self._on_frame = on_frame
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._flowing = threading.Event()
+        self._flowing.set()
+        self._room = threading.Semaphore(_FRAMES_AHEAD)
+        self._writing = asyncio.Lock()
+        threading.Thread(target=self._read_frames, daemon=True).start()
+
+    def new_reader(self) -> asyncio.StreamReader:
+        reader = asyncio.StreamReader()
+        reader.set_transport(self)  # type: ignore[arg-type]
+        return reader
+
+    def pause_reading(self) -> None:
+        self._flowing.clear()
+
+    def resume_reading(self) -> None:
+        self._flowing.set()
+
+    async def write(self, data: bytes) -> None:
+        async with self._writing:
+            with contextlib.suppress(OSError):
+                if rest := data[self._send_at_once(data) :]:
+                    await in_thread(lambda: self._socket.sendall(rest))
+
+    def close_input(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.resume_reading()
+
+    def _send_at_once(self, data: bytes) -> int:
+        try:
+            return self._socket.send(data, socket.MSG_DONTWAIT) if type(self._socket) is socket.socket else 0
+        except BlockingIOError:
+            return 0
+
+    def _read_frames(self) -> None:
+        buffer = bytearray()
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            with contextlib.suppress(OSError):
+                while self._flowing.wait() and (data := self._socket.recv(1 << 18)):
+                    buffer += data
+                    while len(buffer) >= _HEADER.size:
+                        stream, size = _HEADER.unpack_from(buffer)
+                        if len(buffer) < (end := _HEADER.size + size):
+                            break
+                        self._room.acquire()
+                        self._loop.call_soon_threadsafe(self._deliver, stream, bytes(buffer[_HEADER.size : end]))
+                        del buffer[:end]
+            self._loop.call_soon_threadsafe(self._end)
+
+    def _deliver(self, stream: int, data: bytes) -> None:
+        self._room.release()
+        self._on_frame(stream, data)
+
+    def _end(self) -> None:
+        self._on_end()
+        # The SDK attaches its HTTP response to the connection, and the descriptor is freed only when both are closed.
+        for part in (getattr(self._connection, "_response", None), self._connection, self._socket):
+            with contextlib.suppress(OSError, ValueError):
+                if part is not None:
+                    part.close()

@@ -17,6 +17,7 @@ from distributed import get_worker
 from ageval import secrets
 from ageval.environments import leftovers
 from ageval.environments.sweep import orphans
+from ageval.environments import cleanup
 from ageval.errors import AttemptError, InputError, Problem, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
