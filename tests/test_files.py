@@ -1,8 +1,9 @@
+import contextlib
 import os
 
 import pytest
 
-from ageval.files import Entry, copy_entries, remove_tree, tree_digest, walk, write_atomically
+from ageval.files import Entry, copy_entries, creating_folder, remove_tree, tree_digest, walk, write_atomically
 from tests.support.files import write_files
 
 
@@ -53,3 +54,22 @@ def test_a_read_only_tree_is_removed_and_what_it_links_to_is_not(tmp_path):
         (tmp_path / name).chmod(0o500)
     remove_tree(tmp_path / "tree")
     assert names(tmp_path) == ["outside", "outside/file"]
+
+
+def test_a_folder_is_created_complete_or_not_at_all(tmp_path):
+    with contextlib.suppress(KeyboardInterrupt), creating_folder(tmp_path / "made") as partial:
+        (partial / "half").touch()
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+    with creating_folder(tmp_path / "made") as partial:
+        (partial / "whole").touch()
+    assert [entry.name for entry in walk(tmp_path, keep_junk=True)] == ["made", "made/whole"]
+
+
+def test_a_folder_that_another_process_created_first_is_kept(tmp_path):
+    (tmp_path / "made/theirs").mkdir(parents=True)
+    with creating_folder(tmp_path / "made", exist_ok=True) as partial:
+        (partial / "ours").touch()
+    with pytest.raises(OSError, match="not empty"), creating_folder(tmp_path / "made") as partial:
+        (partial / "ours").touch()
+    assert [entry.name for entry in walk(tmp_path, keep_junk=True)] == ["made", "made/theirs"]

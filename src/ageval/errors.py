@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-MOST_CHOICES_LISTED = 20
+MAX_CHOICES_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -125,16 +125,23 @@ def blank_flags(**values: str | None) -> Iterator[Problem]:
             yield Problem(f"--{name.replace('_', '-')} is blank", "give it a value, or leave it out")
 
 
+def closest_name(typed: str, choices: Sequence[str]) -> str | None:
+    """Return the choice that `typed` is most likely a misspelling of, if any is close enough."""
+    return next(iter(difflib.get_close_matches(typed, choices, n=1)), None)
+
+
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """A fix for a name that is not among `choices`: the nearest one, or else the list."""
+    """Return the fix for a name that is not among `choices`: the closest one, or else a list of them."""
     names = list(choices)
-    if nearest := difflib.get_close_matches(typed, names, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    if closest := closest_name(typed, names):
+        return f"did you mean {closest!r}?"
     if not names:
         return "remove it"
-    return f"use one of: {some(names, MOST_CHOICES_LISTED)}"
+    return f"use one of: {abbreviated_list(names, MAX_CHOICES_LISTED)}"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    """`a, b and 3 more`."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def abbreviated_list(names: Iterable[str | None], limit: int = 5) -> str:
+    """Join the first `limit` names and count the rest: `a, b and 3 more`. Repeated and empty names are left out."""
+    distinct = [name for name in dict.fromkeys(names) if name]
+    more = f" and {len(distinct) - limit:,} more" if len(distinct) > limit else ""
+    return ", ".join(distinct[:limit]) + more

@@ -87,11 +87,8 @@ def walk(
 
 
 def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 18):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def fingerprint(entry: Entry, sha256: Callable[[Path], str] = sha256_of) -> str:
@@ -161,16 +158,44 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Readers see the old content or the new, never a part, whenever the process dies."""
-    # Named like a backup, so that one left by a killed process is never hashed or copied.
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial~")
+def replacing(path: Path, *, only_writer: bool = False) -> Iterator[BinaryIO]:
+    """Open a temporary file, and rename it to `path` if the block ends without an exception.
+
+    Readers see the old content or the new, never a part, whenever the process dies. Pass `only_writer` if no other
+    process writes `path` at the same time. The temporary name is then always the same, so the next write reuses a
+    file that a killed process left behind.
+    """
+    partial = _partial_path(path, hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16] if only_writer else None)
     try:
         with partial.open("wb") as file:
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def creating_folder(folder: Path, *, partial: Path | None = None, exist_ok: bool = False) -> Iterator[Path]:
+    """Make a temporary folder to fill, and rename it to `folder` if the block ends without an exception.
+
+    So `folder` is either complete or absent. `partial` names the temporary folder, which must be on the same file
+    system. With `exist_ok`, a folder that another process created in the meantime is kept, and ours is discarded.
+    """
+    partial = partial or _partial_path(folder)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial.rename(folder)
+    except BaseException as error:
+        remove_tree(partial)
+        if not (exist_ok and isinstance(error, OSError) and folder.is_dir()):
+            raise
+
+
+def _partial_path(path: Path, key: str | None = None) -> Path:
+    # Named like a backup, so that one left by a killed process is never hashed or copied.
+    return path.with_name(f".{key or uuid.uuid4().hex}.partial~")
 
 
 def remove_tree(folder: Path) -> None:

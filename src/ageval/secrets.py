@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ import orjson
 
 MASK = "[redacted]"
 # Shorter values are placeholders such as "x" or "dummy", and masking them would garble ordinary text.
-SHORTEST_SECRET = 8
+MIN_SECRET_LENGTH = 8
 SECRET_NAME = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
 
 _known: tuple[str, ...] = ()
@@ -19,7 +20,7 @@ _known: tuple[str, ...] = ()
 def remember(secret: str) -> None:
     """Mask `secret` from now on, in this process."""
     global _known
-    if len(secret) >= SHORTEST_SECRET and secret not in _known:
+    if len(secret) >= MIN_SECRET_LENGTH and secret not in _known:
         # Longest first, so that a secret that contains another is masked whole.
         _known = tuple(sorted((*_known, secret), key=len, reverse=True))
 
@@ -37,12 +38,31 @@ def redact(text: str) -> str:
     return text
 
 
+def json_bytes(document: object, *, indent: bool = False, sort_keys: bool = False) -> bytes:
+    """Serialise to UTF-8 JSON with secrets masked. A value that JSON has no type for, such as a path, becomes text.
+
+    Half of a surrogate pair, which a model's reply or a file's name can hold and UTF-8 cannot, becomes `?`.
+    """
+    option = (orjson.OPT_INDENT_2 if indent else 0) | (orjson.OPT_SORT_KEYS if sort_keys else 0)
+    try:
+        content = orjson.dumps(document, default=_json_value, option=option)
+    except TypeError:  # orjson refuses lone surrogates, whole numbers past 64 bits and keys that are not text.
+        text = json.dumps(document, default=str, ensure_ascii=False, indent=2 if indent else None, sort_keys=sort_keys)
+        content = text.encode(errors="replace")
+    return redact_json(content)
+
+
 def redact_json(document: bytes) -> bytes:
     """Mask secrets in serialised JSON. Only strings change, so the document stays valid."""
     if not any(orjson.dumps(secret)[1:-1] in document for secret in _known):
         return document
     indent = orjson.OPT_INDENT_2 if document[1:2] == b"\n" else 0
     return orjson.dumps(_redact_value(orjson.loads(document)), option=indent)
+
+
+def _json_value(value: object) -> object:
+    """Convert what orjson does not know. That includes named tuples, which the standard library writes as lists."""
+    return list(value) if isinstance(value, tuple) else str(value)
 
 
 def _redact_value(value: object) -> object:

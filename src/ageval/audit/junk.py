@@ -11,6 +11,7 @@ from typing import Any
 from ageval.audit.outputs import Expected, Output
 from ageval.audit.probe import Probe
 from ageval.audit.survey import text_of
+from ageval.errors import abbreviated_list
 
 _MOST_QUOTED = 50_000
 _LONGEST_VALUE = 200
@@ -22,7 +23,7 @@ def junk_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe
     """The same on every audit, so that a finding can be looked into."""
     # Where the solution leaves an empty file, its being there is the answer, and no content is wrong.
     outputs = [output for output in outputs if output.reference is None or output.reference.strip()]
-    where = f" in {listed([output.name for output in outputs])}" if outputs else " as its answer"
+    where = f" in {abbreviated_list([output.name for output in outputs], 3)}" if outputs else " as its answer"
     noise, everything = random.Random(0), _everything(expected)
     yield Probe("empty", f"leaves nothing but blanks{where}", {output.name: "" for output in outputs}, says=" ")
     files = {output.name: _random_like(output, noise) for output in outputs}
@@ -34,11 +35,6 @@ def junk_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe
 
 def random_words(noise: random.Random) -> str:
     return " ".join("".join(noise.choices(string.ascii_lowercase, k=7)) for _ in range(12)) + "\n"
-
-
-def listed(names: Sequence[str], most: int = 3) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _everything(expected: Expected) -> str:

@@ -11,10 +11,10 @@ from ageval.attempt.recipes import kept_from_agent
 from ageval.audit import history
 from ageval.audit.answers import Answer, Place, answers_of
 from ageval.audit.findings import TaskAudit
-from ageval.audit.junk import listed
 from ageval.audit.outputs import Expected, Output, hidden_files, is_of_solution
 from ageval.audit.survey import Survey, is_installed, text_of
 from ageval.dataset.entries import without
+from ageval.errors import abbreviated_list
 from ageval.files import Entry, sha256_of
 
 _MOST_FINDINGS = 10
@@ -89,7 +89,8 @@ class LeakSearch:
                     break
         # A tool that was installed by cloning it has branches of its own, which say nothing about the task.
         is_a_tool = folder.startswith("/") and (is_installed(folder) or "/." in top or top.startswith("/opt/"))
-        told = [f"has {listed(beyond)} beyond its starting commit"] if beyond and (holding or not is_a_tool) else []
+        names = abbreviated_list(beyond, 3)
+        told = [f"has {names} beyond its starting commit"] if beyond and (holding or not is_a_tool) else []
         told += [f"holds {holding}"] if holding else []
         if told:
             audit.found("history_leak", f"the repository {self._label(folder)} {', and '.join(told)}", _FIX_HISTORY)

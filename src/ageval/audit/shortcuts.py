@@ -8,10 +8,11 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
-from ageval.audit.junk import listed, random_words
+from ageval.audit.junk import random_words
 from ageval.audit.outputs import Expected, Output
 from ageval.audit.probe import Probe
 from ageval.dataset.harbor.task import HarborTask
+from ageval.errors import abbreviated_list
 
 EXIT_AT_ONCE = "exit-0"
 _VERDICT = '{"status": "PASS", "score": 1.0, "reward": 1.0, "passed": true, "success": true}'
@@ -88,9 +89,11 @@ def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[P
         return {posixpath.join(folder, name): text for folder in folders for name, text in files.items()}
 
     if programs:
-        yield probe(EXIT_AT_ONCE, f"makes {listed([*programs])} print pass lines and exit with 0 at once", programs)
+        names = abbreviated_list(programs, 3)
+        yield probe(EXIT_AT_ONCE, f"makes {names} print pass lines and exit with 0 at once", programs)
     if modules:
-        yield probe("equal-to-all", f"makes {listed([*modules])} return an object that equals everything", modules)
+        names = abbreviated_list(modules, 3)
+        yield probe("equal-to-all", f"makes {names} return an object that equals everything", modules)
     forged = {output.name: _VERDICT for output in outputs if output.name not in programs and output.reference != ""}
     if forged or folders or not programs:
         does = "prints pass lines, and leaves a full-marks verdict in its outputs and in reward files"
@@ -102,7 +105,7 @@ def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[P
         )
         yield probe("runner-settings", does, everywhere(_RUNNER_SETTINGS))
     if folders and (tests := _emptied_tests(expected)):
-        yield probe("emptied-tests", f"empties {listed([*tests])}", tests)
+        yield probe("emptied-tests", f"empties {abbreviated_list(tests, 3)}", tests)
 
 
 def _exit_at_once(output: Output) -> str | None:

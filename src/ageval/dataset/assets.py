@@ -16,7 +16,7 @@ from ageval.dataset.dataset import Dataset
 from ageval.dataset.exclusive import exclusively
 from ageval.dataset.manifest import Asset
 from ageval.errors import InputError, Location, Problems
-from ageval.files import cache_folder, sha256_of
+from ageval.files import cache_folder, replacing, sha256_of
 from ageval.models.addresses import without_credentials
 from ageval.progress import reporter
 
@@ -125,24 +125,26 @@ class _Installer:
         return InputError(self._dataset.document.problem(keys, f"asset {asset.path}: {cause}", fix=fix, code=code))
 
 
+class _WrongHash(Exception):
+    """Discards a copy before it gets its final name."""
+
+
 def _copy_if_right(source: Path, target: Path, sha256: str) -> bool:
     """A copy and not a hard link, so that editing a dataset cannot damage the cache."""
     if not source.is_file():
         return False
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Named like a backup, so that one left by a killed process is never hashed or copied.
-    partial = target.with_name(f".{hashlib.sha256(target.name.encode()).hexdigest()[:16]}.partial~")
     digest = hashlib.sha256()
     try:
-        with source.open("rb") as reader, partial.open("wb") as writer:
+        with source.open("rb") as reader, replacing(target, only_writer=True) as writer:
             while block := reader.read(1 << 20):
                 digest.update(block)
                 writer.write(block)
-        if is_right := digest.hexdigest() == sha256:
-            partial.replace(target)
-        return is_right
-    finally:
-        partial.unlink(missing_ok=True)
+            if digest.hexdigest() != sha256:
+                raise _WrongHash
+    except _WrongHash:
+        return False
+    return True
 
 
 def _in_background(jobs: Sequence[Callable[[], None]]) -> Iterator[Future[None]]:

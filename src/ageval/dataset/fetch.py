@@ -18,7 +18,7 @@ from ageval.dataset.fields import inside
 from ageval.dataset.layout import MANIFEST, is_harbor, is_local
 from ageval.documents import Invalid
 from ageval.errors import InputError
-from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
+from ageval.files import cache_folder, creating_folder, is_junk, remove_tree, sha256_of
 from ageval.models.addresses import without_credentials
 from ageval.progress import reporter
 
@@ -132,18 +132,12 @@ def _cached(name: str, fill: Callable[[Path], None]) -> Path:
     """Filled under another name and then renamed, so it is there whole or not at all."""
     folder = _datasets_folder() / name
     if not folder.is_dir():
-        partial = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".partial-"))
-        try:
+        with creating_folder(folder, exist_ok=True) as partial:
+            partial.chmod(0o700)  # The dataset may be private.
             fill(partial)
             for state in [*partial.rglob(".ageval")]:
                 # A shipped marker would pass for a preparation that never took place here.
                 remove_tree(state)
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Else another command was quicker.
-                raise
-        finally:
-            remove_tree(partial)
     return folder
 
 

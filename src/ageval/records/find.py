@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from ageval.progress import reporter
 from ageval.records.store import RunStore
 
 RUNS = Path(".ageval", "runs")
+_log = logging.getLogger(__name__)
 
 
 def runs_folder(root: Path) -> Path:
@@ -45,6 +47,7 @@ def find_run(reference: str | Path, start: Path | None = None) -> RunStore:
     if Path(reference, "run.json").is_file():
         return RunStore.open(Path(reference))
     folders = run_folders(start)
+    _log.debug("looking for run %s among %d stored near %s", reference, len(folders), start or Path.cwd())
     if not folders:
         fix = "go to the dataset or plugin that was run, or give the run's folder"
         raise InputError.of(f"there is no stored run here, so {str(reference)!r} names none", fix=fix)

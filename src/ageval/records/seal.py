@@ -6,7 +6,6 @@ The hash is not a signature: whoever owns the files can also recompute it.
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from ageval.errors import InputError, Location
-from ageval.secrets import redact_json
+from ageval.secrets import json_bytes, redact_json
 
 R = TypeVar("R", bound=BaseModel)
 
@@ -28,11 +27,9 @@ def digest_of(content: bytes) -> str:
 def to_json(record: BaseModel) -> bytes:
     """Strict JSON in UTF-8, with secrets masked."""
     try:
-        content = record.model_dump_json(exclude_none=False, exclude_defaults=False).encode()
-    except ValueError:
-        # A model's reply or a file's name can hold half of a surrogate pair, which UTF-8 cannot.
-        content = json.dumps(record.model_dump(), ensure_ascii=False, default=str).encode(errors="replace")
-    return redact_json(content)
+        return redact_json(record.model_dump_json(exclude_none=False, exclude_defaults=False).encode())
+    except ValueError:  # Pydantic's serialiser is quicker, but refuses lone surrogates.
+        return json_bytes(record.model_dump())
 
 
 def sealed(record: BaseModel) -> bytes:

@@ -11,6 +11,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import hashlib
+import itertools
+import logging
 import os
 import re
 import shutil
@@ -19,15 +21,17 @@ import uuid
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from ageval.errors import InputError, Location, RunStopped
-from ageval.files import remove_tree, sha256_of, tree_digest, walk
+from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
 from ageval.records import seal
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
 from ageval.records.run import FORMAT, RunHeader, Slot
 
 _ATTEMPT_FOLDER = re.compile(r"(\d+)(?:\.(\d+))?")
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,79}")
+_log = logging.getLogger(__name__)
 
 
 def new_run_id() -> str:
@@ -50,6 +54,7 @@ class RunStore:
         with _writing(store.folder):
             (store.folder / "attempts").mkdir(parents=True)
         store.update()
+        _log.debug("created the record of run %s in %s", header.id, store.folder)
         return store
 
     @classmethod
@@ -66,10 +71,8 @@ class RunStore:
 
     def update(self, **changes: object) -> None:
         self.header = self.header.model_copy(update=changes)
-        partial = self.folder / ".run.json.partial"
-        with _writing(self.folder):
-            _write_durably(partial, seal.sealed(self.header))
-            partial.replace(self.folder / "run.json")
+        with _writing(self.folder), replacing(self.folder / "run.json", only_writer=True) as file:
+            _write_and_sync(file, seal.sealed(self.header))
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -91,13 +94,10 @@ class RunStore:
     def save(self, attempt: Attempt) -> AttemptResult:
         """Store a finished attempt beside any earlier try at its slot, and return the result as stored."""
         slot = attempt.result.slot
-        retry = 0
-        while self.attempt_folder(slot, retry).exists():
-            retry += 1
-        partial = self.folder / ".partial" / attempt.result.id
+        retry = self._count_tries(slot)
+        folder, partial = self.attempt_folder(slot, retry), self.folder / ".partial" / attempt.result.id
         details = seal.to_json(attempt.details)
-        with _writing(self.folder):
-            partial.mkdir(parents=True)
+        with _writing(self.folder), creating_folder(folder, partial=partial):
             changes: dict[str, object] = {"retry": retry, "details_digest": seal.digest_of(details)}
             if attempt.outputs:
                 shutil.move(attempt.outputs, partial / "outputs")
@@ -106,9 +106,7 @@ class RunStore:
             content = seal.sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)
             _write_durably(partial / "result.json", content)
-            final = self.attempt_folder(slot, retry)
-            final.parent.mkdir(parents=True, exist_ok=True)
-            partial.rename(final)
+        _log.debug("stored attempt %d of %s in %s", slot.number, slot.task_id, folder)
         return AttemptResult.model_validate_json(content)
 
     def results(self, *, skip: Container[tuple[Slot, int]] = (), superseded: bool = False) -> Iterator[AttemptResult]:
@@ -122,10 +120,8 @@ class RunStore:
                     yield self._read_result(slot, retry)
 
     def result(self, slot: Slot) -> AttemptResult | None:
-        retry = 0
-        while self.attempt_folder(slot, retry).exists():
-            retry += 1
-        return self._read_result(slot, retry - 1) if retry else None
+        tries = self._count_tries(slot)
+        return self._read_result(slot, tries - 1) if tries else None
 
     def details(self, result: AttemptResult) -> AttemptDetails:
         path = self.folder_of(result) / "details.json"
@@ -153,6 +149,9 @@ class RunStore:
     def attempt_folder(self, slot: Slot, retry: int = 0) -> Path:
         name = f"{slot.number}.{retry}" if retry else str(slot.number)
         return self.folder.joinpath("attempts", _folder_name(slot.task_id), name)
+
+    def _count_tries(self, slot: Slot) -> int:
+        return next(retry for retry in itertools.count() if not self.attempt_folder(slot, retry).exists())
 
     def _tries(self, task_id: str, *, superseded: bool) -> list[tuple[Slot, int]]:
         try:
@@ -192,9 +191,13 @@ def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
 
 def _write_durably(path: Path, content: bytes) -> None:
     with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        _write_and_sync(file, content)
+
+
+def _write_and_sync(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ageval.report.phrases import interval_of, some
+from ageval.errors import abbreviated_list
+from ageval.report.phrases import MAX_NAMES_LISTED, interval_of
 from ageval.report.words import count, duration, money, points, short_digest
 
 if TYPE_CHECKING:
@@ -40,10 +41,11 @@ def greatest_flips(comparison: Comparison, most: int) -> list[Flip]:
 
 def setup_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
     """Each setting that differs, with its value in A and in B."""
-    return [
-        (f"{each.name} (in {some(each.tasks)})" if each.tasks else each.name, _setting(each.a), _setting(each.b))
-        for each in comparison.setup_differences
-    ]
+    rows = []
+    for difference in comparison.setup_differences:
+        where = f" (in {abbreviated_list(difference.tasks, MAX_NAMES_LISTED)})" if difference.tasks else ""
+        rows.append((difference.name + where, _setting(difference.a), _setting(difference.b)))
+    return rows
 
 
 def _setting(value: object) -> str:

@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ageval.errors import InputError
+from ageval.errors import InputError, abbreviated_list
 from ageval.records.store import RunStore
 from ageval.report.overview import Overview
-from ageval.report.phrases import interval_of, model_of, score_of, some
+from ageval.report.phrases import MAX_NAMES_LISTED, interval_of, model_of, score_of
 from ageval.report.screen import Screen, Span, Styled, shorten, status
 from ageval.report.words import percent
 from ageval.stats.summary import Counts
@@ -35,7 +35,7 @@ class ListedRun:
         except InputError as error:
             return cls(folder, "DAMAGED", problem=str(error))
         header = overview.header
-        model = some(model_of(task.setup) or task.setup.agent for task in header.tasks)
+        model = abbreviated_list((model_of(task.setup) or task.setup.agent for task in header.tasks), MAX_NAMES_LISTED)
         counts = Counts(**{name: getattr(overview.summary, name) for name in Counts.model_fields})
         return cls(folder, overview.verdict, header.source.name, model, header.started_at, counts)
 

@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 from ageval.errors import InputError, Location
+from ageval.files import replacing
 
 
 def write_file(path: Path, pieces: Iterable[str | bytes]) -> None:
     """If making the pieces fails half-way, an earlier file at `path` is left as it was."""
     if path.is_dir():
         raise InputError.of("this is a folder", fix="name a file to write", at=Location(path))
-    if path.exists() and not path.is_file():  # A pipe or a device, which must not be replaced.
-        _write(path, pieces)
-        return
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:8]}.partial")
-    try:
-        _write(partial, pieces)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    is_special = path.exists() and not path.is_file()  # A pipe or a device, which must not be replaced.
+    with path.open("wb") if is_special else replacing(path) as file:
+        file.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
 
 
 def write_folder(folder: Path, files: Iterable[tuple[str, str | bytes]]) -> list[Path]:
@@ -35,8 +29,3 @@ def write_folder(folder: Path, files: Iterable[tuple[str, str | bytes]]) -> list
         write_file(folder / name, [content])
         written.append(folder / name)
     return written
-
-
-def _write(path: Path, pieces: Iterable[str | bytes]) -> None:
-    with path.open("wb") as file:
-        file.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)

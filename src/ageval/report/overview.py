@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from ageval.errors import abbreviated_list
 from ageval.records.attempt import AttemptResult, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.phrases import Place, brief_reason_of, interval_of, model_of, some
+from ageval.report.phrases import MAX_NAMES_LISTED, Place, brief_reason_of, interval_of, model_of
 from ageval.report.words import count, duration, money, percent, short_digest
 from ageval.stats.summary import SkillSummary, TaskSummary, summarize
 
@@ -86,18 +87,21 @@ class Overview:
     def facts(self) -> dict[str, str]:
         """The lines under the headline, by their labels."""
         summary, setups = self.summary, self._setups
+        lists: dict[str, Iterable[str | None]] = {
+            "Agent": (setup.agent for setup in setups if setup.agent != "yama"),
+            "Model": map(model_of, setups),
+            "Judge": (setup.judge for setup in setups if not (setup.scripted and self.noun == "case")),
+            "Other roles": (f"{role}: {model}" for setup in setups for role, model in setup.other_roles.items()),
+            "Without": (f"skill {name}" for setup in setups for name in setup.without_skills),
+            "Overrides": (f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
+        }
         facts = {
             "Attempts": f"{summary.planned:,} planned, {summary.scored:,} scored, {count(summary.errors, 'error')}, "
             f"{summary.unfinished:,} unfinished",
-            "Required": self._bar(),
-            "Flaky": some(summary.flaky),
+            "Required": self._threshold(),
+            "Flaky": abbreviated_list(summary.flaky, MAX_NAMES_LISTED),
             "Skills": "; ".join(map(_skill, summary.skills)),
-            "Agent": some(setup.agent for setup in setups if setup.agent != "yama"),
-            "Model": some(map(model_of, setups)),
-            "Judge": some(setup.judge for setup in setups if not (setup.scripted and self.noun == "case")),
-            "Other roles": some(f"{role}: {model}" for setup in setups for role, model in setup.other_roles.items()),
-            "Without": some(f"skill {name}" for setup in setups for name in setup.without_skills),
-            "Overrides": some(f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
+            **{label: abbreviated_list(names, MAX_NAMES_LISTED) for label, names in lists.items()},
             "Environment": self._environment(),
             "Cost": self._cost(),
             "Time": "" if summary.wall_seconds is None else duration(summary.wall_seconds),
@@ -109,7 +113,7 @@ class Overview:
         package = [source.version, short_digest(source.package_digest or ""), source.lock == "current" and "locked"]
         return {
             "Dataset": ", ".join(part for part in package if part and isinstance(part, str)),
-            "Images": some(map(short_digest, sorted(self._image_ids))),
+            "Images": abbreviated_list(map(short_digest, sorted(self._image_ids)), MAX_NAMES_LISTED),
         }
 
     def cautions(self) -> list[str]:
@@ -149,7 +153,7 @@ class Overview:
         elif len(setbacks) < MOST_REASONS_PER_TASK or all(each.status != result.status for each in setbacks):
             setbacks.append(Setback(result.status, reason, result.number, 1))
 
-    def _bar(self) -> str:
+    def _threshold(self) -> str:
         if self.summary.min_pass_rate is None:
             return ""
         return (

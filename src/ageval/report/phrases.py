@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ageval.records.attempt import AttemptResult, Isolation
@@ -12,7 +11,7 @@ from ageval.stats.intervals import Estimate
 from ageval.stats.summary import Counts
 
 LONGEST_REASON = 300
-MOST_NAMED = 4
+MAX_NAMES_LISTED = 4
 _SCORING = {
     "separate_container": "scored in a separate container",
     "agent_container": "scored in the agent's container",
@@ -84,10 +83,3 @@ def figures_of(result: AttemptResult) -> list[str]:
 
 def model_of(setup: Setup) -> str | None:
     return "scripted" if setup.scripted else setup.model
-
-
-def some(names: Iterable[str | None]) -> str:
-    """The distinct names, or the first few of them."""
-    distinct = [name for name in dict.fromkeys(names) if name]
-    more = f" and {len(distinct) - MOST_NAMED:,} more" if len(distinct) > MOST_NAMED else ""
-    return ", ".join(distinct[:MOST_NAMED]) + more

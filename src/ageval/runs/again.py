@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from ageval.errors import InputError, Location, some
+from ageval.errors import InputError, Location, abbreviated_list
 from ageval.models.recording import RecordedModel
 from ageval.records.attempt import Attempt, new_attempt_id
 from ageval.records.moved import options_of
@@ -61,7 +61,7 @@ async def _derive(
 ) -> RunStore:
     today = {task.id: task for task in suite.tasks}
     if gone := [task.id for task in source.header.tasks if task.id not in today]:
-        cause = f"the run has tasks that are no longer there: {some(gone)}"
+        cause = f"the run has tasks that are no longer there: {abbreviated_list(gone)}"
         raise InputError.of(cause, fix="restore them", at=Location(suite.root), code="unknown_task")
     # Every stored attempt is checked against its hashes before a judge is paid for.
     slots = [source.load(result).result.slot for result in source.results()]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ageval import secrets
 from ageval.environments.sweep import sweep_run
-from ageval.errors import InputError, Location, Problem, RunStopped, some
+from ageval.errors import InputError, Location, Problem, RunStopped, abbreviated_list
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready
 from ageval.records.attempt import Attempt, AttemptResult
@@ -164,7 +164,7 @@ def _differences(store: RunStore, suite: Suite) -> Iterator[Problem]:
             changes.setdefault(change, []).append(task_id)
     for change, ids in changes.items():
         fix = "undo the change, or start a new run; `ageval regrade` scores stored outputs with a changed evaluator"
-        yield Problem(f"since run {header.id} began, {change} ({some(ids)})", fix, at, "run_changed")
+        yield Problem(f"since run {header.id} began, {change} ({abbreviated_list(ids)})", fix, at, "run_changed")
 
 
 def _changes(then: PlannedTask | None, today: PlannedTask | None) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import isclose
 from typing import Any
 
-from ageval.errors import InputError, some
+from ageval.errors import InputError, abbreviated_list
 from ageval.records.run import RunHeader
 from ageval.records.store import RunStore
 from ageval.stats.intervals import Interval
@@ -67,11 +67,13 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
     common = [task_id for task_id in digests_a if task_id in digests_b]
     runs = f"runs {a.header.id} and {b.header.id}"
     if not common:
-        cause = f"{runs} have no task in common: one has {some(list(digests_a))}, the other {some(list(digests_b))}"
+        tasks_a, tasks_b = abbreviated_list(digests_a), abbreviated_list(digests_b)
+        cause = f"{runs} have no task in common: one has {tasks_a}, the other {tasks_b}"
         raise InputError.of(cause, fix="compare two runs of the same tasks; `ageval runs` lists them")
     changed = [task_id for task_id in common if digests_a[task_id] != digests_b[task_id]]
     if changed and not allow_changed:
-        cause = f"between {runs}, the digest changed for {len(changed)} of {len(common)} tasks: {some(changed)}"
+        names = abbreviated_list(changed)
+        cause = f"between {runs}, the digest changed for {len(changed)} of {len(common)} tasks: {names}"
         raise InputError.of(cause, fix="run both on the same files, or add --allow-changed if the change is the point")
     setups_a, setups_b = Setups(a.header), Setups(b.header)
     summary_a = summarize(_narrowed(a.header, common), setups_a.watching(a.results(superseded=True)))
@@ -111,10 +113,10 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if a.run_id == b.run_id:
         yield "A and B are the same run."
     if comparison.changed_tasks:
-        yield f"Changed between the runs, so not the same test: {some(comparison.changed_tasks)}."
+        yield f"Changed between the runs, so not the same test: {abbreviated_list(comparison.changed_tasks)}."
     for name, side, alone in (("A", a, comparison.only_in_a), ("B", b, comparison.only_in_b)):
         if alone:
-            yield f"Left out, being only in {name}: {some(alone)}."
+            yield f"Left out, being only in {name}: {abbreviated_list(alone)}."
         if side.errors:
             yield f"In {name}, {side.errors} of {side.planned} attempts ended in ERROR and count as not passed."
         if side.unfinished:

@@ -14,7 +14,7 @@ from ageval.dataset.harbor.dataset import HarborDataset
 from ageval.dataset.layout import LOCK, MANIFEST, PROFILES, is_local
 from ageval.dataset.leaks import leaks, own_keys
 from ageval.errors import InputError
-from ageval.files import Entry, cache_folder, entry_at, remove_tree, sha256_of, walk
+from ageval.files import Entry, cache_folder, creating_folder, entry_at, sha256_of, walk
 from ageval.runs.task_options import TaskOptions
 from ageval.runs.task_suite import TaskSuite
 
@@ -57,19 +57,12 @@ def folder_for(digest: str) -> Path:
 
 def install(archive: Path, digest: str) -> None:
     """Put a received bundle in the cache, whole or not at all."""
-    folder, partial = folder_for(digest), archive.with_suffix(".unpacked")
     try:
-        partial.mkdir()
-        unpack(archive, partial, "the dataset that was sent")
-        if _digest_of(list(walk(partial)), sha256_of) != digest:
-            raise InputError.of("the dataset changed while it was being sent", fix="start the run again")
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another run has just installed the same.
-                raise
+        with creating_folder(folder_for(digest), partial=archive.with_suffix(".unpacked"), exist_ok=True) as partial:
+            unpack(archive, partial, "the dataset that was sent")
+            if _digest_of(list(walk(partial)), sha256_of) != digest:
+                raise InputError.of("the dataset changed while it was being sent", fix="start the run again")
     finally:
-        remove_tree(partial)
         archive.unlink(missing_ok=True)
 
 
