@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.documents import Document, Spec, read_text, yaml_values
-from ageval.documents.text import MAX_BYTES
+from ageval.documents.text import MAX_BYTES, decode
 from ageval.errors import InputError
 from tests.support.datasets import problems_of, refusal
 
@@ -213,3 +213,28 @@ def test_json_is_read_as_programs_write_it(tmp_path):
     (tmp_path / "x.json").write_text('{\n"a": 1,\nb: 2}')
     problem = refusal(Document.read, tmp_path / "x.json")
     assert ("not valid JSON" in problem.cause, problem.at.line) == (True, 3)
+
+
+def test_lines_follow_aliases_merges_and_an_anchor_that_is_defined_twice():
+    text = "---\n---\na: &x {k: 1}\nb: &x\n  k: 1.10\n  own: 1\nc:\n- *x\n- own: 2\n  <<: [*x, {k: 3, last: 4}]\n"
+    parsed = document(text)
+    paths = [("a", "k"), ("c", 0), ("c", 0, "k"), ("c", 1, "k"), ("c", 1, "own"), ("c", 1, "last"), ("c", 5)]
+    assert [parsed.at(*keys).line for keys in paths] == [3, 8, 5, 5, 9, 10, 7]
+    assert parsed.as_typed("c", 1, "k") == "1.10"
+
+
+@pytest.mark.parametrize("name", ["x.yaml", "x.toml", "--set"])
+def test_a_document_without_text_names_its_path_and_no_line(name):
+    problem = refusal(Document.from_data({"name": "a", "itmes": []}, Path(name), "some_code").parse, Outer)
+    assert (str(problem.at), problem.code, problem.fix) == (name, "some_code", "did you mean 'items'?")
+
+
+def test_a_number_in_a_document_without_text_becomes_text_where_text_is_wanted():
+    assert Document.from_data({"name": 1.5}, Path("--set")).parse(Outer).name == "1.5"
+
+
+@pytest.mark.parametrize(
+    ("content", "text"), [(b"caf\xe9\r\n\0", "caf\ufffd\n\0"), ("é\r\n".encode("utf-16") + b"x", "é\n\ufffd")]
+)
+def test_lenient_decoding_never_fails(content, text):
+    assert decode(content, lenient=True) == text

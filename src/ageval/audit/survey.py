@@ -16,6 +16,7 @@ from typing import IO
 from ageval.attempt.furnish import SETUP
 from ageval.attempt.plan import Plan
 from ageval.attempt.venue import Venue
+from ageval.documents.text import decode
 from ageval.environments import archive, commands
 from ageval.environments.output import CHUNK, Capture
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
@@ -57,7 +58,7 @@ def text_of(source: Path | bytes) -> str:
     if isinstance(source, Path):
         with source.open("rb") as file:
             source = file.read(LARGEST_FILE)
-    return source.decode("utf-16" if source[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    return decode(source, lenient=True, keep_line_ends=True)
 
 
 class Surveyor:

@@ -79,11 +79,4 @@ def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
         return Found()
     if text and copy.stat().st_size > MOST_BYTES_READ:
         return Found(kind="other", note=f"a file larger than {MOST_BYTES_READ >> 20} MiB")
-    return Found(kind="file", digest=sha256_of(copy), text=_as_text(copy.read_bytes()) if text else None)
-
-
-def _as_text(content: bytes) -> str:
-    try:
-        return decode(content)
-    except UnicodeDecodeError:
-        return content.decode(errors="replace")
+    return Found(kind="file", digest=sha256_of(copy), text=decode(copy.read_bytes(), lenient=True) if text else None)

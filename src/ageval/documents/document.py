@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
+import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ageval.documents import toml_lines, yaml_lines, yaml_values
+from ageval.documents import yaml_values
 from ageval.documents.explain import explain, most_specific
+from ageval.documents.lines import compose_yaml, find_in_yaml, toml_error_line, toml_key_line
 from ageval.documents.spec import Invalid
 from ageval.documents.text import read_text
 from ageval.errors import InputError, Location, Problem
@@ -51,11 +53,16 @@ class Document:
             cause, at = f"this is not valid JSON: {error.msg}", Location(path, error.lineno)
             raise InputError.of(cause, fix="correct the line", at=at, code=code) from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            at = Location(path, toml_lines.of_error(error))
+            at = Location(path, toml_error_line(error))
             raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
         if data is None:
             raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
         return cls(path, text, data, code)
+
+    @classmethod
+    def from_data(cls, data: Any, path: Path, code: str | None = None) -> Document:
+        """Wrap values that were not parsed from text. Their problems name `path`, without a line."""
+        return cls(path, "", data, code)
 
     def parse(
         self,
@@ -86,15 +93,18 @@ class Document:
 
     def at(self, *keys: str | int) -> Location:
         """The line of the value at `keys`, or of the nearest thing above it that is there."""
+        if not self.text or self.path.suffix == ".json":
+            return Location(self.path)
         if self.path.suffix == ".toml":
-            return Location(self.path, toml_lines.of_key(self.text, keys))
-        return Location(self.path, None if self.path.suffix == ".json" else self._outline.find(keys)[0])
+            return Location(self.path, toml_key_line(self.text, keys))
+        return Location(self.path, find_in_yaml(self._nodes, keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
         """The number or boolean at `keys` as it is spelt in the file."""
-        value, spelt = _value_at(self.data, keys), self._outline.find(keys)[1].spelling
+        value, node = _value_at(self.data, keys), find_in_yaml(self._nodes, keys)[1]
+        spelling = node.value if isinstance(node, yaml.ScalarNode) else ""
         # `data` may have been given values that the text does not have.
-        return spelt if spelt and repr(yaml_values.plain(spelt)) == repr(value) else str(value)
+        return spelling if spelling and repr(yaml_values.plain(spelling)) == repr(value) else str(value)
 
     def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
         return Problem(cause, fix, self.at(*keys), code or self.code)
@@ -129,8 +139,8 @@ class Document:
         return data
 
     @functools.cached_property
-    def _outline(self) -> yaml_lines.Node:
-        return yaml_lines.outline(self.text)
+    def _nodes(self) -> yaml.Node:
+        return compose_yaml(self.text)
 
 
 def _value_at(data: Any, keys: Keys) -> Any:

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from ageval.documents import yaml_values
 from ageval.documents.spec import UnknownKey
-from ageval.errors import suggest
+from ageval.errors import closest_name, suggest
 
 _Keys = tuple[str | int, ...]
 _WANTED = {
@@ -37,14 +37,15 @@ def most_specific(errors: list[tuple[_Keys, ErrorDetails]]) -> Iterator[tuple[_K
     """
     mistyped: dict[_Keys, list[ErrorDetails]] = {}
     reached: set[_Keys] = set()
-    misspelt = {(keys[:-1], _unknown_key_fix(error)) for keys, error in errors if error["type"] == "extra_forbidden"}
+    unknown = [(keys, error) for keys, error in errors if error["type"] == "extra_forbidden"]
+    misspelt = {(keys[:-1], closest_name(*_typed_and_valid_keys(error))) for keys, error in unknown}
     for keys, error in errors:
         reached.update(keys[:length] for length in range(len(keys)))
         if error["type"] in _WANTED:
             mistyped.setdefault(keys, []).append(error)
             continue
         reached.add(keys)
-        if error["type"] != "missing" or (keys, f"did you mean {error['loc'][-1]!r}?") not in misspelt:
+        if error["type"] != "missing" or (keys, error["loc"][-1]) not in misspelt:
             yield keys, [error]
     yield from ((keys, group) for keys, group in mistyped.items() if keys not in reached)
 
@@ -54,7 +55,8 @@ def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
     error = alternatives[0]
     kind, name, value = error["type"], _name(keys), _shown(error["input"])
     if kind == "extra_forbidden":
-        return f"unknown key {keys[-1]!r}" + (f" in {_name(keys[:-1])}" if keys[:-1] else ""), _unknown_key_fix(error)
+        where = f" in {_name(keys[:-1])}" if keys[:-1] else ""
+        return f"unknown key {keys[-1]!r}{where}", suggest(*_typed_and_valid_keys(error))
     if kind == "missing":
         return f"{name} lacks the required key {error['loc'][-1]!r}", f"add `{error['loc'][-1]}`"
     if kind in _WANTED:
@@ -65,7 +67,7 @@ def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
         context = error["ctx"]
         choices = re.findall(r"'([^']*)'", context.get("expected") or context["expected_tags"])
         typed = context.get("tag", error["input"])
-        return f"{name} cannot be {_shown(typed)}", _nearest(str(typed), choices)
+        return f"{name} cannot be {_shown(typed)}", suggest(_normalised(str(typed), choices), choices)
     rule = re.sub(r"^(Value error, |(Input|String|List|Dictionary|Value) )", "", error["msg"])
     rule = rule.removesuffix(" after validation, not 0")
     return f"{name} cannot be {value}", f"it {rule}" if rule.startswith("should") else rule
@@ -75,14 +77,15 @@ def _fits(value: object, alternatives: list[ErrorDetails]) -> bool:
     return any(type(value) in _UNQUOTED.get(error["type"], ()) for error in alternatives)
 
 
-def _unknown_key_fix(error: ErrorDetails) -> str:
+def _typed_and_valid_keys(error: ErrorDetails) -> tuple[str, Sequence[str]]:
     valid = error["input"].valid if isinstance(error["input"], UnknownKey) else ()
-    return _nearest(str(error["loc"][-1]), valid)
+    return _normalised(str(error["loc"][-1]), valid), valid
 
 
-def _nearest(typed: str, choices: Sequence[str]) -> str:
+def _normalised(typed: str, choices: Sequence[str]) -> str:
+    """Return the choice that differs from `typed` only in case, padding or character width, or else `typed`."""
     plain = unicodedata.normalize("NFKC", typed).strip().lower()
-    return suggest(next((choice for choice in choices if choice.lower() == plain), typed), choices)
+    return next((choice for choice in choices if choice.lower() == plain), typed)
 
 
 def _name(keys: _Keys) -> str:

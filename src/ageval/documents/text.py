@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 from pathlib import Path
+
+import webencodings
 
 from ageval.errors import InputError, Location
 
 MAX_BYTES = 8 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(path: Path, *, code: str | None = None) -> str:
@@ -30,14 +25,19 @@ def read_text(path: Path, *, code: str | None = None) -> str:
     try:
         return decode(content)
     except UnicodeDecodeError as error:
-        at = Location(path, content.count(b"\n", 0, error.start) + 1)
+        at = Location(path, error.object.count(b"\n", 0, error.start) + 1)
         raise InputError.of("the file is not UTF-8 text", fix="save it as UTF-8", at=at, code=code) from None
 
 
-def decode(content: bytes) -> str:
-    """Raises `UnicodeDecodeError` for what is neither UTF-8 nor marked as UTF-16 or UTF-32."""
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and (nul := content.find(b"\0")) >= 0:
-        # Unmarked UTF-16 is valid UTF-8 with a NUL between the letters.
-        raise UnicodeDecodeError(encoding, content, nul, nul + 1, "NUL byte")
-    return content.decode(encoding).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def decode(content: bytes, *, lenient: bool = False, keep_line_ends: bool = False) -> str:
+    """Decode UTF-8, or UTF-16 that starts with a byte order mark. The mark is removed, and line ends become LF.
+
+    Raises `UnicodeDecodeError` if the content is not such text. `lenient` is for files that an agent wrote: it never
+    raises, and replaces invalid bytes with U+FFFD.
+    """
+    text: str = webencodings.decode(content, "utf-8", "replace" if lenient else "strict")[0]
+    if not lenient and "\0" in text:  # Binary data and unmarked UTF-16 can be valid UTF-8, but they hold NULs.
+        position = content.index(b"\0")
+        raise UnicodeDecodeError("utf-8", content, position, position + 1, "NUL byte")
+    text = text.lstrip("\ufeff")  # Some tools add a second mark to a file that has one.
+    return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")

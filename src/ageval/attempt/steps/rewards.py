@@ -6,6 +6,7 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 
+from ageval.documents.text import decode
 from ageval.environments.commands import read_file
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError
@@ -23,7 +24,7 @@ async def read_rewards(environment: Environment) -> Rewards:
     if content is None:
         raise AttemptError("reward_missing", f"test.sh wrote neither {FOLDER}/reward.json nor reward.txt")
     try:
-        rewards = json.loads(content) if name == "reward.json" else {MAIN: float(content.decode("utf-8-sig"))}
+        rewards = json.loads(content) if name == "reward.json" else {MAIN: float(decode(content))}
     except (ValueError, RecursionError):
         rewards = None
     if not (rewards and isinstance(rewards, dict) and all(map(_is_finite, rewards.values()))):
