@@ -4,12 +4,14 @@ import sys
 
 import pytest
 
+from ageval.records.attempt import Isolation
 from ageval.records.run import Setup
 from ageval.report import words
 from ageval.report.screen import cells
 from ageval.report.terminal import print_comparison, print_summary
 from ageval.stats.comparison import compare_runs
 from tests.support.records import attempt, run_full_of, store_run
+from tests.support.stored_runs import stored
 
 
 @pytest.fixture
@@ -140,3 +142,33 @@ def test_a_long_reason_keeps_what_was_found(tmp_path, summary):
     store = store_run(tmp_path, {"a": "."})
     store.save(attempt("a", 1, "FAIL", reason=f"expected {'a long text ' * 35}; got nothing there"))
     assert re.search(r"expected a long .* \.\.\. .*; got nothing there", " ".join(summary(store).split()))
+
+
+def test_many_warnings_are_counted_and_listed_in_full_on_request(tmp_path, cli, viewer):
+    warnings = [f"warning-{number:03}" for number in range(300)]
+    store = store_run(tmp_path, {"a": "P"}, warnings=warnings * 2)
+    exports = [cli("export", "latest", "--format", name, "-o", "-").stdout for name in ("markdown", "junit", "html")]
+    for text in [cli("show").stdout, viewer.answer(f"/runs/{store.header.id}", None).html, *exports]:
+        assert re.findall(r"warning-\d+", text) == warnings[:10]
+        assert f"and 290 more warnings; ageval show {store.header.id} --full" in text
+    assert re.findall(r"warning-\d+", cli("show", "--full").stdout) == warnings
+    assert cli("show", "--json").json["cautions"] == warnings
+
+
+def test_warnings_that_the_command_has_printed_are_not_repeated(tmp_path, capsys):
+    store = store_run(tmp_path, {"a": "P"}, setup=Setup(scripted=True), warnings=["a warning"])
+    print_summary(store, warnings_shown=True)
+    text = capsys.readouterr().out
+    assert "warning" not in text
+    assert "The model was scripted" in text
+
+
+@pytest.mark.parametrize(
+    ("environment", "sandboxed", "warns"),
+    [("local", None, True), ("docker", None, False), ("shell", False, True), ("local", True, False)],
+)
+def test_the_record_says_whether_there_was_isolation(tmp_path, summary, environment, sandboxed, warns):
+    isolation = Isolation(environment=environment, network="host", sandboxed=sandboxed)
+    text = summary(stored(tmp_path, {"a": "P"}, kind="from_another_package", each={"isolation": isolation}))
+    assert (f"{environment} (no isolation)" in text) == warns
+    assert (f"The {environment} environment gives no isolation" in text) == warns

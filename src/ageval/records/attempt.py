@@ -39,6 +39,13 @@ class Isolation(Record):
     scoring_container_id: str | None = None
     workspace_crossed: bool = False
     """Scoring was given a copy of the whole workspace, not only the declared artifacts."""
+    sandboxed: bool | None = None
+    """Whether commands were isolated from the host. Older records lack it, so read `is_sandboxed`."""
+
+    @property
+    def is_sandboxed(self) -> bool:
+        """Say whether commands were isolated. A record that does not state it was isolated unless it is `local`."""
+        return self.environment != "local" if self.sandboxed is None else self.sandboxed
 
 
 class SkillTrigger(Record):

@@ -61,7 +61,8 @@ class PlannedTask(Record):
 
 
 class Source(Record):
-    kind: Literal["dataset", "harbor", "plugin"]
+    kind: str
+    """`dataset`, `harbor` or `plugin`, or the name that another package's loader gives its own sources."""
     name: str
     path: str
     """The folder that was run."""

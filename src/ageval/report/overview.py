@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from ageval.errors import abbreviated_list
-from ageval.records.attempt import AttemptResult, Status
+from ageval.records.attempt import AttemptResult, Isolation, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
 from ageval.report.phrases import MAX_NAMES_LISTED, Place, brief_reason_of, interval_of, model_of
@@ -16,6 +16,7 @@ from ageval.report.words import count, duration, money, percent, short_digest
 from ageval.stats.summary import SkillSummary, TaskSummary, summarize
 
 MOST_REASONS_PER_TASK = 3
+MAX_WARNINGS_SHOWN = 10
 _VERDICTS = {0: "PASS", 1: "FAIL"}
 _TROUBLE_FIRST = {"FAIL": 0, "ERROR": 0, "UNFINISHED": 1, "PASS": 2}
 
@@ -78,7 +79,8 @@ class Overview:
 
     def to_json(self) -> dict[str, Any]:
         """What `show --json` prints."""
-        about = {"verdict": self.verdict, "cautions": self.cautions(), "header": self.header.model_dump(mode="json")}
+        cautions = self.cautions(max_warnings=None)
+        about = {"verdict": self.verdict, "cautions": cautions, "header": self.header.model_dump(mode="json")}
         return self.summary.model_dump(mode="json") | about
 
     def trouble_first(self) -> list[TaskSummary]:
@@ -116,8 +118,11 @@ class Overview:
             "Images": abbreviated_list(map(short_digest, sorted(self._image_ids)), MAX_NAMES_LISTED),
         }
 
-    def cautions(self) -> list[str]:
-        """What a reader must know before quoting the rate."""
+    def cautions(self, max_warnings: int | None = MAX_WARNINGS_SHOWN) -> list[str]:
+        """Return what a reader must know before quoting the rate, followed by the run's stored warnings.
+
+        Warnings beyond `max_warnings` are only counted. None lists them all, and 0 does not mention them.
+        """
         header, cautions = self.header, []
         if header.status in ("stopped", "interrupted"):
             what = "The run stopped" if header.status == "stopped" else "The run was interrupted"
@@ -126,9 +131,13 @@ class Overview:
             cautions.append(f"This is a {header.origin.kind} of run {header.origin.run_id}.")
         if any(setup.scripted for setup in self._setups):
             cautions.append("The model was scripted, so the rate says nothing about a live model.")
-        if any(place.environment == "local" for place in self._used()):
-            cautions.append("The local environment gives no isolation: commands ran on the host.")
-        return list(dict.fromkeys([*cautions, *header.warnings]))
+        unsandboxed = sorted({place.environment for place in self._used() if not place.sandboxed})
+        cautions += [f"The {name} environment gives no isolation: commands ran on the host." for name in unsandboxed]
+        warnings = [warning for warning in dict.fromkeys(header.warnings) if warning not in cautions]
+        shown = warnings[:max_warnings]
+        if shown and (left_out := len(warnings) - len(shown)):
+            shown.append(f"... and {count(left_out, 'more warning')}; ageval show {header.id} --full lists them all.")
+        return cautions + shown
 
     def _noting(
         self, results: Iterable[AttemptResult], watch: Callable[[AttemptResult], None] | None
@@ -162,7 +171,8 @@ class Overview:
 
     def _used(self) -> set[Place]:
         """What the attempts really had, or else what was planned."""
-        return self._places or {Place(each.environment, each.network) for each in self._setups if each.environment}
+        planned = {(setup.environment, setup.network or "") for setup in self._setups if setup.environment}
+        return self._places or {Place.of(Isolation(environment=name, network=network)) for name, network in planned}
 
     def _environment(self) -> str:
         # An attempt that broke before scoring adds nothing to what the others say of the same place.

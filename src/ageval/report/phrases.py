@@ -23,16 +23,17 @@ class Place(NamedTuple):
     """Where an attempt ran, and where it was scored."""
 
     environment: str
-    network: str | None
-    scored_in: str | None = None
+    network: str
+    sandboxed: bool
+    scored_in: str | None
 
     @classmethod
     def of(cls, isolation: Isolation) -> Place:
-        return cls(isolation.environment, isolation.network, isolation.scored_in)
+        return cls(isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in)
 
     def __str__(self) -> str:
-        if self.environment == "local":
-            parts = ["local (no isolation)"]
+        if not self.sandboxed:
+            parts = [f"{self.environment} (no isolation)"]
         else:
             network = "no network" if self.network == "none" else f"network {self.network}" if self.network else ""
             parts = [self.environment, network]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ageval.records.store import RunStore
 from ageval.report import comparing
 from ageval.report.commands import reference_to, rerun_command, resume_command, show_command
-from ageval.report.overview import Overview
+from ageval.report.overview import MAX_WARNINGS_SHOWN, Overview
 from ageval.report.phrases import interval_of, score_of
 from ageval.report.screen import Screen, Span, Styled, status
 from ageval.report.words import abridged, one_line, percent
@@ -23,11 +23,17 @@ _VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "inconclusive": 
 
 
 def print_summary(
-    store: RunStore, *, to_stderr: bool = False, every_task: bool = False, called: str = ""
+    store: RunStore,
+    *,
+    to_stderr: bool = False,
+    every_task: bool = False,
+    called: str = "",
+    warnings_shown: bool = False,
 ) -> RunSummary:
-    """Returns what it printed, which spares the caller a second reading of the record.
+    """Print a run's summary, and return its figures so that the caller need not read the record again.
 
-    `called` is how the user named the run, for when its id would not find it.
+    `every_task` lists all tasks and all warnings. `called` is how the user named the run, for when its id would not
+    find it. `warnings_shown` leaves out the stored warnings, because the command has just printed them.
     """
     screen, overview = Screen(to_stderr=to_stderr), Overview(store)
     summary = overview.summary
@@ -42,7 +48,8 @@ def print_summary(
     source = store.header.source
     print_facts(screen, {"Run": f"{store.header.id} of {source.name}"} | overview.facts())
     screen.line()
-    if cautions := overview.cautions():
+    max_warnings = 0 if warnings_shown else None if every_task else MAX_WARNINGS_SHOWN
+    if cautions := overview.cautions(max_warnings):
         for caution in cautions:
             screen.paragraph(caution, lead=Styled("! ", "bold yellow"))
         screen.line()
