@@ -9,9 +9,10 @@ from ageval.version import __version__
 # The command line and the pytest plugin import this package at every start, so nothing is loaded until it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ageval.api import DatasetInfo, Run, TaskInfo, compare, load, open_run, run, run_async
+    from ageval.api import DatasetInfo, TaskInfo, compare, load, open_run, run, run_async
     from ageval.errors import InputError
     from ageval.records.attempt import AttemptDetails, AttemptResult
+    from ageval.report.stored_run import Run
     from ageval.stats.comparison import Comparison
     from ageval.stats.summary import RunSummary
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import json
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +14,16 @@ from pydantic import ValidationError
 
 from ageval.dataset.opening import open_dataset
 from ageval.errors import InputError, RunStopped
-from ageval.records.attempt import AttemptDetails, AttemptResult
 from ageval.records.find import all_runs, find_run
 from ageval.records.run import RunHeader
 from ageval.records.store import RunStore
+from ageval.report.stored_run import Run
 from ageval.runs.again import suite_of
 from ageval.runs.lifecycle import UNOBSERVED, resume_run, run_suite
 from ageval.runs.scheduler import Observer
 from ageval.runs.task_options import TaskOptions
 from ageval.runs.task_suite import DEFAULT_CONCURRENCY, TaskSuite
 from ageval.stats.comparison import Comparison, compare_runs
-from ageval.stats.summary import RunSummary, summarize
 
 T = TypeVar("T")
 
@@ -45,47 +43,6 @@ class DatasetInfo:
     source: str
     """The folder, archive or URL that it was loaded from."""
     tasks: tuple[TaskInfo, ...]
-
-
-class Run:
-    """A stored run. Whatever is read from it is checked against its hashes."""
-
-    def __init__(self, store: RunStore) -> None:
-        self._store = store
-
-    @property
-    def id(self) -> str:
-        return self.header.id
-
-    @property
-    def folder(self) -> Path:
-        return self._store.folder
-
-    @property
-    def header(self) -> RunHeader:
-        """What was planned, with which set-up, and how the run ended."""
-        return self._store.header
-
-    @functools.cached_property
-    def summary(self) -> RunSummary:
-        return summarize(self.header, self._store.results(superseded=True))
-
-    def results(self) -> Iterator[AttemptResult]:
-        return self._store.results()
-
-    def details(self, result: AttemptResult) -> AttemptDetails:
-        """The attempt's transcript, checks, logs and changed files."""
-        return self._store.details(result)
-
-    def write_report(self, path: str | Path) -> None:
-        from ageval.report.html import write_report
-
-        write_report(self._store, Path(path))
-
-    def __repr__(self) -> str:
-        counts = self.summary
-        unfinished = f", {counts.unfinished} unfinished" if counts.unfinished else ""
-        return f"<Run {self.id}: {counts.passed} of {counts.planned} passed, {counts.errors} errors{unfinished}>"
 
 
 class RunOptions(TypedDict, total=False):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import ageval
+from ageval import Run
 from ageval.records.find import find_run
-from ageval.report.exports import FORMATS
+from ageval.report.exports import EXPORTERS, export_to
 from tests.support import commands
 
 
@@ -51,15 +52,15 @@ def test_the_totals_are_as_they_were(released, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["dataset", "plugin"])
-@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("format_name", EXPORTERS.built_ins)
 def test_every_export_works(released, name, format_name):
     store = find_run("latest", released / name)
-    written = FORMATS[format_name].write(store, released / "export")
+    written = export_to(released / "export", format_name, Run(store))
     assert any(Path(store.header.tasks[0].id).stem in f"{path} {path.read_text()}" for path in written)
 
 
 def test_the_attached_image_is_in_the_report(released):
-    [report] = FORMATS["html"].write(find_run("latest", released / "plugin"), released / "report.html")
+    [report] = export_to(released / "report.html", "html", Run(find_run("latest", released / "plugin")))
     assert "data:image/png;base64,iVBOR" in report.read_text()
 
 

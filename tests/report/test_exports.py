@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from ageval.models.script import load_script
 from ageval.records.attempt import AttemptDetails
-from ageval.report.exports import FORMATS
+from ageval.report.exports import EXPORTERS
 from ageval.report.turns import turns_of
 from ageval.report.words import one_line
 from ageval.transcript import Conversation, Message, ToolCall
@@ -106,11 +106,11 @@ def test_markup_stays_text_in_markdown(tmp_path, exported, text):
     ]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", EXPORTERS.built_ins)
 def test_every_format_writes_where_json_says(tmp_path, cli, name):
     store = store_run(tmp_path, {"a": "PF"})
     written = cli("export", "latest", "--format", name, "--json").json
-    assert written["path"] == store.header.id + FORMATS[name].suffix
+    assert written["path"] == store.header.id + EXPORTERS.get(name).suffix
     assert written["files"]
     assert all(Path(file).stat().st_size for file in written["files"])
 

@@ -14,7 +14,7 @@ from ageval.cli.exits import BROKEN
 from ageval.cli.printing import json_pieces, print_pieces
 from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
-from ageval.report.output import write_file
+from ageval.report.exports import write_file
 from ageval.report.terminal import print_comparison, print_summary
 from ageval.stats.run_json import run_json
 from ageval.stats.summary import RunSummary
@@ -71,7 +71,7 @@ class Output:
     def _summarize(self, store: RunStore) -> RunSummary:
         summary = print_summary(store, to_stderr=self.as_json)
         if self.junit is not None:
-            from ageval.report.junit import write_junit
+            from ageval.report.exports.ci import write_junit
 
             write_junit(store, self.junit)
         return summary

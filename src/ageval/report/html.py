@@ -7,13 +7,14 @@ from typing import Any
 
 from ageval.records.store import RunStore
 from ageval.report import pages
-from ageval.report.output import write_file
+from ageval.report.exports import Exporter, write_file
 from ageval.report.preview import CasePreview
+from ageval.report.stored_run import store_behind
 from ageval.stats.comparison import Comparison
 
 
 def write_report(store: RunStore, path: Path) -> None:
-    write_file(path, export(store))
+    write_file(path, [pages.run_page(store)])
 
 
 def write_comparison(comparison: Comparison, a: RunStore, b: RunStore, path: Path) -> None:
@@ -25,5 +26,4 @@ def write_preview(previews: list[dict[str, Any]], path: Path) -> None:
     write_file(path, [pages.render("preview.html", cases=[CasePreview(each) for each in previews], served=False)])
 
 
-def export(store: RunStore) -> list[str]:
-    return [pages.run_page(store)]
+HTML = Exporter(lambda run: [pages.run_page(store_behind(run))], ".html", "file")

@@ -12,8 +12,10 @@ from typing import Any
 from ageval.records.attempt import AttemptResult
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
+from ageval.report.exports import Exporter
 from ageval.report.phrases import reason_of
 from ageval.report.pictures import picture_in
+from ageval.report.stored_run import Run, store_behind
 from ageval.report.turns import Exchange, Turn, name_of, role_of, turns_of
 from ageval.transcript import Conversation, Message, Usage
 
@@ -21,7 +23,8 @@ SCHEMA_VERSION = "ATIF-v1.8"
 _SOURCES = {"system": "system", "user": "user", "assistant": "agent", "tool": "system"}
 
 
-def export(store: RunStore) -> Iterator[tuple[str, str | bytes]]:
+def _export_atif(run: Run) -> Iterator[tuple[str, str | bytes]]:
+    store = store_behind(run)
     setups = {task.id: task.setup for task in store.header.tasks}
     for result in store.results():
         folder, writer = store.folder_of(result).parent.name, _Writer(store, result, setups[result.task_id])
@@ -122,3 +125,6 @@ def _metrics(usage: Usage) -> dict[str, Any]:
 def _present(**fields: Any) -> dict[str, Any]:
     """The format leaves an optional field out, rather than writing null."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+ATIF = Exporter(_export_atif, "-atif", "folder")
