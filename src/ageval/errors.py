@@ -5,7 +5,7 @@
 | `InputError`   | The user's input   | Refused before any attempt starts          |
 | `AgentFailure` | The agent's        | That attempt is FAIL                       |
 | `AttemptError` | Anything around it | That attempt is ERROR; the others go on    |
-| `RunStopped`   | Shared by them all | The run stops, and can be resumed later on |
+| `RunStopped`   | Affects every one  | The run stops, and can be resumed later on |
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ class InputError(Exception):
 
 
 class Problems:
-    """Gathers mistakes, so that the user sees them all at once."""
+    """Collects mistakes, so that the user sees them all at once."""
 
     def __init__(self) -> None:
         self._found: dict[Problem, None] = {}
@@ -75,6 +75,7 @@ class Problems:
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
+        """Collect the problems of an `InputError` that the block raises, and carry on after the block."""
         try:
             yield
         except InputError as error:
@@ -107,7 +108,7 @@ class AttemptError(Exception):
 
 
 class RunStopped(Exception):
-    """Going on would only fail every remaining attempt: a bad key, a spent budget, a lost engine, a full disk."""
+    """Every remaining attempt would fail too, as with a bad key, a spent budget, a lost engine or a full disk."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause, fix)
@@ -119,7 +120,10 @@ class RunStopped(Exception):
 
 
 def blank_flags(**values: str | None) -> Iterator[Problem]:
-    """An unset shell variable gives a blank value. Taken for no flag, it would let a script pass for a model."""
+    """Yield a problem for each flag whose value is blank, as an unset shell variable makes it.
+
+    Treating such a flag as absent could let a scripted run be mistaken for a run with a live model.
+    """
     for name, value in values.items():
         if value is not None and not value.strip():
             yield Problem(f"--{name.replace('_', '-')} is blank", "give it a value, or leave it out")

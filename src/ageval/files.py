@@ -1,4 +1,7 @@
-"""One view of a folder for everything that hashes or copies it, so that whatever is copied is hashed."""
+"""Lists, hashes, copies and writes files.
+
+Hashing and copying both work from the same list of entries, so everything that is copied is also hashed.
+"""
 
 from __future__ import annotations
 
@@ -33,9 +36,9 @@ class Entry:
     """Where a file's content is, or the content itself."""
     executable: bool = False
     target: str = ""
-    """Where a link points. A file or folder has one if it stands in for a link."""
+    """Where a link points. Also set on a file or folder that is copied in place of a link."""
     mode: int | None = None
-    """Permission bits for a copy in an environment, where the usual ones will not do."""
+    """Permission bits for a copy in an environment, if they must differ from the defaults."""
 
     def under(self, folder: str) -> Entry:
         return replace(self, name=f"{folder}/{self.name}")
@@ -51,7 +54,7 @@ def is_junk(name: str) -> bool:
 
 
 def entry_at(path: Path, name: str) -> Entry | None:
-    """What is at `path`, not following a link; None if that is nothing, or a special file."""
+    """Return the entry at `path` without following a link, or None if it is missing or is a special file."""
     try:
         mode = path.lstat().st_mode
     except (FileNotFoundError, NotADirectoryError):
@@ -66,9 +69,10 @@ def entry_at(path: Path, name: str) -> Entry | None:
 def walk(
     folder: Path, prefix: str = "", *, skip: Callable[[str], bool] | None = None, keep_junk: bool = False
 ) -> Iterator[Entry]:
-    """Everything below `folder`, depth first and sorted, following no link. A missing folder is empty.
+    """Yield everything below `folder`, depth first and sorted, without following links.
 
-    Names start with `prefix`. `skip` gets each such name, and leaves a folder out whole.
+    A missing folder yields nothing. Names start with `prefix`. `skip` is called with each such name, and skipping a
+    folder also skips its contents.
     """
     try:
         with os.scandir(folder) as scan:
@@ -92,7 +96,7 @@ def sha256_of(path: Path) -> str:
 
 
 def fingerprint(entry: Entry, sha256: Callable[[Path], str] = sha256_of) -> str:
-    """All that counts about an entry beside its name. `sha256` may remember the files that it has hashed."""
+    """Return the entry's kind, content hash and link target as text. `sha256` can be a caching hash function."""
     if entry.kind == "link":
         return f"link:{entry.target}"
     through = f" via {entry.target}" if entry.target else ""
@@ -103,7 +107,7 @@ def fingerprint(entry: Entry, sha256: Callable[[Path], str] = sha256_of) -> str:
 
 
 def tree_digest(entries: Iterable[Entry]) -> str:
-    """Moves with any name, content, executable bit or link target; not with times, owners or location."""
+    """Hash the entries' names, contents, executable bits and link targets. Times, owners and location are ignored."""
     digest = hashlib.sha256()
     for entry in entries:
         digest.update(os.fsencode(f"{entry.name}\0{fingerprint(entry)}\0"))
@@ -142,7 +146,7 @@ def copy_entries(entries: Iterable[Entry], into: Path) -> None:
 
 
 def _clear_unless_folder(path: Path) -> bool:
-    """True if a folder is left at `path`."""
+    """Remove the file or link at `path`. Return True if a folder is there instead."""
     try:
         if stat.S_ISDIR(path.lstat().st_mode):
             return True
@@ -211,14 +215,14 @@ def remove_tree(folder: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """Where downloads are kept. Anything in it can be fetched again."""
+    """Return the folder for downloads. Anything in it can be fetched again."""
     import platformdirs
 
     return Path(os.environ.get("AGEVAL_CACHE_DIR") or platformdirs.user_cache_dir("ageval"))
 
 
 def state_folder() -> Path:
-    """Where the user's decisions, such as consent to a prepare script, are kept."""
+    """Return the folder for the user's decisions, such as consent to a prepare script."""
     import platformdirs
 
     return Path(os.environ.get("AGEVAL_STATE_DIR") or platformdirs.user_state_dir("ageval"))

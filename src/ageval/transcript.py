@@ -1,4 +1,4 @@
-"""The one transcript: what every agent writes, and every check, record and report reads."""
+"""The transcript format, which every agent writes and every check, record and report reads."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class ToolCall(Record):
 
 
 class ToolOutcome(Record):
-    """What came of a call, beside the text that the model was shown."""
+    """The outcome of a tool call, apart from the text that the model was shown."""
 
     is_error: bool = False
     exit_code: int | None = None
@@ -91,7 +91,7 @@ class Message(Record):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     outcome: ToolOutcome | None = None
-    """Set on the result of a call that was really handled."""
+    """Set on the result of a call that was executed, rather than written by the author."""
     generation: Generation | None = None
     extra: dict[str, Any] | None = None
     """Further fields that go back to the provider untouched, such as thinking blocks."""
@@ -108,11 +108,11 @@ class Message(Record):
 
     @property
     def result(self) -> Any:
-        """The value that a tool returned."""
+        """Return the value that the tool returned."""
         return self.content if self.outcome is None or self.outcome.result_is_text else self.outcome.result
 
     def to_dict(self) -> dict[str, Any]:
-        """The chat-style form that users' code sees. Arguments are a mapping, not JSON text."""
+        """Return the chat-style form that users' code sees. Arguments are a mapping, not JSON text."""
         message: dict[str, Any] = {"role": self.role}
         if self.tool_call_id is not None:
             message["tool_call_id"] = self.tool_call_id
@@ -132,12 +132,12 @@ class ToolSchema(Record):
 
 
 class Conversation(BaseModel):
-    """Messages are only ever appended, so a record holds each of them once."""
+    """One exchange with a model. Messages are only ever appended, so a record holds each of them once."""
 
     model_config = ConfigDict(defer_build=True)
 
     name: str
-    """Unique within an attempt, and the same each time the attempt is played."""
+    """Unique within an attempt, and the same each time the attempt is run."""
     kind: Literal["agent", "judge", "gateway"] = "agent"
     """`gateway` holds the model calls of an outside agent, whose actions are in an `agent` conversation."""
     tools: list[ToolSchema] = Field(default_factory=list)
@@ -146,7 +146,7 @@ class Conversation(BaseModel):
     """Steps that the model no longer sees, because they ran out of rounds."""
 
     def context(self) -> list[Message]:
-        """What the model is sent next."""
+        """Return the messages to send to the model next."""
         if not self.dropped_steps:
             return self.messages
         return [message for message in self.messages if message.step not in self.dropped_steps]
@@ -171,8 +171,14 @@ class Transcript(BaseModel):
 
     @property
     def messages(self) -> list[Message]:
-        """What the agents said and did."""
-        return [message for each in self.conversations if each.kind == "agent" for message in each.messages]
+        """Return the messages of the agents' conversations, without the judge's or the gateway's."""
+        return [
+            message
+            for conversation in self.conversations
+            if conversation.kind == "agent"
+            for message in conversation.messages
+        ]
 
     def usage(self) -> Usage:
-        return Usage.total(generation.usage for each in self.conversations for generation in each.generations())
+        generations = (generation for conversation in self.conversations for generation in conversation.generations())
+        return Usage.total(generation.usage for generation in generations)

@@ -54,4 +54,4 @@ def test_distinct_tasks_get_distinct_folders_inside_the_run_even_where_case_is_i
 @given(st.text(), st.floats(allow_nan=False, allow_infinity=False))
 def test_a_sealed_result_opens_as_it_was_written(tmp_path, reason, score):
     result = AttemptResult(task_id="a", number=1, task_digest="d", status="FAIL", score=score, reason=reason)
-    assert seal.opened(AttemptResult, orjson.loads(seal.sealed(result)), tmp_path) == result
+    assert seal.verify_and_parse(AttemptResult, orjson.loads(seal.sealed(result)), tmp_path) == result

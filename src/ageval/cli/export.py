@@ -27,7 +27,7 @@ def export(
       ageval export latest --format markdown >> "$GITHUB_STEP_SUMMARY"
     """
     from ageval.records.find import find_run
-    from ageval.report.checking import verify
+    from ageval.records.store import verify
     from ageval.report.exports import EXPORTERS, export_pieces, export_to
     from ageval.report.stored_run import Run
     from ageval.report.words import count, one_line

@@ -27,7 +27,7 @@ def show(
       ageval show latest hello --attempt 1
     """
     from ageval.records.find import find_run
-    from ageval.report.checking import verify
+    from ageval.records.store import verify
     from ageval.report.narration import find_attempt, print_attempt
     from ageval.report.overview import Overview
     from ageval.report.terminal import print_summary

@@ -1,4 +1,4 @@
-"""A parsed file that can still say on which line a value stood."""
+"""A parsed file that can report the line of each value."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ageval.documents.text import read_text
 from ageval.errors import InputError, Location, Problem
 
 Keys = tuple[str | int, ...]
-"""The way from the top of a document to one value."""
+"""The path from the top of a document to one value."""
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 # JSON is not quite YAML 1.1, which refuses tab indents and escaped emoji, and reads 1e-05 as text.
@@ -32,11 +32,13 @@ _OTHER_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".jso
 
 @dataclass(frozen=True)
 class Document:
+    """The values of a YAML, TOML or JSON file, with the text that they were parsed from."""
+
     path: Path
     text: str
     data: Any
     code: str | None = None
-    """The error code of the problems that name no other."""
+    """The default error code of this document's problems."""
 
     @classmethod
     def read(cls, path: Path, *, code: str | None = None) -> Document:
@@ -72,18 +74,18 @@ class Document:
         context: Any = None,
         code_at: Callable[[Keys], str | None] = lambda _: None,
     ) -> ModelT:
-        """The value at `keys` as a `model`. Raises `InputError` with every mistake in it.
+        """Validate the value at `keys` as a `model`. Raises `InputError` with every mistake in it.
 
         Where the model wants text and YAML saw a number or a boolean, it gets the text as typed: `1.10`, `no`.
-        `code_at` gives the error code for mistakes at some places.
+        `code_at` returns the error code for a mistake at the given keys.
         """
         data = self.data
         while True:
             try:
                 return model.model_validate(_value_at(data, keys), context=context)
             except ValidationError as error:
-                errors = [(self._existing(keys + each["loc"]), each) for each in error.errors(include_url=False)]
-            retyped = self._with_text_as_typed(data, [at for at, each in errors if each["type"] == "string_type"])
+                errors = [(self._existing(keys + detail["loc"]), detail) for detail in error.errors(include_url=False)]
+            retyped = self._with_text_as_typed(data, [at for at, detail in errors if detail["type"] == "string_type"])
             if retyped is None:
                 problems = sorted(
                     self._problems(errors, code_at), key=lambda problem: (problem.at and problem.at.line) or 0
@@ -92,7 +94,7 @@ class Document:
             data = retyped
 
     def at(self, *keys: str | int) -> Location:
-        """The line of the value at `keys`, or of the nearest thing above it that is there."""
+        """Return the location of the value at `keys`, or of its nearest ancestor that exists."""
         if not self.text or self.path.suffix == ".json":
             return Location(self.path)
         if self.path.suffix == ".toml":
@@ -100,7 +102,7 @@ class Document:
         return Location(self.path, find_in_yaml(self._nodes, keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
-        """The number or boolean at `keys` as it is spelt in the file."""
+        """Return the number or boolean at `keys` as it is spelt in the file."""
         value, node = _value_at(self.data, keys), find_in_yaml(self._nodes, keys)[1]
         spelling = node.value if isinstance(node, yaml.ScalarNode) else ""
         # `data` may have been given values that the text does not have.
@@ -121,7 +123,7 @@ class Document:
                 yield self.problem(keys, cause, fix=fix, code=code_at(keys))
 
     def _existing(self, location: Sequence[str | int]) -> Keys:
-        """Pydantic's location without the parts that are not in the file, such as the names of union members."""
+        """Drop the parts of pydantic's location that are not in the file, such as the names of union members."""
         value, keys = self.data, []
         for key in location:
             in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
@@ -150,7 +152,10 @@ def _value_at(data: Any, keys: Keys) -> Any:
 
 
 def _replaced(data: Any, keys: Keys, value: Any) -> Any:
-    """A copy along the way to `keys` only, since an alias may share the containers with other places."""
+    """Return `data` with the value at `keys` replaced.
+
+    The containers on that path are copied, because a YAML alias may share them with other places.
+    """
     if not keys:
         return value
     changed = copy.copy(data)

@@ -1,4 +1,4 @@
-"""Pydantic's errors in the words of someone editing a file."""
+"""Rewords pydantic's errors for someone who is editing a file."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ _WANTED = {
     "none_required": "nothing",
 }
 _UNQUOTED = {"int_type": (int,), "float_type": (int, float), "bool_type": (bool,)}
-_LONGEST_VALUE_SHOWN = 60
+_MAX_VALUE_SHOWN = 60
 
 
 def most_specific(errors: list[tuple[_Keys, ErrorDetails]]) -> Iterator[tuple[_Keys, list[ErrorDetails]]]:
-    """One group for each mistake.
+    """Group pydantic's errors so that each mistake is reported once.
 
-    A union reports once for every member. The members of the wrong type form one group, which is dropped if another
-    member got further. A required key is not reported missing when it is there, misspelt.
+    A union reports an error for every member. The members of the wrong type form one group, which is dropped if
+    another member got further. A required key is not reported missing when it is there but misspelt.
     """
     mistyped: dict[_Keys, list[ErrorDetails]] = {}
     reached: set[_Keys] = set()
@@ -51,7 +51,7 @@ def most_specific(errors: list[tuple[_Keys, ErrorDetails]]) -> Iterator[tuple[_K
 
 
 def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
-    """The cause and the fix."""
+    """Return the cause and the fix for one group of errors."""
     error = alternatives[0]
     kind, name, value = error["type"], _name(keys), _shown(error["input"])
     if kind == "extra_forbidden":
@@ -60,7 +60,7 @@ def explain(keys: _Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
     if kind == "missing":
         return f"{name} lacks the required key {error['loc'][-1]!r}", f"add `{error['loc'][-1]}`"
     if kind in _WANTED:
-        wanted = " or ".join(dict.fromkeys(_WANTED[each["type"]] for each in alternatives))
+        wanted = " or ".join(dict.fromkeys(_WANTED[alternative["type"]] for alternative in alternatives))
         is_quoted = isinstance(error["input"], str) and _fits(yaml_values.plain(error["input"]), alternatives)
         return f"{name} must be {wanted}, but is {value}", "remove the quotes" if is_quoted else f"write {wanted} here"
     if kind in ("literal_error", "union_tag_invalid"):
@@ -99,4 +99,4 @@ def _shown(value: object) -> str:
     if isinstance(value, dict | list):
         return ("a mapping" if isinstance(value, dict) else "a list") if value else repr(value)
     text = repr(value)
-    return text if len(text) <= _LONGEST_VALUE_SHOWN else f"{text[:_LONGEST_VALUE_SHOWN]}..."
+    return text if len(text) <= _MAX_VALUE_SHOWN else f"{text[:_MAX_VALUE_SHOWN]}..."

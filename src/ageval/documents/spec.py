@@ -23,7 +23,7 @@ class Invalid(ValueError):
 
 @dataclass(frozen=True)
 class UnknownKey:
-    """Stands in for the value of an unknown key, and carries the valid keys into pydantic's error."""
+    """Replaces the value of an unknown key, to carry the valid keys into pydantic's error."""
 
     valid: tuple[str, ...]
 
@@ -83,14 +83,14 @@ class ShorthandSpec(Spec):
 
 
 def first_repeat(names: Iterable[object]) -> int | None:
-    """The index of the first name that has come before."""
+    """Return the index of the first name that repeats an earlier one, or None."""
     first: dict[object, int] = {}
     return next((index for index, name in enumerate(names) if first.setdefault(name, index) != index), None)
 
 
 @functools.cache
 def _keys(model: type[Spec]) -> dict[str, bool]:
-    """Each key of the model, and whether null is a value for it."""
+    """Map each key of the model to whether it accepts null."""
     return {field.alias or name: _admits_null(field.annotation) for name, field in model.model_fields.items()}
 
 

@@ -1,4 +1,4 @@
-"""A task's prompts and scripts as templates over its parameters."""
+"""Renders a task's prompts and scripts as templates over its parameters."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _not_a_method(value: Any) -> Any:
-    """`params.values`, where no parameter has that name, would print as the mapping's method."""
+    """Refuse a method: without a parameter named `values`, `params.values` would print the mapping's method."""
     if isinstance(value, types.BuiltinMethodType):
         raise LookupError(f"there is no parameter {value.__name__!r}")
     return value

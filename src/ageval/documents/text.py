@@ -1,4 +1,4 @@
-"""Text files as editors really save them."""
+"""Reads text files, whichever byte order mark and line ends an editor gave them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_BYTES = 8 << 20
 
 
 def read_text(path: Path, *, code: str | None = None) -> str:
-    """The file's text with LF line ends and no byte order mark. `code` labels any refusal."""
+    """Return the file's text with LF line ends and no byte order mark. `code` is the code of any `InputError`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1) if path.stat().st_size > MAX_BYTES else file.read()

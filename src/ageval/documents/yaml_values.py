@@ -1,4 +1,4 @@
-"""YAML 1.1 to JSON-like values, within limits.
+"""Parses YAML 1.1 into JSON-like values, within limits.
 
 Values are built from the C parser's events, not by `yaml.load`, so that a duplicate key, deep nesting or an alias
 that expands without end is refused at the event that shows it. Keys and dates stay text, as typed.
@@ -15,11 +15,11 @@ import yaml
 
 MAX_DEPTH = 100
 MAX_VALUES = 100_000
-"""Keys among them, and with every alias expanded."""
+"""Counts keys too, and counts an alias as all that it expands to."""
 MAX_CHARACTERS = 64 << 20
-"""Of all text, likewise expanded."""
+"""The total length of all text, also with aliases expanded."""
 # Reading a number takes time that grows with the square of its length.
-_LONGEST_NUMBER = 1000
+_MAX_NUMBER_LENGTH = 1000
 
 Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
@@ -49,7 +49,7 @@ class _Anchored:
 
 
 def parse(text: str) -> Any:
-    """The one document in `text`; None if there is none. Raises `YamlProblem`."""
+    """Return the one document in `text`, or None if there is none. Raises `YamlProblem`."""
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
@@ -149,7 +149,7 @@ class _Builder:
 
 
 def _merge(value: Any, key: Any, into: dict[str, Any]) -> None:
-    """The first source to give a key wins."""
+    """Apply a `<<` merge. The first source that has a key wins."""
     for source in value if isinstance(value, list) else [value]:
         if not isinstance(source, dict):
             raise YamlProblem("`<<` merges only mappings", "give it the alias of a mapping", key.start_mark)
@@ -170,8 +170,8 @@ def _scalar(event: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def plain(text: str) -> Any:
-    """The value of a scalar that has no quotes and no tag."""
-    if len(text) > _LONGEST_NUMBER or text[:1] not in _RESOLVER.yaml_implicit_resolvers:
+    """Return the value of a scalar that has no quotes and no tag."""
+    if len(text) > _MAX_NUMBER_LENGTH or text[:1] not in _RESOLVER.yaml_implicit_resolvers:
         return text
     if _DECIMAL.fullmatch(text):  # By far the most common, and several times quicker than PyYAML's way.
         return float(text) if "." in text else int(text)
@@ -182,7 +182,7 @@ def plain(text: str) -> Any:
 
 
 def _construct(tag: str, text: str) -> Any:
-    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float") or len(text) > _LONGEST_NUMBER:
+    if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float") or len(text) > _MAX_NUMBER_LENGTH:
         raise KeyError(tag)
     return _CONSTRUCTOR.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, text))
 

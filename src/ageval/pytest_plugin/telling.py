@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from ageval.records.attempt import Attempt
-from ageval.report.findings import findings_of
+from ageval.report.findings import check_rows_of
 from ageval.report.words import printable
 from ageval.transcript import Message
 
@@ -15,7 +15,7 @@ LONGEST_TEXT = 1000
 
 def failure_text(attempt: Attempt) -> str:
     lines = [attempt.result.reason]
-    for finding in (each for each in findings_of(attempt.details) if each.status in ("FAIL", "ERROR")):
+    for finding in (each for each in check_rows_of(attempt.details) if each.status in ("FAIL", "ERROR")):
         lines.append(f"  {finding.group}: {finding.title}")
         lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
     if attempt.details.case and attempt.details.case.traceback:

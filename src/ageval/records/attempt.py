@@ -49,7 +49,7 @@ class Isolation(Record):
 
 
 class SkillTrigger(Record):
-    """What one `skill_loaded` or `skill_not_loaded` check saw."""
+    """The observation of one `skill_loaded` or `skill_not_loaded` check."""
 
     skill: str
     expected: bool
@@ -87,7 +87,7 @@ class AttemptResult(Record):
     details_digest: str = ""
     """Set by the store."""
     outputs_digest: str | None = None
-    """Of the stored `outputs/`, which is what scoring read."""
+    """The hash of the stored `outputs/`, which is what scoring read."""
 
     @property
     def slot(self) -> Slot:
@@ -95,7 +95,7 @@ class AttemptResult(Record):
 
     @property
     def can_be_scored_again(self) -> bool:
-        """False if scoring needed the agent's own container, which is gone."""
+        """Return False if scoring needed the agent's own container, which no longer exists."""
         return self.isolation is None or self.isolation.scored_in != "agent_container"
 
 
@@ -103,9 +103,9 @@ class FileChange(Record):
     path: str
     kind: Literal["added", "changed", "removed"]
     crossed: bool = False
-    """It was handed to scoring."""
+    """It was copied to scoring."""
     diff: str | None = None
-    """Unified; None for a binary or large file."""
+    """A unified diff; None for a binary or large file."""
 
 
 class RefusedOutput(Record):
@@ -114,7 +114,7 @@ class RefusedOutput(Record):
 
 
 class Evaluation(Record):
-    """What the evaluator, or a Harbor task's verifier, said."""
+    """The verdict of the evaluator, or of a Harbor task's verifier."""
 
     status: Literal["PASS", "FAIL"]
     score: float | None = None
@@ -142,4 +142,4 @@ class Attempt:
     result: AttemptResult
     details: AttemptDetails
     outputs: Path | None = None
-    """A folder of what crossed to scoring. Saving the attempt moves it into the record."""
+    """A folder of the files that were copied to scoring. Saving the attempt moves it into the record."""

@@ -23,7 +23,7 @@ class CheckResult(Record):
 
 
 class TagTally(NamedTuple):
-    """How the checks with one tag did."""
+    """The results of the checks that share one tag."""
 
     passed: int
     total: int
@@ -62,12 +62,14 @@ class StepRecord(Record):
     files: dict[str, Any] = {}
     """What file checks found at that time, by path, for the same purpose."""
     usage: Usage = Usage()
-    """Of the agent's turn, without the judge."""
+    """The usage of the agent's turn, without the judge's."""
     cache_read_tokens: int = 0
     """What the turn's last model call read from the provider's cache."""
 
 
 class CaseResult(Record):
+    """The outcome of running a case. Its messages are in the transcript, each marked with its step."""
+
     status: Literal["PASS", "FAIL", "ERROR"]
     reason: str = ""
     """Why it did not pass, in a line."""

@@ -1,4 +1,4 @@
-"""Where runs are kept, and which one a user means."""
+"""Finds stored runs."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _log = logging.getLogger(__name__)
 
 
 def runs_folder(root: Path) -> Path:
-    """Where a new run of the dataset or plugin at `root` goes."""
+    """Return the folder for new runs of the dataset or plugin at `root`."""
     return Path(os.environ.get("AGEVAL_RUNS_DIR") or root / RUNS).absolute()
 
 
 def run_folders(start: Path | None = None) -> list[Path]:
-    """The runs near `start`, newest first: those of the folders above it, and up to two levels below."""
+    """List the runs of `start`, of the folders above it and of those up to two levels below it, newest first."""
     start = (start or Path.cwd()).absolute()
     places = [folder / RUNS for folder in (start, *start.parents)]
     places += [child / RUNS for child in _subfolders(start)]
@@ -32,7 +32,7 @@ def run_folders(start: Path | None = None) -> list[Path]:
 
 
 def all_runs(start: Path | None = None) -> list[RunStore]:
-    """Newest first. A run that cannot be read is left out with a warning."""
+    """Open the runs near `start`, newest first. A run that cannot be read is left out with a warning."""
     stores = []
     for folder in run_folders(start):
         try:
@@ -43,7 +43,7 @@ def all_runs(start: Path | None = None) -> list[RunStore]:
 
 
 def find_run(reference: str | Path, start: Path | None = None) -> RunStore:
-    """`reference` is an id, a unique prefix of one, `latest`, or a run's folder."""
+    """Open the run that `reference` names: an id, a unique prefix of one, `latest`, or a run's folder."""
     if Path(reference, "run.json").is_file():
         return RunStore.open(Path(reference))
     folders = run_folders(start)

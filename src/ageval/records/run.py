@@ -1,4 +1,8 @@
-"""`run.json`: what was planned, and with which set-up. Totals are never stored; they are computed from attempts."""
+"""The models of a run's record.
+
+`run.json` says what was planned, and with which set-up. Each attempt has a small `result.json` that loads alone, and
+a `details.json` with the transcript and the checks. Totals are never stored; they are computed from the attempts.
+"""
 
 from __future__ import annotations
 
@@ -20,15 +24,15 @@ def now() -> datetime:
 
 
 class Slot(NamedTuple):
-    """The place of one planned attempt."""
+    """Identifies one planned attempt."""
 
     task_id: str
     number: int
-    """From 1."""
+    """Counted from 1."""
 
 
 class Setup(Record):
-    """All that can change a task's score beside its own files."""
+    """Everything that can change a task's score, apart from its own files."""
 
     agent: str = "yama"
     model: str | None = None
@@ -57,7 +61,7 @@ class PlannedTask(Record):
     setup: Setup
     description: str = ""
     min_pass_rate: float | None = None
-    """The share of attempts that must pass, when a case sets a bar of its own."""
+    """The share of attempts that must pass, if a case sets its own threshold."""
 
 
 class Source(Record):
@@ -70,7 +74,7 @@ class Source(Record):
     package_digest: str | None = None
     """Absent when only some tasks were read."""
     profiles: dict[str, Any] = {}
-    """The profiles as the flags left them, with keys still as the names of variables."""
+    """The profiles after the flags were applied, with keys still as the names of variables."""
     lock: Literal["current", "stale", "absent"] = "absent"
 
 
@@ -104,6 +108,6 @@ class RunHeader(Record):
         return sum(task.attempts for task in self.tasks)
 
     def slots(self) -> Iterator[Slot]:
-        """Round by round, so that a run that is cut short has sampled its tasks evenly."""
+        """Yield the planned attempts round by round, so that a run that is cut short has sampled its tasks evenly."""
         for number in range(1, max((task.attempts for task in self.tasks), default=0) + 1):
             yield from (Slot(task.id, number) for task in self.tasks if number <= task.attempts)

@@ -25,7 +25,7 @@ def digest_of(content: bytes) -> str:
 
 
 def to_json(record: BaseModel) -> bytes:
-    """Strict JSON in UTF-8, with secrets masked."""
+    """Serialise a record to strict JSON in UTF-8, with secrets masked."""
     try:
         return redact_json(record.model_dump_json(exclude_none=False, exclude_defaults=False).encode())
     except ValueError:  # Pydantic's serialiser is quicker, but refuses lone surrogates.
@@ -33,6 +33,7 @@ def to_json(record: BaseModel) -> bytes:
 
 
 def sealed(record: BaseModel) -> bytes:
+    """Serialise a record with its own hash in the field `seal`."""
     fields = orjson.loads(to_json(record))
     return orjson.dumps(fields | {"seal": _seal(fields)}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
 
@@ -47,16 +48,19 @@ def read_fields(path: Path) -> dict[str, Any]:
     return fields
 
 
-def opened(kind: type[R], fields: dict[str, Any], path: Path) -> R:
+def verify_and_parse(kind: type[R], fields: dict[str, Any], path: Path) -> R:
     if fields.pop("seal", None) != _seal(fields):
         raise damaged(path)
-    with understanding(path):
+    with schema_errors(path):
         return kind.model_validate(fields)
 
 
 @contextmanager
-def understanding(path: Path) -> Iterator[None]:
-    """A record that matches its hash is as it was written, so what is not understood in it is a later version's."""
+def schema_errors(path: Path) -> Iterator[None]:
+    """Turn a validation error into advice to upgrade.
+
+    A record that matches its hash is unchanged, so anything invalid in it was written by a later version.
+    """
     try:
         yield
     except ValidationError as error:

@@ -1,9 +1,9 @@
-"""A run's folder.
+"""Reads and writes a run's folder.
 
     run.json
     attempts/<task>/<number>[.<retry>]/result.json, details.json, outputs/, attachments/<sha256>
 
-An attempt's folder is written under another name and then renamed, so it is there whole or not at all.
+An attempt's folder is written under another name and then renamed, so it is either complete or absent.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from ageval.errors import InputError, Location, RunStopped
+from ageval.errors import InputError, Location, Problems, RunStopped
 from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
 from ageval.records import seal
 from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
@@ -39,7 +39,7 @@ def new_run_id() -> str:
 
 
 def outputs_digest(folder: Path) -> str:
-    """Leaves out folders, because git and zip do not keep empty ones."""
+    """Hash an attempt's outputs. Folders are left out, because git and zip do not keep empty ones."""
     return tree_digest(entry for entry in walk(folder) if entry.kind != "folder")
 
 
@@ -64,7 +64,7 @@ class RunStore:
         if fields.get("format") != FORMAT:
             cause = f"the record's format is {fields.get('format')!r}, and this version reads {FORMAT!r}"
             raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format")
-        store = cls(folder.absolute(), seal.opened(RunHeader, fields, path))
+        store = cls(folder.absolute(), seal.verify_and_parse(RunHeader, fields, path))
         if store.header.status == "running" and not store.is_live():
             store.header = store.header.model_copy(update={"status": "interrupted"})
         return store
@@ -76,7 +76,7 @@ class RunStore:
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Be the run's one writer. The kernel releases the lock when its holder dies, however it dies."""
+        """Hold the run's write lock. The kernel releases it when its holder dies, however that happens."""
         with _locked(self.folder, fcntl.LOCK_EX, tries=10) as acquired:
             if not acquired:
                 cause = f"run {self.header.id} is still going on in another process"
@@ -110,7 +110,7 @@ class RunStore:
         return AttemptResult.model_validate_json(content)
 
     def results(self, *, skip: Container[tuple[Slot, int]] = (), superseded: bool = False) -> Iterator[AttemptResult]:
-        """The latest try at each finished slot, in the plan's order, each checked against its hash.
+        """Yield the latest try at each finished slot, in the plan's order, each checked against its hash.
 
         `superseded` adds the earlier tries, which were paid for too. `skip` holds slots and retries already read.
         """
@@ -128,18 +128,18 @@ class RunStore:
         content = path.read_bytes() if path.is_file() else b""
         if seal.digest_of(content) != result.details_digest:
             raise seal.damaged(path)
-        with seal.understanding(path):
+        with seal.schema_errors(path):
             return AttemptDetails.model_validate_json(content)
 
     def load(self, result: AttemptResult) -> Attempt:
-        """The whole attempt, with every part checked against its hash."""
+        """Read the whole attempt, and check every part against its hash."""
         outputs = self.folder_of(result) / "outputs" if result.outputs_digest else None
         if outputs and outputs_digest(outputs) != result.outputs_digest:
             raise seal.damaged(outputs)
         return Attempt(result, self.details(result), outputs)
 
     def attachment(self, result: AttemptResult, sha256: str) -> Path | None:
-        """The stored copy of an image or file that was attached to a message."""
+        """Return the stored copy of a file that was attached to a message, or None if it is missing or changed."""
         path = self.folder_of(result) / "attachments" / sha256
         return path if re.fullmatch(r"[0-9a-f]{64}", sha256) and path.is_file() and sha256_of(path) == sha256 else None
 
@@ -155,7 +155,7 @@ class RunStore:
 
     def _tries(self, task_id: str, *, superseded: bool) -> list[tuple[Slot, int]]:
         try:
-            names = os.listdir(self.folder / "attempts" / _folder_name(task_id))  # noqa: PTH208 - no Path for each
+            names = os.listdir(self.folder / "attempts" / _folder_name(task_id))  # noqa: PTH208 - avoids a Path for each name
         except FileNotFoundError:
             return []
         matches = filter(None, map(_ATTEMPT_FOLDER.fullmatch, names))
@@ -164,14 +164,24 @@ class RunStore:
 
     def _read_result(self, slot: Slot, retry: int) -> AttemptResult:
         path = self.attempt_folder(slot, retry) / "result.json"
-        result = seal.opened(AttemptResult, seal.read_fields(path), path)
+        result = seal.verify_and_parse(AttemptResult, seal.read_fields(path), path)
         if (result.slot, result.retry) != (slot, retry):
             raise seal.damaged(path, "belongs to another attempt")
         return result
 
 
+def verify(store: RunStore) -> None:
+    """Check the whole record. Raises `InputError` naming every attempt that does not match its hashes."""
+    problems = Problems()
+    with problems.gathering():
+        for result in store.results(superseded=True):
+            with problems.gathering():
+                store.load(result)
+    problems.raise_if_any()
+
+
 def _folder_name(task_id: str) -> str:
-    """Readable, and distinct for distinct ids even where the file system ignores case."""
+    """Return a readable name that is distinct for distinct ids, even where the file system ignores case."""
     if _PLAIN_NAME.fullmatch(task_id):
         return task_id
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", task_id).strip(".-")[-60:]
@@ -180,7 +190,10 @@ def _folder_name(task_id: str) -> str:
 
 def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
     messages = (
-        message for each in details.transcript.conversations for message in each.messages if not message.outcome
+        message
+        for conversation in details.transcript.conversations
+        for message in conversation.messages
+        if not message.outcome
     )
     for part in (part for message in messages if isinstance(message.content, list) for part in message.content):
         # A part that names a file must also know its hash, or an agent's message could pull in a host file.
@@ -212,7 +225,10 @@ def _writing(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(folder: Path, mode: int, *, tries: int) -> Iterator[bool]:
-    """Locks the folder itself, which leaves no file behind and works on a read-only record."""
+    """Try to lock the folder, and yield whether that worked.
+
+    Locking the folder itself leaves no file behind, and works on a read-only record.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         acquired = False

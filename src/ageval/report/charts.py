@@ -1,4 +1,4 @@
-"""The geometry of the charts. `templates/charts.html` draws it as SVG."""
+"""Computes the geometry of the charts. `templates/charts.html` draws it as SVG."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from ageval.stats.summary import RunSummary
 WIDTH, HEIGHT = 340, 170
 LEFT, RIGHT, TOP, BOTTOM = 40, 318, 10, 146
 """The edges of the plot within the picture."""
-MOST_BINS = 20
-MOST_K_LABELS = 8
+MAX_BINS = 20
+MAX_K_LABELS = 8
 
 
 class Mark(NamedTuple):
@@ -54,7 +54,7 @@ class Chart:
 
 
 def k_chart(summary: RunSummary) -> Chart | None:
-    """None with one attempt a task, when both curves are just the pass rate."""
+    """Plot pass@k and pass^k. Return None if each task has one attempt, as both curves are then just the pass rate."""
     most = max(summary.pass_at_k, default=1)
     if most < 2:
         return None
@@ -67,7 +67,7 @@ def k_chart(summary: RunSummary) -> Chart | None:
         highs, lows = ([(x(k), _y(at.ci95[end])) for k, at in figures.items()] for end in (1, 0))
         return Curve(name, [Mark(x(k), _y(at.value), labels[k]) for k, at in figures.items()], highs + lows[::-1])
 
-    stride = max(1, round(_round_up(most / MOST_K_LABELS)))
+    stride = max(1, round(_round_up(most / MAX_K_LABELS)))
     return Chart(
         x_ticks=[Mark(x(k), BOTTOM, str(k)) for k in sorted({1, *range(stride, most + 1, stride)})],
         y_ticks=[Mark(LEFT, _y(share), percent(share)) for share in (0, 0.5, 1)],
@@ -77,11 +77,11 @@ def k_chart(summary: RunSummary) -> Chart | None:
 
 
 def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]) -> Chart | None:
-    """How many attempts took how much, stacked by status. None if there is nothing to tell apart."""
+    """Count attempts by value, stacked by status. Return None for fewer than two values, or if all are zero."""
     values = [value for value, _ in samples]
     if len(values) < 2 or max(values) < 1e-9:
         return None
-    step = _round_up(max(values) / MOST_BINS)
+    step = _round_up(max(values) / MAX_BINS)
     bins = 2 * math.ceil(max(values) / step / 2)
     heights = Counter((min(int(value / step), bins - 1), status) for value, status in samples)
     tallest = max(sum(heights[index, status] for status in ("PASS", "FAIL", "ERROR")) for index in range(bins))
@@ -105,7 +105,7 @@ def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]
 
 
 def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     unit = 10.0 ** math.floor(math.log10(value))
     return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= value)
 

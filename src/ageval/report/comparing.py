@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "No clear difference"}
 
 
-def headline(comparison: Comparison) -> str:
+def comparison_headline(comparison: Comparison) -> str:
     tasks = count(len(comparison.a.tasks), "task")
     return f"{VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
 
@@ -33,14 +33,14 @@ def side_note(side: RunSummary) -> str:
     return f"interval {interval_of(side.pass_rate)}, cost {money(side.usage.cost_usd)}, time {duration(side.seconds)}"
 
 
-def greatest_flips(comparison: Comparison, most: int) -> list[Flip]:
-    """From the greatest loss to the greatest gain, leaving out the smallest changes."""
-    greatest = sorted(comparison.flipped, key=lambda flip: -abs(flip.difference))[:most]
+def greatest_flips(comparison: Comparison, limit: int) -> list[Flip]:
+    """Return the `limit` largest changes, ordered from the greatest loss to the greatest gain."""
+    greatest = sorted(comparison.flipped, key=lambda flip: -abs(flip.difference))[:limit]
     return sorted(greatest, key=lambda flip: flip.difference)
 
 
 def setup_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
-    """Each setting that differs, with its value in A and in B."""
+    """Return each setting that differs, with its value in A and in B."""
     rows = []
     for difference in comparison.setup_differences:
         where = f" (in {abbreviated_list(difference.tasks, MAX_NAMES_LISTED)})" if difference.tasks else ""

@@ -13,19 +13,21 @@ _DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 
 
 @dataclass(frozen=True)
-class Limits:
+class ExcerptLimits:
     characters: int
-    """Of one text."""
+    """The limit for each text."""
     turns: int
     picture_bytes: int
 
 
-IN_A_FILE = Limits(characters=20_000, turns=200, picture_bytes=2_000_000)
-ON_DEMAND = Limits(characters=1_000_000, turns=5_000, picture_bytes=20_000_000)
+IN_A_FILE = ExcerptLimits(characters=20_000, turns=200, picture_bytes=2_000_000)
+ON_DEMAND = ExcerptLimits(characters=1_000_000, turns=5_000, picture_bytes=20_000_000)
 
 
 class Excerpts:
-    def __init__(self, limits: Limits, attachments: Attachments) -> None:
+    """Shortens a conversation to what a page can hold, and marks each place where something is left out."""
+
+    def __init__(self, limits: ExcerptLimits, attachments: Attachments) -> None:
         self._limits = limits
         self._attachments = attachments
 
@@ -36,12 +38,12 @@ class Excerpts:
         return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out of this page]\n{text[-half:]}"
 
     def turns(self, conversation: Conversation) -> list[Turn | int]:
-        """A number stands for that many turns left out."""
+        """Return the turns to show. A number in the list stands for that many turns left out."""
         turns, half = turns_of(conversation.messages), self._limits.turns // 2
         return [*turns] if len(turns) <= self._limits.turns else [*turns[:half], len(turns) - 2 * half, *turns[-half:]]
 
     def diff_lines(self, diff: str) -> list[tuple[str, str]]:
-        """Each line with its kind, less the two that only repeat the file's name."""
+        """Return each line of a diff with its kind, without the two lines that only repeat the file's name."""
         lines = self.clip(diff).removesuffix("\n").split("\n")
         named = [line[:4] for line in lines[:2]] == ["--- ", "+++ "]
         return [(_DIFF_KINDS.get(line[:1], ""), line.removesuffix("\r")) for line in lines[2 if named else 0 :]]

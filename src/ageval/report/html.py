@@ -1,4 +1,4 @@
-"""Self-contained HTML files, which work offline."""
+"""Renders the HTML pages. A report is one self-contained file that works offline; the viewer serves the same pages."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ def write_comparison(comparison: Comparison, a: RunStore, b: RunStore, path: Pat
 
 
 def write_preview(previews: list[dict[str, Any]], path: Path) -> None:
-    """`previews` are the objects that `yama --preview --json` prints."""
-    write_file(path, [pages.render("preview.html", cases=[CasePreview(each) for each in previews], served=False)])
+    """Write a page of case previews, given the objects that `yama --preview --json` prints."""
+    write_file(path, [pages.render("preview.html", cases=[CasePreview(preview) for preview in previews], served=False)])
 
 
 HTML = Exporter(lambda run: [pages.run_page(store_behind(run))], ".html", "file")

@@ -19,6 +19,8 @@ from ageval.stats.summary import Counts
 
 @dataclass(frozen=True)
 class ListedRun:
+    """One row in the list of stored runs."""
+
     folder: Path
     verdict: str
     source: str = ""

@@ -1,4 +1,4 @@
-"""Progress on stderr while work goes on: a panel in a terminal, plain lines in a log."""
+"""Shows progress on stderr while work goes on: a panel in a terminal, plain lines in a log."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, stat
 from ageval.report.words import count, duration, money
 from ageval.runs.scheduler import Observer
 
-MOST_ATTEMPTS_LOGGED = 200
+MAX_ATTEMPTS_LOGGED = 200
 """A larger run logs its totals now and then, in place of a line for each attempt."""
 SECONDS_BETWEEN_TOTALS = 10
 
 
 @contextmanager
 def live_display() -> Iterator[Observer]:
-    """Also shows what the code inside it tells `progress.reporter()`."""
+    """Yield an observer that shows a run's progress. Messages to `progress.reporter()` are shown there too."""
     if is_terminal(sys.stderr):
         from ageval.report.panel import Panel
 
@@ -37,8 +37,8 @@ def live_display() -> Iterator[Observer]:
 
 
 @dataclass
-class Tally:
-    """How far a run has come."""
+class RunProgress:
+    """Counts a run's finished attempts and their cost."""
 
     planned: int = 0
     statuses: Counter[str] = field(default_factory=Counter)
@@ -47,12 +47,12 @@ class Tally:
     began: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def of(cls, header: RunHeader, finished: Iterable[AttemptResult]) -> Tally:
-        tally = cls(header.planned)
+    def of(cls, header: RunHeader, finished: Iterable[AttemptResult]) -> RunProgress:
+        progress = cls(header.planned)
         for result in finished:
-            tally.add(result)
-        tally.resumed_with = tally.done
-        return tally
+            progress.add(result)
+        progress.resumed_with = progress.done
+        return progress
 
     @property
     def done(self) -> int:
@@ -82,59 +82,59 @@ class Tally:
         return f"about {duration(seconds).replace('.0 s', ' s')} left"
 
 
-def opening_line(header: RunHeader, tally: Tally) -> str:
+def opening_line(header: RunHeader, progress: RunProgress) -> str:
     tasks = count(len(header.tasks), "case" if header.source.kind == "plugin" else "task")
-    resumed = f", {tally.done:,} already done" if tally.done else ""
+    resumed = f", {progress.done:,} already done" if progress.done else ""
     return f"run {header.id}: {header.source.name}, {tasks}, {count(header.planned, 'attempt')}{resumed}"
 
 
 class Log(Observer, Reporter):
-    """Only ever appends lines."""
+    """Shows progress by appending lines, for output that is not a terminal."""
 
     def __init__(self) -> None:
         self._screen = Screen(to_stderr=True)
         self._writing = threading.Lock()
-        self._tally = Tally()
+        self._progress = RunProgress()
         self._next_totals = 0.0
 
     def notice(self, text: str) -> None:
-        self._say(text)
+        self._print(text)
 
     def warn(self, text: str) -> None:
-        self._say(f"warning: {text}")
+        self._print(f"warning: {text}")
 
     def output(self, line: str) -> None:
-        self._say(f"  {line.rstrip()}")
+        self._print(f"  {line.rstrip()}")
 
     @contextmanager
     def activity(self, label: str, total_bytes: int | None = None) -> Iterator[Advance]:
-        self._say(f"{label} ...")
+        self._print(f"{label} ...")
         began = time.monotonic()
         yield lambda _: None
         if (seconds := time.monotonic() - began) >= 1:
-            self._say(f"{label}: done in {duration(seconds)}")
+            self._print(f"{label}: done in {duration(seconds)}")
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._tally = Tally.of(header, finished)
+        self._progress = RunProgress.of(header, finished)
         self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
-        self._say(opening_line(header, self._tally))
+        self._print(opening_line(header, self._progress))
 
     def attempt_ended(self, result: AttemptResult) -> None:
-        tally = self._tally
-        tally.add(result)
-        place = f"[{tally.done:>{len(str(tally.planned))}}/{tally.planned}] "
-        if tally.planned <= MOST_ATTEMPTS_LOGGED:
+        progress = self._progress
+        progress.add(result)
+        place = f"[{progress.done:>{len(str(progress.planned))}}/{progress.planned}] "
+        if progress.planned <= MAX_ATTEMPTS_LOGGED:
             name = f"{shorten_name(result.task_id, 45)} #{result.number}"
             with self._writing:
                 self._screen.line(place, status(result.status, 6), f"{name} ({duration(result.seconds)})")
-        if time.monotonic() >= self._next_totals and (left := tally.time_left()):
+        if time.monotonic() >= self._next_totals and (left := progress.time_left()):
             self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
-            self._say(place + ", ".join([*(figure.text for figure in tally.figures()), left]))
+            self._print(place + ", ".join([*(figure.text for figure in progress.figures()), left]))
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         first, *rest = text.split("\n")
         with self._writing:
             self._screen.line(first)
-            # Indented, so that a line of foreign text cannot pass for one of ours.
+            # Indented, so that a line of untrusted text cannot be mistaken for one of ours.
             for line in rest:
                 self._screen.line("  ", line.removeprefix("  "))

@@ -1,4 +1,4 @@
-"""What every format says of a run, gathered in one reading of its record."""
+"""Gathers what every format says about a run, in one reading of its record."""
 
 from __future__ import annotations
 
@@ -11,41 +11,44 @@ from ageval.errors import abbreviated_list
 from ageval.records.attempt import AttemptResult, Isolation, Status
 from ageval.records.run import Setup
 from ageval.records.store import RunStore
-from ageval.report.phrases import MAX_NAMES_LISTED, Place, brief_reason_of, interval_of, model_of
+from ageval.report.phrases import MAX_NAMES_LISTED, UsedEnvironment, brief_reason_of, interval_of, model_of
 from ageval.report.words import count, duration, money, percent, short_digest
 from ageval.stats.summary import SkillSummary, TaskSummary, summarize
 
-MOST_REASONS_PER_TASK = 3
+MAX_REASONS_PER_TASK = 3
 MAX_WARNINGS_SHOWN = 10
 _VERDICTS = {0: "PASS", 1: "FAIL"}
-_TROUBLE_FIRST = {"FAIL": 0, "ERROR": 0, "UNFINISHED": 1, "PASS": 2}
+_FAILURES_FIRST = {"FAIL": 0, "ERROR": 0, "UNFINISHED": 1, "PASS": 2}
 
 
 @dataclass(slots=True)
-class Setback:
+class FailureGroup:
     """The attempts at one task that did not pass for the same reason."""
 
     status: Status
     reason: str
     number: int
-    """Of the first of them."""
+    """The number of the first such attempt."""
     times: int = 0
 
 
 class Overview:
-    """Keeps tallies and a few reasons for each task. `watch` is shown the latest try at each slot as it is read."""
+    """Holds a run's totals, and a few reasons for failure for each task.
+
+    `watch` is called with the latest try at each slot as it is read.
+    """
 
     def __init__(self, store: RunStore, watch: Callable[[AttemptResult], None] | None = None) -> None:
         self.header = store.header
-        self.setbacks: dict[str, list[Setback]] = {}
+        self.failure_groups: dict[str, list[FailureGroup]] = {}
         self._image_ids: set[str] = set()
-        self._places: set[Place] = set()
+        self._places: set[UsedEnvironment] = set()
         self._setups: list[Setup] = [task.setup for task in self.header.tasks]
         self.summary = summarize(self.header, self._noting(store.results(superseded=True), watch))
 
     @property
     def verdict(self) -> str:
-        """Agrees with the exit code."""
+        """Return the run's verdict as one word, which agrees with the exit code."""
         if self.header.status != "finished":
             return self.header.status.upper()
         return _VERDICTS.get(self.summary.exit_code, "ERROR")
@@ -56,21 +59,24 @@ class Overview:
 
     @property
     def scope(self) -> str:
-        """What the intervals range over."""
+        """Say what the intervals range over."""
         if self.summary.unit == "task":
             return f"over {self.noun}s like these"
         return f"over attempts at this one {self.noun}"
 
-    def commonest_setback(self, task_id: str) -> Setback | None:
-        return max(self.setbacks.get(task_id, ()), key=lambda each: each.times, default=None)
+    def commonest_failure(self, task_id: str) -> FailureGroup | None:
+        return max(self.failure_groups.get(task_id, ()), key=lambda group: group.times, default=None)
 
     def k_rows(self) -> list[tuple[str, ...]]:
-        """For each k above 1: k, pass@k, pass^k, and a note if only some tasks have that many attempts."""
+        """Return a row for each k above 1: k, pass@k, pass^k, and a note if only some tasks have that many attempts."""
         summary = self.summary
         return [
             (
                 str(k),
-                *(f"{percent(each.value)} ({interval_of(each)})" for each in (at_k, summary.pass_power_k[k])),
+                *(
+                    f"{percent(estimate.value)} ({interval_of(estimate)})"
+                    for estimate in (at_k, summary.pass_power_k[k])
+                ),
                 f"{at_k.n_tasks:,} of {count(len(summary.tasks), self.noun)}" if at_k.incomplete_tasks else "",
             )
             for k, at_k in summary.pass_at_k.items()
@@ -78,16 +84,16 @@ class Overview:
         ]
 
     def to_json(self) -> dict[str, Any]:
-        """What `show --json` prints."""
+        """Return the document that `show --json` prints."""
         cautions = self.cautions(max_warnings=None)
         about = {"verdict": self.verdict, "cautions": cautions, "header": self.header.model_dump(mode="json")}
         return self.summary.model_dump(mode="json") | about
 
-    def trouble_first(self) -> list[TaskSummary]:
-        return sorted(self.summary.tasks, key=lambda task: (_TROUBLE_FIRST[task.status], task.pass_rate.value))
+    def failures_first(self) -> list[TaskSummary]:
+        return sorted(self.summary.tasks, key=lambda task: (_FAILURES_FIRST[task.status], task.pass_rate.value))
 
     def facts(self) -> dict[str, str]:
-        """The lines under the headline, by their labels."""
+        """Return the lines to show under the headline, by label."""
         summary, setups = self.summary, self._setups
         lists: dict[str, Iterable[str | None]] = {
             "Agent": (setup.agent for setup in setups if setup.agent != "yama"),
@@ -151,16 +157,16 @@ class Overview:
 
     def _note(self, result: AttemptResult) -> None:
         if isolation := result.isolation:
-            self._places.add(Place.of(isolation))
+            self._places.add(UsedEnvironment.of(isolation))
             self._image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
         if result.status == "PASS":
             return
-        setbacks, reason = self.setbacks.setdefault(result.task_id, []), brief_reason_of(result)
-        same = next((each for each in setbacks if (each.status, each.reason) == (result.status, reason)), None)
+        groups, reason = self.failure_groups.setdefault(result.task_id, []), brief_reason_of(result)
+        same = next((group for group in groups if (group.status, group.reason) == (result.status, reason)), None)
         if same:
             same.times += 1
-        elif len(setbacks) < MOST_REASONS_PER_TASK or all(each.status != result.status for each in setbacks):
-            setbacks.append(Setback(result.status, reason, result.number, 1))
+        elif len(groups) < MAX_REASONS_PER_TASK or all(group.status != result.status for group in groups):
+            groups.append(FailureGroup(result.status, reason, result.number, 1))
 
     def _threshold(self) -> str:
         if self.summary.min_pass_rate is None:
@@ -169,15 +175,19 @@ class Overview:
             f"{percent(self.summary.min_pass_rate)} to pass, {'met' if self.summary.min_pass_rate_met else 'not met'}"
         )
 
-    def _used(self) -> set[Place]:
-        """What the attempts really had, or else what was planned."""
+    def _used(self) -> set[UsedEnvironment]:
+        """Return the environments that the attempts used, or else those that were planned."""
         planned = {(setup.environment, setup.network or "") for setup in self._setups if setup.environment}
-        return self._places or {Place.of(Isolation(environment=name, network=network)) for name, network in planned}
+        return self._places or {
+            UsedEnvironment.of(Isolation(environment=name, network=network)) for name, network in planned
+        }
 
     def _environment(self) -> str:
         # An attempt that broke before scoring adds nothing to what the others say of the same place.
-        scored = {place[:2] for place in self._used() if place.scored_in}
-        places = {str(place) for place in self._used() if place.scored_in or place[:2] not in scored}
+        scored = {(place.environment, place.network) for place in self._used() if place.scored_in}
+        places = {
+            str(place) for place in self._used() if place.scored_in or (place.environment, place.network) not in scored
+        }
         return "; ".join(sorted(places)) or "none was needed"
 
     def _cost(self) -> str:
@@ -190,5 +200,7 @@ class Overview:
 
 def _skill(skill: SkillSummary) -> str:
     figures = {"precision": skill.precision, "recall": skill.recall}
-    known = [f"{name} {percent(each.value)} ({interval_of(each)})" for name, each in figures.items() if each]
+    known = [
+        f"{name} {percent(estimate.value)} ({interval_of(estimate)})" for name, estimate in figures.items() if estimate
+    ]
     return f"{skill.skill}: {', '.join(known) or 'never called for, never loaded'}"

@@ -17,15 +17,15 @@ from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report import charts, comparing, phrases, turns, words
 from ageval.report.commands import resume_command
-from ageval.report.excerpts import IN_A_FILE, Limits
+from ageval.report.excerpts import IN_A_FILE, ExcerptLimits
 from ageval.report.views import AttemptView, RunView, link_key
 from ageval.stats.comparison import Comparison, Flip
 
 TEMPLATES = Path(__file__).with_name("templates")
-MOST_ATTEMPTS = 1_000
-MOST_CHARACTERS = 15_000_000
-"""Of attempts in one page. Together these keep a report quick to open, and small enough to attach."""
-MOST_FLIPS = 200
+MAX_ATTEMPTS = 1_000
+MAX_CHARACTERS = 15_000_000
+"""These two limit the attempts in one page, to keep a report quick to open and small enough to attach."""
+MAX_FLIPS = 200
 
 
 class Pair(NamedTuple):
@@ -38,14 +38,17 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
 
-def attempt_fragment(store: RunStore, task: PlannedTask, result: AttemptResult, limits: Limits) -> Markup:
+def attempt_fragment(store: RunStore, task: PlannedTask, result: AttemptResult, limits: ExcerptLimits) -> Markup:
     return Markup(render("attempt.html", view=AttemptView(store, task, result, limits)))
 
 
 def run_page(store: RunStore, *, version: str = "") -> str:
-    """With a `version` it is the viewer's, and fetches attempts as they are opened. Else it holds as many as fit."""
+    """Render a run's page, with as many attempts embedded as fit.
+
+    With a `version`, render the viewer's page instead, which fetches each attempt when it is opened.
+    """
     view, served = RunView(store), bool(version)
-    attempts = {} if served else dict(_attempts_that_fit(store, view.most_telling()))
+    attempts = {} if served else dict(_attempts_that_fit(store, view.attempts_to_embed()))
     finished = view.summary.planned - view.summary.unfinished
     resume = resume_command(store.header, store.header.id)
     values = {"run": view, "attempts": attempts, "finished": finished, "resume": resume}
@@ -54,8 +57,8 @@ def run_page(store: RunStore, *, version: str = "") -> str:
 
 def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served: bool = False) -> str:
     tasks_a, tasks_b = ({task.id: task for task in store.header.tasks} for store in (a, b))
-    pairs, room = [], MOST_CHARACTERS
-    for flip in comparing.greatest_flips(comparison, MOST_FLIPS):
+    pairs, room = [], MAX_CHARACTERS
+    for flip in comparing.greatest_flips(comparison, MAX_FLIPS):
         sides = []
         if room > 0:
             gained = flip.difference > 0
@@ -71,8 +74,8 @@ def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served:
 
 
 def _attempts_that_fit(store: RunStore, slots: list[Slot]) -> Iterator[tuple[str, Markup]]:
-    tasks, room = {task.id: task for task in store.header.tasks}, MOST_CHARACTERS
-    for slot in slots[:MOST_ATTEMPTS]:
+    tasks, room = {task.id: task for task in store.header.tasks}, MAX_CHARACTERS
+    for slot in slots[:MAX_ATTEMPTS]:
         if room > 0 and (result := store.result(slot)):
             fragment = attempt_fragment(store, tasks[slot.task_id], result, IN_A_FILE)
             room -= len(fragment)
@@ -80,10 +83,10 @@ def _attempts_that_fit(store: RunStore, slots: list[Slot]) -> Iterator[tuple[str
 
 
 def _example(store: RunStore, task: PlannedTask, passing: bool) -> Markup | None:
-    """The attempt that shows the flip best: a pass on the better side, and a failure on the worse."""
+    """Render the attempt that shows the flip best: a pass on the better side, and a failure on the worse."""
     order = ("PASS", "FAIL", "ERROR") if passing else ("FAIL", "ERROR", "PASS")
     results = filter(None, (store.result(Slot(task.id, number)) for number in range(1, task.attempts + 1)))
-    result = min(results, key=lambda each: order.index(each.status), default=None)
+    result = min(results, key=lambda result: order.index(result.status), default=None)
     return attempt_fragment(store, task, result, IN_A_FILE) if result else None
 
 
@@ -106,7 +109,7 @@ def _environment() -> jinja2.Environment:
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals.update(
         charts=charts,
-        comparing=comparing,
+        formatting=comparing,
         script=Markup(script),
         script_hash=script_hash,
         stylesheet=Markup((TEMPLATES / "page.css").read_text(encoding="utf-8")),
@@ -114,7 +117,7 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         as_text=turns.as_text,
         attached=turns.attached_to,
-        attachment_name=turns.name_of,
+        attachment_name=turns.attachment_name,
         counted=words.count,
         duration=words.duration,
         interval=phrases.interval_of,

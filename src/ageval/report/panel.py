@@ -1,4 +1,4 @@
-"""The live display in a terminal. It is drawn only while something goes on, so that prompts are left alone."""
+"""The live display in a terminal. It is drawn only while work goes on, so that it does not disturb prompts."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from rich.text import Text
 from ageval.progress import Advance, Reporter
 from ageval.records.attempt import AttemptResult
 from ageval.records.run import RunHeader, Slot
-from ageval.report.live import Tally, opening_line
+from ageval.report.live import RunProgress, opening_line
 from ageval.report.screen import STATUS_STYLES, shorten_name
 from ageval.report.words import duration, one_line, printable
 from ageval.runs.scheduler import Observer
 
-MOST_ROWS = 5
+MAX_ROWS = 5
 BAR_WIDTH = 30
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
@@ -45,13 +45,13 @@ class _Activity:
 
 
 class Panel(Observer, Reporter):
-    """Events only change counters; rich's thread draws them a few times a second, however fast they come."""
+    """Shows progress in a terminal. Events only change counters, which rich's thread draws a few times a second."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
-        self._tally: Tally | None = None
+        self._progress: RunProgress | None = None
         self._running: dict[Slot, float] = {}
-        self._latest: deque[AttemptResult] = deque(maxlen=MOST_ROWS)
+        self._latest: deque[AttemptResult] = deque(maxlen=MAX_ROWS)
         self._activities: list[_Activity] = []
         self._switching = threading.Lock()
         self._closed = False
@@ -91,10 +91,10 @@ class Panel(Observer, Reporter):
             self._show_if_busy()
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._tally = Tally.of(header, finished)
+        self._progress = RunProgress.of(header, finished)
         self._running.clear()
         self._latest.clear()
-        self.notice(opening_line(header, self._tally))
+        self.notice(opening_line(header, self._progress))
         self._show_if_busy()
 
     def attempt_began(self, slot: Slot) -> None:
@@ -103,12 +103,12 @@ class Panel(Observer, Reporter):
     def attempt_ended(self, result: AttemptResult) -> None:
         self._running.pop(result.slot, None)
         self._latest.append(result)
-        if self._tally:
-            self._tally.add(result)
+        if self._progress:
+            self._progress.add(result)
 
     def _show_if_busy(self) -> None:
         with self._switching:
-            if (self._tally or self._activities) and not self._closed:
+            if (self._progress or self._activities) and not self._closed:
                 self._live.start(refresh=True)
             else:
                 self._live.stop()
@@ -122,27 +122,27 @@ class Panel(Observer, Reporter):
         ]
         lines += [
             _line((f"{spinner:<6}", "cyan"), _name(slot), (f"  {_since(began)}", "dim"))
-            for slot, began in list(running.items())[:MOST_ROWS]
+            for slot, began in list(running.items())[:MAX_ROWS]
         ]
         lines += [
             _line((f"{spinner:<6}", "cyan"), activity.label, (f"  {activity.progress()}", "dim"))
-            for activity in self._activities[:MOST_ROWS]
+            for activity in self._activities[:MAX_ROWS]
         ]
-        if self._tally:
-            lines += [_line(), *_totals(self._tally, len(running))]
+        if self._progress:
+            lines += [_line(), *_totals(self._progress, len(running))]
         return Group(*lines)
 
 
-def _totals(tally: Tally, running: int) -> list[Text]:
+def _totals(progress: RunProgress, running: int) -> list[Text]:
     bar, counted = Text(), 0
     for name, style in STATUS_STYLES.items():
-        counted += tally.statuses[name]
-        bar.append("━" * (BAR_WIDTH * counted // max(tally.planned, counted, 1) - len(bar)), style)
+        counted += progress.statuses[name]
+        bar.append("━" * (BAR_WIDTH * counted // max(progress.planned, counted, 1) - len(bar)), style)
     bar.append("─" * (BAR_WIDTH - len(bar)), "dim")
-    left = tally.time_left()
-    figures = Text(", ").join(Text(*figure) for figure in tally.figures())
+    left = progress.time_left()
+    figures = Text(", ").join(Text(*figure) for figure in progress.figures())
     return [
-        _line(bar, f"  {tally.done:,} of {tally.planned:,} done", (f", {left}" if left else "", "dim")),
+        _line(bar, f"  {progress.done:,} of {progress.planned:,} done", (f", {left}" if left else "", "dim")),
         _line(figures, f", {running} running"),
     ]
 

@@ -10,7 +10,7 @@ from ageval.report.words import abridged, count, duration, money, percent
 from ageval.stats.intervals import Estimate
 from ageval.stats.summary import Counts
 
-LONGEST_REASON = 300
+MAX_REASON_LENGTH = 300
 MAX_NAMES_LISTED = 4
 _SCORING = {
     "separate_container": "scored in a separate container",
@@ -19,7 +19,7 @@ _SCORING = {
 }
 
 
-class Place(NamedTuple):
+class UsedEnvironment(NamedTuple):
     """Where an attempt ran, and where it was scored."""
 
     environment: str
@@ -28,7 +28,7 @@ class Place(NamedTuple):
     scored_in: str | None
 
     @classmethod
-    def of(cls, isolation: Isolation) -> Place:
+    def of(cls, isolation: Isolation) -> UsedEnvironment:
         return cls(isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in)
 
     def __str__(self) -> str:
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 
 def score_of(counts: Counts) -> str:
-    """Such as `8 of 10, 2 errors`. Whatever did not pass stays in sight."""
+    """Format counts as in `8 of 10, 2 errors`. Attempts that did not pass are always mentioned."""
     parts = [
         f"{counts.passed:,} of {counts.planned:,}",
         counts.errors and count(counts.errors, "error"),
@@ -64,7 +64,7 @@ def reason_of(result: AttemptResult) -> str:
 
 
 def brief_reason_of(result: AttemptResult) -> str:
-    return abridged(reason_of(result), LONGEST_REASON)
+    return abridged(reason_of(result), MAX_REASON_LENGTH)
 
 
 def figures_of(result: AttemptResult) -> list[str]:

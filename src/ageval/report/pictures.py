@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ageval.report.turns import url_of
+from ageval.report.turns import _image_url
 
 _MEDIA_TYPE = r"image/(?:png|jpeg|gif|webp)"
 Attachments = Callable[[str], Path | None]
@@ -25,7 +25,8 @@ class Picture(NamedTuple):
 
 
 def picture_in(part: dict[str, Any], attachments: Attachments) -> Picture | None:
-    if inline := re.fullmatch(f"data:({_MEDIA_TYPE});base64,(.*)", url_of(part), re.DOTALL):
+    """Return the image in a message's part, if it is inline or stored. An image that is only a URL is never fetched."""
+    if inline := re.fullmatch(f"data:({_MEDIA_TYPE});base64,(.*)", _image_url(part), re.DOTALL):
         try:
             return Picture(inline[1], base64.b64decode(inline[2]))
         except ValueError:

@@ -1,4 +1,4 @@
-"""Lines of text for a terminal or a log. Every run ends here, so it does without rich's slow import."""
+"""Prints lines of text to a terminal or a log. Every run uses it, so it avoids rich's slow import."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import NamedTuple, TextIO
 from ageval.report.words import one_line, printable
 
 LOG_WIDTH = 80
-WIDEST = 120
-NARROWEST_COLUMN = 10
+MAX_WIDTH = 120
+MIN_COLUMN_WIDTH = 10
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "magenta": "35", "cyan": "36"}
 STATUS_STYLES = {"PASS": "bold green", "FAIL": "bold red", "ERROR": "bold yellow"}
 
@@ -34,7 +34,7 @@ def is_terminal(stream: TextIO) -> bool:
 
 
 def cells(text: str) -> int:
-    """How many columns the text takes."""
+    """Return how many columns the text takes."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -43,7 +43,7 @@ def cells(text: str) -> int:
 
 
 def shorten(text: str, width: int) -> str:
-    """One line of at most `width` columns."""
+    """Cut the text to one line of at most `width` columns."""
     text = one_line(text)
     if cells(text) <= width:
         return text
@@ -54,33 +54,33 @@ def shorten(text: str, width: int) -> str:
 
 
 def shorten_name(name: str, width: int) -> str:
-    """Keeps the end, where the ids of tasks and the paths of cases differ."""
+    """Shorten a name from its start, because the ids of tasks and the paths of cases differ at the end."""
     return shorten(one_line(name)[::-1], width)[::-1]
 
 
 class Screen:
-    """All that it prints is made printable first, so no text can move the cursor or pose as a colour."""
+    """Prints styled text. Control characters are escaped first, so no text can move the cursor or set a colour."""
 
     def __init__(self, *, to_stderr: bool = False) -> None:
         self._stream = sys.stderr if to_stderr else sys.stdout
         terminal = is_terminal(self._stream)
         self._coloured = terminal and not os.environ.get("NO_COLOR")
         columns = os.get_terminal_size(self._stream.fileno()).columns if terminal else 0
-        self.width = min(max(columns or LOG_WIDTH, 40), WIDEST)
+        self.width = min(max(columns or LOG_WIDTH, 40), MAX_WIDTH)
 
     def line(self, *spans: Span) -> None:
-        """Never wrapped, so that a command stays whole for pasting."""
+        """Print one line without wrapping it, so that a command stays whole for pasting."""
         self._stream.write("".join(map(self._paint, spans)).rstrip(" ") + "\n")
         self._stream.flush()
 
     def paragraph(self, text: str, *, lead: Span = "", style: str = "") -> None:
-        """Wrapped to the screen, and hanging after `lead`."""
+        """Print text wrapped to the screen, with a hanging indent after `lead`."""
         indent = cells(_plain(lead))
         for index, line in enumerate(_wrapped(one_line(text), self.width - indent) or [""]):
             self.line(" " * indent if index else lead, Styled(line, style))
 
     def block(self, text: str, *, indent: int = 2, style: str = "", margin: str = "", wrap: bool = False) -> None:
-        """Keeps the text's own lines, as for code and program output."""
+        """Print text with its own line breaks kept, as for code and program output."""
         for line in printable(text).rstrip().split("\n"):
             for piece in (wrap and _wrapped(line, self.width - indent)) or [line]:
                 self.line(" " * indent, Styled(margin + piece, style))
@@ -90,12 +90,12 @@ class Screen:
             self.line(*spans)
 
     def aligned(self, rows: Sequence[Sequence[Span]], *, elastic: int) -> Iterator[list[Span]]:
-        """Each row with its columns padded. The `elastic` column gives way when the screen is narrow."""
+        """Yield each row with its columns padded. The `elastic` column is shortened when the screen is narrow."""
         if not rows:
             return
         widths = [max(cells(one_line(_plain(cell))) for cell in column) for column in zip(*rows, strict=True)]
         excess = sum(width + 2 for width in widths if width) - 2 - self.width
-        widths[elastic] -= max(0, min(excess, widths[elastic] - NARROWEST_COLUMN))
+        widths[elastic] -= max(0, min(excess, widths[elastic] - MIN_COLUMN_WIDTH))
         for row in rows:
             spans: list[Span] = []
             for cell, width in zip(row, widths, strict=True):

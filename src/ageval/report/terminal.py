@@ -1,4 +1,4 @@
-"""A run's summary and a comparison, in 80 columns."""
+"""Prints a run's summary, a comparison, the list of runs or one attempt, to fit in 80 columns."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from ageval.stats.summary import RunSummary
 if TYPE_CHECKING:
     from ageval.stats.comparison import Comparison
 
-MOST_TASKS = 20
-MOST_KS = 5
+MAX_ROWS_SHOWN = 20
+MAX_KS = 5
 _VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "inconclusive": "bold yellow"}
 
 
@@ -43,7 +43,7 @@ def print_summary(
     interval = f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}"
     screen.paragraph(interval, lead=" " * len(verdict.text), style="dim")
     screen.line()
-    _print_tasks(screen, overview, len(summary.tasks) if every_task else MOST_TASKS)
+    _print_tasks(screen, overview, len(summary.tasks) if every_task else MAX_ROWS_SHOWN)
     _print_ks(screen, overview)
     source = store.header.source
     print_facts(screen, {"Run": f"{store.header.id} of {source.name}"} | overview.facts())
@@ -64,24 +64,24 @@ def print_facts(screen: Screen, facts: dict[str, str]) -> None:
         screen.paragraph(text, lead=Styled(label.ljust(width), "dim"))
 
 
-def _print_tasks(screen: Screen, overview: Overview, most: int) -> None:
-    tasks = overview.trouble_first()
-    if len(tasks) > most:
-        tasks = [task for task in tasks if task.status in ("FAIL", "ERROR")][:most]
+def _print_tasks(screen: Screen, overview: Overview, limit: int) -> None:
+    tasks = overview.failures_first()
+    if len(tasks) > limit:
+        tasks = [task for task in tasks if task.status in ("FAIL", "ERROR")][:limit]
     rows: list[list[Span]] = []
     for task in tasks:
         word = "-" if task.status == "UNFINISHED" else task.status
-        bar = "" if task.min_pass_rate in (None, 1) else f" (needs {percent(task.min_pass_rate or 0)})"
-        rows.append([status(word), task.id, Styled(score_of(task) + bar if task.planned > 1 else "", "dim")])
+        needs = "" if task.min_pass_rate in (None, 1) else f" (needs {percent(task.min_pass_rate or 0)})"
+        rows.append([status(word), task.id, Styled(score_of(task) + needs if task.planned > 1 else "", "dim")])
     for task, line in zip(tasks, screen.aligned(rows, elastic=1), strict=True):
         screen.line(*line)
-        for setback in overview.setbacks.get(task.id, ()):
-            more = f" and {setback.times - 1} more" if setback.times > 1 else ""
-            which = f"#{setback.number}{more}: " if task.planned > 1 else ""
-            screen.paragraph(abridged(one_line(which + setback.reason), screen.width * 7 // 4), lead="  ")
-    troubled = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
-    if troubled > len(tasks):
-        screen.line(Styled(f"... and {troubled - len(tasks):,} more that did not pass", "dim"))
+        for failure in overview.failure_groups.get(task.id, ()):
+            more = f" and {failure.times - 1} more" if failure.times > 1 else ""
+            which = f"#{failure.number}{more}: " if task.planned > 1 else ""
+            screen.paragraph(abridged(one_line(which + failure.reason), screen.width * 7 // 4), lead="  ")
+    not_passed = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
+    if not_passed > len(tasks):
+        screen.line(Styled(f"... and {not_passed - len(tasks):,} more that did not pass", "dim"))
     if tasks:
         screen.line()
 
@@ -91,20 +91,23 @@ def _print_ks(screen: Screen, overview: Overview) -> None:
     if not rows or overview.summary.unfinished:
         return
     titles = [Styled(title, "dim") for title in ("k", "pass@k (any of k)", "pass^k (all of k)", "")]
-    screen.table([titles, *rows[:-1][: MOST_KS - 1], rows[-1]], elastic=3)
+    screen.table([titles, *rows[:-1][: MAX_KS - 1], rows[-1]], elastic=3)
     screen.line()
 
 
 def _next_command(overview: Overview, reference: str) -> str | None:
-    """With no `reference` the record is not kept, so a failure can only be looked into by running it again."""
+    """Suggest the command to run next.
+
+    An empty `reference` means that the record is not kept, so a failure can only be examined by running it again.
+    """
     header = overview.header
     if header.status in ("stopped", "interrupted"):
         return resume_command(header, reference) if reference else rerun_command(header)
-    failing = next((task.id for task in overview.trouble_first() if task.id in overview.setbacks), None)
+    failing = next((task.id for task in overview.failures_first() if task.id in overview.failure_groups), None)
     if failing is None or header.status == "running":
         return f"ageval view {shlex.quote(reference)}" if reference else None
     if reference:
-        return show_command(reference, failing, overview.setbacks[failing][0].number)
+        return show_command(reference, failing, overview.failure_groups[failing][0].number)
     return rerun_command(header, next(task for task in header.tasks if task.id == failing)) + " --report"
 
 
@@ -112,7 +115,7 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
     screen = Screen(to_stderr=to_stderr)
     screen.line()
     verdict = Styled(f"{comparison.verdict.upper()}  ", _VERDICT_STYLES[comparison.verdict])
-    screen.paragraph(comparing.headline(comparison), lead=verdict, style="bold")
+    screen.paragraph(comparing.comparison_headline(comparison), lead=verdict, style="bold")
     screen.paragraph(comparing.certainty(comparison), lead=" " * len(verdict.text), style="dim")
     screen.line()
     for name, side in (("A", comparison.a), ("B", comparison.b)):
@@ -122,7 +125,7 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
     _print_flips(screen, comparison)
     screen.line()
     screen.line(Styled("What differs in the set-up:" if comparison.setup_differences else "Same set-up.", "dim"))
-    for name, a, b in comparing.setup_rows(comparison)[:MOST_TASKS]:
+    for name, a, b in comparing.setup_rows(comparison)[:MAX_ROWS_SHOWN]:
         screen.paragraph(f"{name}: {a} -> {b}", lead="  ")
     if comparison.notes:
         screen.line()
@@ -133,7 +136,7 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
 def _print_flips(screen: Screen, comparison: Comparison) -> None:
     if not comparison.flipped:
         return
-    flips = comparing.greatest_flips(comparison, MOST_TASKS)
+    flips = comparing.greatest_flips(comparison, MAX_ROWS_SHOWN)
     rows: list[list[Span]] = [[Styled(title, "dim") for title in ("Flipped", "", "A", "B", "p")]]
     for flip in flips:
         way = Styled("gained", "green") if flip.difference > 0 else Styled("lost", "red")

@@ -1,4 +1,4 @@
-"""A conversation as people read it: each call beside its own result."""
+"""Arranges an attempt for reading: its turns, with each call beside its result, its images and its checks."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from ageval.transcript import Conversation, Message, ToolCall
 
 @dataclass
 class Exchange:
+    """A tool call and its result."""
+
     call: ToolCall
     result: Message | None = None
 
     @property
     def arguments(self) -> str:
-        """A lone text argument, such as a shell command, is shown bare."""
+        """Format the arguments. If a shell command is the only one, it is shown without JSON around it."""
         if self.call.malformed is not None:
             return self.call.malformed
         match self.call.arguments:
@@ -26,8 +28,8 @@ class Exchange:
         return as_text(self.call.arguments)
 
     @property
-    def trouble(self) -> str:
-        """Empty if the call went well."""
+    def failure(self) -> str:
+        """Say how the call failed, or return an empty string if it succeeded."""
         if self.result is None:
             return "no result"
         outcome = self.result.outcome
@@ -49,7 +51,10 @@ class Turn:
 
 
 def turns_of(messages: Iterable[Message]) -> list[Turn]:
-    """Ids repeat in real transcripts, so a result goes to the latest turn that still waits for its id."""
+    """Group messages into turns, pairing each call with its result.
+
+    Ids repeat in real transcripts, so a result goes to the latest turn that still waits for its id.
+    """
     turns: list[Turn] = []
     waiting: dict[str | None, list[Exchange]] = {}
     for message in messages:
@@ -67,24 +72,24 @@ def role_of(conversation: Conversation) -> str:
 
 
 def attached_to(message: Message) -> list[dict[str, Any]]:
-    """The parts that are not text."""
+    """Return the parts of a message that are not text."""
     return [] if isinstance(message.content, str) else [part for part in message.content if part.get("type") != "text"]
 
 
-def name_of(part: dict[str, Any]) -> str:
-    """What to call an attachment where it cannot be shown."""
-    url = url_of(part)
+def attachment_name(part: dict[str, Any]) -> str:
+    """Return a name for an attachment, for places where it cannot be shown."""
+    url = _image_url(part)
     return str(part.get("filename") or (url if url and not url.startswith("data:") else part.get("type", "attachment")))
 
 
-def url_of(part: dict[str, Any]) -> str:
-    """Of an image in OpenAI's form."""
+def _image_url(part: dict[str, Any]) -> str:
+    """Return the URL of an image in OpenAI's form, or an empty string."""
     image = part.get("image_url")
     return str(image.get("url", "") if isinstance(image, dict) else image or "")
 
 
 def as_text(value: object) -> str:
-    """JSON, on one line if that is short."""
+    """Format a value as JSON, on one line if that is short. Text is returned as it is."""
     if isinstance(value, str):
         return value
     line = json.dumps(value, ensure_ascii=False, default=str)

@@ -1,11 +1,13 @@
 """A local server for the pages of all stored runs.
 
-It serves no file. An address only picks a run among those found, and every answer is rendered from a checked record.
+It serves no files. A URL only selects one of the runs that were found, and every response is rendered from a checked
+record.
 """
 
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import re
 import socketserver
@@ -24,6 +26,7 @@ from ageval.records.store import RunStore
 from ageval.report import pages
 from ageval.report.excerpts import ON_DEMAND
 from ageval.report.listing import ListedRun, newest_first
+from ageval.report.words import one_line
 from ageval.stats.comparison import compare_runs
 
 LOOPBACK = "127.0.0.1"
@@ -39,9 +42,10 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+_log = logging.getLogger(__name__)
 
 
-class Answer(NamedTuple):
+class PageResponse(NamedTuple):
     status: HTTPStatus
     html: str = ""
     version: str = ""
@@ -52,7 +56,7 @@ class _NotFound(InputError):
 
 
 class Viewer(socketserver.ThreadingTCPServer):
-    """Shows the runs near `start`, and the one in `also`. Without a `port` it takes the usual one, or any."""
+    """Serves the runs near `start`, and the one in `also`. Without a `port` it uses the default, or any free one."""
 
     daemon_threads = True
     allow_reuse_address = True
@@ -73,8 +77,8 @@ class Viewer(socketserver.ThreadingTCPServer):
     def url(self) -> str:
         return f"http://{LOOPBACK}:{self.server_address[1]}" + "".join(f"/runs/{quote(f.name)}" for f in self._also)
 
-    def answer(self, address: str, seen: str | None) -> Answer:
-        """`seen` is the version of the page that the browser already shows."""
+    def answer(self, address: str, seen: str | None) -> PageResponse:
+        """Render the page at `address`. `seen` is the version of it that the browser already shows."""
         path, _, query = address.partition("?")
         given = dict(parse_qsl(query))
         template = "error.html"
@@ -86,18 +90,20 @@ class Viewer(socketserver.ThreadingTCPServer):
                     return _run(self._folder(run_id), seen)
                 case ["runs", run_id, "attempt"]:
                     template = "problem.html"
-                    return Answer(HTTPStatus.OK, _attempt(RunStore.open(self._folder(run_id)), given))
+                    return PageResponse(HTTPStatus.OK, _attempt(RunStore.open(self._folder(run_id)), given))
                 case ["compare"]:
                     a, b = (RunStore.open(self._folder(given.get(side, ""))) for side in "ab")
                     comparison = compare_runs(a, b, allow_changed=True)  # The page warns of tasks that changed.
-                    return Answer(HTTPStatus.OK, pages.comparison_page(comparison, a, b, served=True))
+                    return PageResponse(HTTPStatus.OK, pages.comparison_page(comparison, a, b, served=True))
             raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
         except InputError as error:
             status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
-            return Answer(status, pages.render(template, problems=error.problems, served=True))
+            return PageResponse(status, pages.render(template, problems=error.problems, served=True))
         except OSError as error:
             problem = Problem(f"the record cannot be read: {error}", "check that it is still there, and reload")
-            return Answer(HTTPStatus.INTERNAL_SERVER_ERROR, pages.render(template, problems=[problem], served=True))
+            return PageResponse(
+                HTTPStatus.INTERNAL_SERVER_ERROR, pages.render(template, problems=[problem], served=True)
+            )
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # A browser that has moved on is no error.
@@ -112,8 +118,8 @@ class Viewer(socketserver.ThreadingTCPServer):
                 return folder
         raise _NotFound.of(f"there is no run {run_id!r}", fix="go to the list of runs")
 
-    def _list(self, seen: str | None) -> Answer:
-        """Reads again only the runs that are going on or have changed."""
+    def _list(self, seen: str | None) -> PageResponse:
+        """Render the list of runs. Only runs that are in progress or have changed are read again."""
         listed = {}
         for folder in self._folders():
             known, version = self._listed.get(folder), _version_of(folder)
@@ -122,9 +128,9 @@ class Viewer(socketserver.ThreadingTCPServer):
         self._listed = listed
         version = _tag([(version, run.verdict) for version, run in listed.values()])
         if version == seen:
-            return Answer(HTTPStatus.NOT_MODIFIED, version=version)
+            return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
         runs = newest_first(run for _, run in listed.values())
-        return Answer(HTTPStatus.OK, pages.render("runs.html", runs=runs, served=True, version=version), version)
+        return PageResponse(HTTPStatus.OK, pages.render("runs.html", runs=runs, served=True, version=version), version)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -143,21 +149,22 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    def log_message(self, *_: Any, **__: Any) -> None:
-        """An open page asks every second, which would bury the address in the terminal."""
+    def log_message(self, format: str, *args: Any) -> None:  # noqa: A002 - the base class's name
+        """Log at debug level only: an open page polls every second, which would bury the address in the terminal."""
+        _log.debug("%s", one_line(format % args))
 
 
-def _run(folder: Path, seen: str | None) -> Answer:
+def _run(folder: Path, seen: str | None) -> PageResponse:
     # The files are looked at first, so that a page is never older than its version says.
     files = _version_of(folder)
     at_rest = _tag([files, "at rest"])
     if seen == at_rest:
-        return Answer(HTTPStatus.NOT_MODIFIED, version=at_rest)
+        return PageResponse(HTTPStatus.NOT_MODIFIED, version=at_rest)
     store = RunStore.open(folder)  # A run's process can die without touching a file.
     version = files if store.header.status == "running" else at_rest
     if version == seen:
-        return Answer(HTTPStatus.NOT_MODIFIED, version=version)
-    return Answer(HTTPStatus.OK, pages.run_page(store, version=version), version)
+        return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
+    return PageResponse(HTTPStatus.OK, pages.run_page(store, version=version), version)
 
 
 def _attempt(store: RunStore, given: dict[str, str]) -> str:
@@ -170,7 +177,7 @@ def _attempt(store: RunStore, given: dict[str, str]) -> str:
 
 
 def _version_of(folder: Path) -> str:
-    """Moves when an attempt is saved or the header is rewritten, and reads neither."""
+    """Return a tag that changes when an attempt is saved or the header is rewritten, without reading either."""
     stats = [folder.stat()]
     if (folder / "attempts").is_dir():
         with os.scandir(folder / "attempts") as tasks:

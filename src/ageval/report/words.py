@@ -1,4 +1,4 @@
-"""Figures and foreign text as people read them, the same in every format."""
+"""Formats figures, untrusted text and the parts of a record, so that they read the same in every report."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def printable(text: str) -> str:
-    """Text from a model, a tool or a file, with secrets masked and control characters spelt out as `\\x1b`."""
+    """Mask secrets and spell out control characters as `\\x1b`, in text from a model, a tool or a file."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text).replace("\r\n", "\n"))
 
 
@@ -19,12 +19,12 @@ def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
-def abridged(text: str, most: int) -> str:
-    """Keeps both ends, as a reason starts with what was checked and ends with what was found."""
-    if len(text) <= most:
+def abridged(text: str, limit: int) -> str:
+    """Cut out the middle of long text, since a reason starts with what was checked and ends with what was found."""
+    if len(text) <= limit:
         return text
-    tail = most // 3
-    return f"{text[: most - tail - 5]} ... {text[-tail:]}"
+    tail = limit // 3
+    return f"{text[: limit - tail - 5]} ... {text[-tail:]}"
 
 
 def count(number: int, noun: str) -> str:
@@ -32,7 +32,7 @@ def count(number: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Never rounds to 0% or 100% what is not."""
+    """Format a share as a percentage. Only exactly 0 and 1 are shown as 0% and 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
     if 0.999 < share < 1:
@@ -41,7 +41,7 @@ def percent(share: float) -> str:
 
 
 def points(difference: float) -> str:
-    """A difference between two rates, in percentage points."""
+    """Format a difference between two rates in percentage points."""
     return f"{difference * 100:+.1f}".removesuffix(".0") if abs(difference) >= 0.0005 else "0"
 
 
@@ -65,5 +65,5 @@ def duration(seconds: float) -> str:
 
 
 def short_digest(text: str) -> str:
-    """Enough of a digest to tell it from another. Other text is left whole."""
+    """Shorten a digest to enough characters to tell it from another. Other text is left whole."""
     return text[:19] if text.startswith("sha256:") else text

@@ -1,4 +1,4 @@
-"""Two stored runs, paired by task."""
+"""Compares two stored runs, paired by task: their pass rates and their set-ups."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from ageval.errors import InputError, abbreviated_list
 from ageval.records.run import RunHeader
 from ageval.records.store import RunStore
 from ageval.stats.intervals import Interval
-from ageval.stats.paired import FEWEST_TASKS, Verdict, paired_difference
-from ageval.stats.setups import SetupDifference, Setups, differences
+from ageval.stats.paired import MIN_TASKS, Verdict, paired_difference
+from ageval.stats.setups import SetupDifference, Setups, _setup_differences
 from ageval.stats.summary import RunSummary, TaskSummary, summarize
 from ageval.transcript import Record
 
@@ -24,14 +24,14 @@ class Flip(Record):
     b: TaskSummary
     difference: float
     p_value: float
-    """Of this task's attempts alone, with no allowance for the number of tasks looked at."""
+    """From this task's attempts alone, with no correction for the number of tasks tested."""
 
 
 class Comparison(Record):
     verdict: Verdict
-    """Of B, against A."""
+    """How B compares with A."""
     difference: float
-    """B's pass rate less A's, averaged over the tasks."""
+    """B's pass rate minus A's, averaged over the tasks."""
     ci95: Interval
     p_value: float
     a: RunSummary
@@ -41,14 +41,14 @@ class Comparison(Record):
     """From the greatest loss to the greatest gain."""
     setup_differences: tuple[SetupDifference, ...]
     changed_tasks: tuple[str, ...]
-    """Those whose digests differ."""
+    """The tasks whose digests differ."""
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
     notes: tuple[str, ...]
     """What a reader should know before trusting the verdict."""
 
     def to_json(self) -> dict[str, Any]:
-        """What `compare --json` prints."""
+        """Return the document that `compare --json` prints."""
         counts = {"planned", "passed", "failed", "errors", "unfinished"}
         document = self.model_dump(mode="json", exclude={"a": _NOT_COMPARED, "b": _NOT_COMPARED, "flipped": True})
         flipped = [
@@ -62,7 +62,10 @@ _NOT_COMPARED = {"tasks", "exit_code", "min_pass_rate", "min_pass_rate_met"}
 
 
 def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Comparison:
-    """Raises `InputError` if the runs share no task or, unless `allow_changed`, if a shared task has changed."""
+    """Test whether run `b` is better than run `a` on the tasks that they share.
+
+    Raises `InputError` if they share no task or, unless `allow_changed`, if a shared task has changed.
+    """
     digests_a, digests_b = ({task.id: task.digest for task in run.header.tasks} for run in (a, b))
     common = [task_id for task_id in digests_a if task_id in digests_b]
     runs = f"runs {a.header.id} and {b.header.id}"
@@ -89,7 +92,7 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
         a=summary_a,
         b=summary_b,
         flipped=tuple(sorted(flips, key=lambda flip: flip.difference)),
-        setup_differences=differences(setups_a, setups_b, common),
+        setup_differences=_setup_differences(setups_a, setups_b, common),
         changed_tasks=tuple(changed),
         only_in_a=tuple(task_id for task_id in digests_a if task_id not in digests_b),
         only_in_b=tuple(task_id for task_id in digests_b if task_id not in digests_a),
@@ -123,7 +126,7 @@ def _notes(comparison: Comparison) -> Iterator[str]:
             yield f"In {name}, {side.unfinished} of {side.planned} attempts are unfinished and count as not passed."
     if len(a.tasks) == 1:
         yield "With one task, attempts are compared, and the verdict holds for that task alone."
-    elif len(a.tasks) < FEWEST_TASKS and comparison.verdict == "inconclusive":
+    elif len(a.tasks) < MIN_TASKS and comparison.verdict == "inconclusive":
         yield f"{len(a.tasks)} tasks are too few to generalise from. Add tasks, or read each task's p-value."
     if not isclose(comparison.difference, b.pass_rate.value - a.pass_rate.value, abs_tol=1e-9):
         yield "Tasks have unequal numbers of attempts. The difference weighs tasks alike; pass rates weigh attempts."

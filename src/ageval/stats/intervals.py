@@ -1,7 +1,7 @@
 """95% intervals that take the task as the unit.
 
-Attempts at one task tend to end alike, so they are worth less than as many tasks. Each interval is Wilson's, for the
-number of independent trials that the tasks are worth.
+Attempts at one task tend to end alike, so they carry less information than the same number of tasks. Each interval
+is Wilson's, computed for the effective sample size.
 """
 
 from __future__ import annotations
@@ -11,19 +11,19 @@ from collections.abc import Callable, Iterable, Sequence
 from math import fsum, sqrt
 from typing import NamedTuple
 
-from ageval.stats.estimators import pass_at_k, pass_power_k
+from ageval.stats import pass_at_k, pass_power_k
 from ageval.transcript import Record
 
 Z = 1.959963984540054
 """The normal distribution's 97.5th percentile."""
-IMAGINED_TASKS = 0.5
-"""At each of 0% and 100%. They enter the spread only, so that a few tasks that happen to agree do not look certain."""
+PSEUDO_COUNT = 0.5
+"""Tasks added at 0% and at 100% to the variance only, so that a few tasks that happen to agree do not look certain."""
 
 Interval = tuple[float, float]
 
 
 class Tally(NamedTuple):
-    """Of one task."""
+    """How many of one task's attempts passed."""
 
     passed: int
     planned: int
@@ -37,10 +37,11 @@ class Estimate(Record):
 class AtK(Estimate):
     n_tasks: int
     incomplete_tasks: int
-    """Those with fewer than k attempts, which the figure leaves out."""
+    """The number of tasks with fewer than k attempts, which the figure leaves out."""
 
 
 def wilson(rate: float, trials: float) -> Interval:
+    """Return Wilson's 95% score interval for a rate."""
     if not trials:
         return 0.0, 1.0
     pull = Z * Z / trials
@@ -50,14 +51,17 @@ def wilson(rate: float, trials: float) -> Interval:
 
 
 def pass_rate(tasks: Sequence[Tally]) -> Estimate:
-    """Passed over planned attempts. A lone task has no spread between tasks, so its interval is about it alone."""
+    """Estimate the share of planned attempts that pass.
+
+    A single task has no variance between tasks, so its interval describes that task alone.
+    """
     planned = sum(task.planned for task in tasks)
     rate = sum(task.passed for task in tasks) / planned if planned else 0.0
     tasks = [task for task in tasks if task.planned]
     if len(tasks) < 2:
         return Estimate(value=rate, ci95=wilson(rate, planned))
     rates, weights = [task.passed / task.planned for task in tasks], [task.planned for task in tasks]
-    return Estimate(value=rate, ci95=wilson(rate, min(planned, _worth(rates, weights))))
+    return Estimate(value=rate, ci95=wilson(rate, min(planned, _effective_sample_size(rates, weights))))
 
 
 def pass_at_each_k(tasks: Sequence[Tally]) -> dict[int, AtK]:
@@ -69,7 +73,10 @@ def pass_power_each_k(tasks: Sequence[Tally]) -> dict[int, AtK]:
 
 
 def reported_ks(attempts: Iterable[int]) -> list[int]:
-    """1 to 5, the powers of two and the multiples of five, as far as the attempts go, and each task's own number."""
+    """Choose the values of k to report, up to the largest number of attempts.
+
+    They are 1 to 5, the powers of two, the multiples of five, and each task's own number of attempts.
+    """
     counts = set(attempts)
     most = max(counts, default=0)
     return [k for k in range(1, most + 1) if k < 5 or k % 5 == 0 or k.bit_count() == 1 or k in counts]
@@ -88,20 +95,20 @@ def _at_k(
         low, high = (of_rate(end, k) for end in pass_rate(list(alike)).ci95)
     else:
         attempts = sum(task.planned for task in alike.elements())
-        low, high = wilson(mean, min(attempts, _worth(values, [1] * len(values))))
+        low, high = wilson(mean, min(attempts, _effective_sample_size(values, [1] * len(values))))
     ci95 = min(low, mean), max(high, mean)
     return AtK(value=mean, ci95=ci95, n_tasks=len(values), incomplete_tasks=len(tasks) - len(values))
 
 
-def _worth(values: Sequence[float], weights: Sequence[int]) -> float:
-    """How many independent pass-or-fail trials would give a mean as steady as that of these tasks.
+def _effective_sample_size(values: Sequence[float], weights: Sequence[int]) -> float:
+    """Return how many independent pass-or-fail trials would give a mean as precise as that of these tasks.
 
-    Tasks that are all at 0 or 1 are worth one trial each, and the less they spread the more they are worth.
+    Tasks that are all at 0 or 1 count as one trial each. The less the tasks vary, the more trials they count as.
     """
     total = sum(weights)
     tasks = total * total / sum(weight * weight for weight in weights)
     shares = [weight * tasks / total for weight in weights]
-    size = tasks + 2 * IMAGINED_TASKS
-    mean = (sum(share * value for share, value in zip(shares, values, strict=True)) + IMAGINED_TASKS) / size
+    size = tasks + 2 * PSEUDO_COUNT
+    mean = (sum(share * value for share, value in zip(shares, values, strict=True)) + PSEUDO_COUNT) / size
     within = sum(share * value * (1 - value) for share, value in zip(shares, values, strict=True)) / size
     return tasks / (1 - within / (mean * (1 - mean)))

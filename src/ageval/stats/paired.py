@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 from ageval.stats.intervals import Interval, Tally, Z
 
 Verdict = Literal["better", "worse", "inconclusive"]
-IMAGINED_FLIPS = 0.1
-"""Whole tasks imagined to have flipped. They enter the spread only, as a few small changes may hide a large one."""
+PSEUDO_FLIPS = 0.1
+"""Flipped tasks that are added to the variance only, because a few small changes may hide a large one."""
 CONTINUITY = 0.25
-"""Of one attempt. It brings the normal approximation close to the exact mid-p value when few tasks differ."""
-FEWEST_TASKS = 5
+"""A correction, in attempts, that brings the normal approximation near the exact mid-p value when few tasks differ."""
+MIN_TASKS = 5
 """With fewer, even a flip of every task from fail to pass is hardly significant, or not at all."""
 
 
@@ -29,17 +29,20 @@ class Difference(NamedTuple):
 
 
 def paired_difference(pairs: Sequence[tuple[Tally, Tally]]) -> Difference:
-    """The mean over tasks of B's rate less A's, by Tango's score test.
+    """Test the mean over tasks of B's rate minus A's, by Tango's score test.
 
-    With one attempt a task this is McNemar's test. With more, a task that moved part of the way counts as part of a
-    flip, and the variance shrinks as the changes do. A lone task is compared attempt against attempt.
+    With one attempt for each task this is McNemar's test. With more, a task that moved part of the way counts as
+    part of a flip, and the variance shrinks as the changes do. A single task is compared attempt against attempt.
+
+    The interval holds every difference that the test does not reject, and the p-value is the test's at a difference
+    of zero. So the verdict, the interval and the p-value cannot disagree.
     """
     if len(pairs) == 1:
         return _between_attempts(*pairs[0])
     changes = [b.passed / b.planned - a.passed / a.planned for a, b in pairs]
     tasks = len(changes)
     gained, lost = sum(max(change, 0) for change in changes), sum(max(-change, 0) for change in changes)
-    dispersion = (sum(change * change for change in changes) + IMAGINED_FLIPS) / (gained + lost + IMAGINED_FLIPS)
+    dispersion = (sum(change * change for change in changes) + PSEUDO_FLIPS) / (gained + lost + PSEUDO_FLIPS)
 
     def variance(difference: float) -> float:
         linear = (2 * tasks - gained + lost) * difference - gained - lost
@@ -52,7 +55,7 @@ def paired_difference(pairs: Sequence[tuple[Tally, Tally]]) -> Difference:
 
 
 def _between_attempts(a: Tally, b: Tally) -> Difference:
-    """Miettinen and Nurminen's score test of two independent rates."""
+    """Compare two independent rates by Miettinen and Nurminen's score test."""
     rate_a, rate_b, ratio = a.passed / a.planned, b.passed / b.planned, a.planned / b.planned
     attempts = a.planned + b.planned
 
@@ -72,7 +75,10 @@ def _between_attempts(a: Tally, b: Tally) -> Difference:
 
 
 def _score_test(observed: float, variance: Callable[[float], float], step: float) -> Difference:
-    """`variance` is that of `observed` if the true difference were its argument. One attempt moves it by `step`."""
+    """Invert a score test to get an interval, a p-value and a verdict.
+
+    `variance(d)` is the variance of `observed` if the true difference is d. One attempt moves `observed` by `step`.
+    """
 
     def distance(difference: float) -> float:
         gap, spread = abs(observed - difference) - CONTINUITY * step, variance(difference)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ageval.records.attempt import AttemptResult
 from ageval.records.store import RunStore
-from ageval.stats.estimators import pass_at_k, pass_power_k
+from ageval.stats import pass_at_k, pass_power_k
 from ageval.stats.summary import RunSummary, TaskSummary
 
 _Json = dict[str, Any]

@@ -14,13 +14,15 @@ _OBSERVED = ("environment", "network", "image_id", "scoring_image_id", "scored_i
 
 
 class SetupDifference(Record):
+    """A setting that differs between two runs. It is reported so that unlike runs are not mistaken for like ones."""
+
     name: str
     """Such as `model`, `limits.wall_time_seconds`, `image_id` or `task_digest`."""
     a: Any
     b: Any
     """None where a run has no such setting; a list where its attempts differ among themselves."""
     tasks: tuple[str, ...] = ()
-    """The tasks in which it differs so; empty if that is all of them."""
+    """The tasks that have this difference; empty if that is all of them."""
 
 
 class Setups:
@@ -32,7 +34,7 @@ class Setups:
         self._seen: defaultdict[str, defaultdict[str, set[Any]]] = defaultdict(lambda: defaultdict(set))
 
     def watching(self, results: Iterable[AttemptResult]) -> Iterator[AttemptResult]:
-        """Takes note of the results as they pass, so that the record is read only once."""
+        """Yield the results unchanged and note their set-up, so that the record is read only once."""
         for result in results:
             facts = {name: getattr(result.isolation, name, None) for name in _OBSERVED} | {"label": result.label}
             # An attempt that broke before scoring has default values that say nothing of the set-up.
@@ -56,7 +58,7 @@ class Setups:
         return {name: sorted(seen) if len(seen) > 1 else min(seen) for name, seen in self._seen[task_id].items()}
 
 
-def differences(a: Setups, b: Setups, task_ids: Sequence[str]) -> tuple[SetupDifference, ...]:
+def _setup_differences(a: Setups, b: Setups, task_ids: Sequence[str]) -> tuple[SetupDifference, ...]:
     found: dict[tuple[str, str, str], tuple[Any, Any, list[str]]] = {}
     for task_id in task_ids:
         seen_a, seen_b = a.observed(task_id), b.observed(task_id)

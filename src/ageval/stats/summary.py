@@ -1,4 +1,4 @@
-"""What a run came to. Every rate divides by the attempts that were planned."""
+"""Computes a run's totals and exit code. Every rate divides by the attempts that were planned."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class TaskSummary(Counts):
     id: str
     min_pass_rate: float | None
     status: Literal["PASS", "FAIL", "ERROR", "UNFINISHED"]
-    """PASS when every attempt passed, or enough of them for the task's own bar.
+    """PASS when every attempt passed, or enough of them for the task's own threshold.
 
     An attempt that only missed a tag's threshold is enough, if the task's attempts meet the thresholds together.
     """
@@ -50,7 +50,7 @@ class TaskSummary(Counts):
 
     @property
     def flaky(self) -> bool:
-        """An ERROR is not the agent's doing, so it makes no task flaky."""
+        """Say whether some attempts passed and some failed. An ERROR is not the agent's fault, so it does not count."""
         return bool(self.passed and self.failed)
 
 
@@ -92,7 +92,7 @@ class _Try(NamedTuple):
 
 
 @dataclass
-class _Running:
+class _TaskTotals:
     """Adds up one task's attempts."""
 
     latest: dict[int, _Try] = field(default_factory=dict)
@@ -115,11 +115,14 @@ class _Running:
 
 
 def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary:
-    """Reads `results` once. Of several tries at one slot the latest is counted, and all are paid for."""
-    running: defaultdict[str, _Running] = defaultdict(_Running)
+    """Compute a run's figures, reading `results` once.
+
+    Of several tries at one slot, the latest counts towards the rates, and all count towards cost and time.
+    """
+    totals: defaultdict[str, _TaskTotals] = defaultdict(_TaskTotals)
     for result in results:
-        running[result.task_id].add(result)
-    tasks = tuple(_task_summary(task, running[task.id]) for task in header.tasks)
+        totals[result.task_id].add(result)
+    tasks = tuple(_task_summary(task, totals[task.id]) for task in header.tasks)
     tallies = [task.tally for task in tasks]
     rate = intervals.pass_rate(tallies)
     met = None if header.min_pass_rate is None else rate.value >= header.min_pass_rate
@@ -139,7 +142,7 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
         pass_at_k=intervals.pass_at_each_k(tallies),
         pass_power_k=intervals.pass_power_each_k(tallies),
         flaky=tuple(task.id for task in tasks if task.flaky),
-        skills=_skill_summaries([running[task.id].triggers for task in tasks]),
+        skills=_skill_summaries([totals[task.id].triggers for task in tasks]),
         wall_seconds=(header.ended_at - header.started_at).total_seconds() if header.ended_at else None,
         min_pass_rate=header.min_pass_rate,
         min_pass_rate_met=met,
@@ -147,13 +150,13 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
     )
 
 
-def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
-    tries = running.latest.values()
-    counts = Counter(each.status for each in tries)
+def _task_summary(task: PlannedTask, totals: _TaskTotals) -> TaskSummary:
+    tries = totals.latest.values()
+    counts = Counter(attempt.status for attempt in tries)
     rate = intervals.pass_rate([Tally(counts["PASS"], task.attempts)])
-    # A missed `must_pass` check has already failed its own attempt, which the task's bar may allow.
-    tags_met = all(tally.ok for tag, tally in running.tags.items() if tag != "must_pass")
-    enough = counts["PASS"] + sum(each.failed_by_tags_alone for each in tries if tags_met)
+    # A missed `must_pass` check has already failed its own attempt, which the task's threshold may allow.
+    tags_met = all(tally.ok for tag, tally in totals.tags.items() if tag != "must_pass")
+    enough = counts["PASS"] + sum(attempt.failed_by_tags_alone for attempt in tries if tags_met)
     passes = enough / max(task.attempts, 1) >= (1 if task.min_pass_rate is None else task.min_pass_rate)
     return TaskSummary(
         id=task.id,
@@ -163,17 +166,20 @@ def _task_summary(task: PlannedTask, running: _Running) -> TaskSummary:
         errors=counts["ERROR"],
         unfinished=task.attempts - counts.total(),
         pass_rate=rate,
-        mean_score=fsum(each.score for each in tries) / max(task.attempts, 1),
-        usage=running.usage or Usage(),
-        seconds=running.seconds,
+        mean_score=fsum(attempt.score for attempt in tries) / max(task.attempts, 1),
+        usage=totals.usage or Usage(),
+        seconds=totals.seconds,
         min_pass_rate=task.min_pass_rate,
-        tags=running.tags,
+        tags=totals.tags,
         status="PASS" if passes else "FAIL" if counts["FAIL"] else "ERROR" if counts["ERROR"] else "UNFINISHED",
     )
 
 
 def _exit_code(header: RunHeader, tasks: Sequence[TaskSummary], met: bool | None) -> int:
-    """The run's bar stands in for "every attempt passes". It does not lift a bar that a case sets for itself."""
+    """Return the run's exit code.
+
+    The run's threshold replaces the rule that every attempt must pass. It does not override a case's own threshold.
+    """
     if header.status == "interrupted":
         return 130
     if header.status == "stopped" or any(task.unfinished for task in tasks):

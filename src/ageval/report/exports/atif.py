@@ -1,4 +1,4 @@
-"""ATIF trajectories: `<task>/<attempt>.json`, with images in `<task>/media/`."""
+"""Exports ATIF trajectories as `<task>/<attempt>.json`, with images in `<task>/media/`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ageval.report.exports import Exporter
 from ageval.report.phrases import reason_of
 from ageval.report.pictures import picture_in
 from ageval.report.stored_run import Run, store_behind
-from ageval.report.turns import Exchange, Turn, name_of, role_of, turns_of
+from ageval.report.turns import Exchange, Turn, attachment_name, role_of, turns_of
 from ageval.transcript import Conversation, Message, Usage
 
 SCHEMA_VERSION = "ATIF-v1.8"
@@ -40,16 +40,16 @@ class _Writer:
         self._setup = setup
 
     def document(self) -> dict[str, Any]:
-        """The agent's first conversation. Its later ones, other roles' and the judge's are sub-trajectories."""
+        """Build the trajectory of the agent's first conversation. All other conversations become sub-trajectories."""
         result = self._result
         conversations = sorted(
             self._store.details(result).transcript.conversations,
-            key=lambda each: (each.kind != "agent", role_of(each) in self._setup.other_roles),
+            key=lambda conversation: (conversation.kind != "agent", role_of(conversation) in self._setup.other_roles),
         )
         main, *others = conversations or [Conversation(name="solver")]
         outcome = {"task_id": result.task_id, "attempt": result.number, "status": result.status, "score": result.score}
         return self._trajectory(main) | _present(
-            subagent_trajectories=[self._trajectory(each) for each in others] or None,
+            subagent_trajectories=[self._trajectory(conversation) for conversation in others] or None,
             extra=outcome | {"reason": reason_of(result), "scripted": self._setup.scripted},
         )
 
@@ -58,7 +58,7 @@ class _Writer:
         messages = conversation.messages or [Message(role="system", content="No message was exchanged.")]
         steps = [self._step(number, turn) for number, turn in enumerate(turns_of(messages), 1)]
         generations = list(conversation.generations())
-        totals = _metrics(Usage.total(each.usage for each in generations)) if generations else {}
+        totals = _metrics(Usage.total(generation.usage for generation in generations)) if generations else {}
         agent = _present(
             name=self._setup.agent if conversation.kind != "judge" else "judge",
             version=self._store.header.ageval_version,
@@ -85,15 +85,19 @@ class _Writer:
         if generation:
             began = datetime.fromtimestamp(generation.started_at, UTC).isoformat() if generation.started_at else None
             step |= _present(timestamp=began, model_name=generation.model, metrics=_metrics(generation.usage))
-        results = [self._observed(each.call.id, each.result, each.trouble) for each in turn.exchanges if each.result]
+        results = [
+            self._observed(exchange.call.id, exchange.result, exchange.failure)
+            for exchange in turn.exchanges
+            if exchange.result
+        ]
         return step | _present(
             reasoning_content=turn.reasoning or None,
-            tool_calls=[_call(each) for each in turn.exchanges] or None,
+            tool_calls=[_call(exchange) for exchange in turn.exchanges] or None,
             observation={"results": results} if results else None,
         )
 
-    def _observed(self, call_id: str, result: Message, trouble: str) -> dict[str, Any]:
-        extra = {"failed": trouble} if trouble else None
+    def _observed(self, call_id: str, result: Message, failure: str) -> dict[str, Any]:
+        extra = {"failed": failure} if failure else None
         return _present(source_call_id=call_id, content=self._content(result), extra=extra)
 
     def _content(self, message: Message) -> str | list[dict[str, Any]]:
@@ -104,7 +108,10 @@ class _Writer:
             path = f"media/{hashlib.sha256(picture.content).hexdigest()[:16]}.{picture.media_type.partition('/')[2]}"
             self.media[path] = picture.content
             return {"type": "image", "source": {"media_type": picture.media_type, "path": path}}
-        return {"type": "text", "text": part["text"] if part.get("type") == "text" else f"[attached: {name_of(part)}]"}
+        return {
+            "type": "text",
+            "text": part["text"] if part.get("type") == "text" else f"[attached: {attachment_name(part)}]",
+        }
 
 
 def _call(exchange: Exchange) -> dict[str, Any]:
@@ -123,7 +130,7 @@ def _metrics(usage: Usage) -> dict[str, Any]:
 
 
 def _present(**fields: Any) -> dict[str, Any]:
-    """The format leaves an optional field out, rather than writing null."""
+    """Drop the fields that are None, because the format omits optional fields rather than writing null."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -12,13 +12,13 @@ from ageval.records.run import PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.commands import resume_command
 from ageval.report.exports import Exporter, write_file
-from ageval.report.findings import findings_of
+from ageval.report.findings import check_rows_of
 from ageval.report.overview import Overview
 from ageval.report.phrases import interval_of, reason_of, score_of
 from ageval.report.stored_run import Run, store_behind
 from ageval.report.words import one_line, percent, printable
 
-MOST_TASKS = 100
+MAX_MARKDOWN_TASKS = 100
 """Keeps the text within the 65,536 characters of a comment on GitHub."""
 
 
@@ -39,28 +39,28 @@ def _markdown_lines(overview: Overview) -> Iterator[str]:
         yield "\n| k | pass@k | pass^k | |\n|--:|---|---|---|"
         yield from (f"| {' | '.join(row)} |" for row in rows)
     yield f"\n| | {overview.noun.capitalize()} | Passed | Why not |\n|---|---|---|---|"
-    tasks = overview.trouble_first()
-    for task in tasks[:MOST_TASKS]:
-        setback = overview.commonest_setback(task.id)
-        cells = (task.status, _code(task.id), score_of(task), _code(setback.reason) if setback else "")
+    tasks = overview.failures_first()
+    for task in tasks[:MAX_MARKDOWN_TASKS]:
+        failure = overview.commonest_failure(task.id)
+        cells = (task.status, _code(task.id), score_of(task), _code(failure.reason) if failure else "")
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-    if len(tasks) > MOST_TASKS:
-        yield f"\n{len(tasks) - MOST_TASKS:,} more are left out; those that did not pass come first."
+    if len(tasks) > MAX_MARKDOWN_TASKS:
+        yield f"\n{len(tasks) - MAX_MARKDOWN_TASKS:,} more are left out; those that did not pass come first."
 
 
 def _code(text: str) -> str:
-    """In a code span nothing is markup, a link or a mention."""
+    """Put text in a code span, where nothing is markup, a link or a mention."""
     text = one_line(text)
     fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
     return f"{fence} {text} {fence}" if "`" in text or text.endswith("\\") else f"{fence}{text}{fence}"
 
 
 def _prose(text: str) -> str:
-    """Our own sentences quote names from users' files. One that holds any markup is set as code."""
+    """Return a sentence as it is, or as code if the names that it quotes from users' files hold any markup."""
     return _code(text) if re.search(r"[\\`*<>\[\]&@#~]|\b_|_\b|://|www\.", text) else one_line(text)
 
 
-LONGEST_BODY = 20_000
+MAX_JUNIT_BODY = 20_000
 
 
 def write_junit(store: RunStore, path: Path) -> None:
@@ -110,15 +110,11 @@ def _test_case(store: RunStore, task: PlannedTask, number: int, result: AttemptR
     elif result.status != "PASS":
         kind = result.error.title if result.error else result.limit or result.status
         problem = _element("error" if result.status == "ERROR" else "failure", type=kind, message=reason_of(result))
-        failed = [
-            each
-            for each in findings_of(store.details(result), said=result.reason)
-            if each.status not in ("PASS", "SKIP")
-        ]
+        rows = check_rows_of(store.details(result), shown_reason=result.reason)
         lines = [result.error.message if result.error else reason_of(result)]
-        for finding in failed:
-            lines += ["", finding.title, *(f"  {label}: {text}" for label, text in finding.notes.items())]
-        problem.text = printable("\n".join(lines)[:LONGEST_BODY])
+        for row in (check for check in rows if check.status not in ("PASS", "SKIP")):
+            lines += ["", row.title, *(f"  {label}: {text}" for label, text in row.notes.items())]
+        problem.text = printable("\n".join(lines)[:MAX_JUNIT_BODY])
         case.append(problem)
     return case
 
@@ -128,7 +124,7 @@ def _element(tag: str, **attributes: object) -> ElementTree.Element:
 
 
 def _opening(tag: str, **attributes: object) -> str:
-    """Test cases are written one at a time, so that memory stays flat."""
+    """Return an opening tag alone, so that test cases can be written one at a time and memory stays flat."""
     return _text(_element(tag, **attributes)).replace(" />", ">")
 
 

@@ -1,4 +1,4 @@
-"""Response scripts that play a run's replies again, with no model."""
+"""Exports response scripts, which replay a run's replies without a model."""
 
 from __future__ import annotations
 
@@ -28,10 +28,13 @@ def _export_scripts(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _for_tasks(run: Run) -> Iterator[tuple[str, str]]:
-    """Every attempt reads a task's script from its start, so one attempt is kept: one that passed, if any did."""
+    """Yield each task's scripts from one attempt, preferring one that passed.
+
+    Only one attempt is kept, because every attempt reads its task's script from the start.
+    """
     setups = {task.id: task.setup for task in run.header.tasks}
     for task_id, results in groupby(run.results(), key=lambda result: result.task_id):
-        result = min(results, key=lambda each: ("PASS", "FAIL", "ERROR").index(each.status))
+        result = min(results, key=lambda result: ("PASS", "FAIL", "ERROR").index(result.status))
         if result.status == "ERROR":
             continue
         files: dict[str, Transcript] = {}
@@ -40,17 +43,18 @@ def _for_tasks(run: Run) -> Iterator[tuple[str, str]]:
                 role = role_of(conversation)
                 name = f"{NAME}.{role}.yaml" if role in setups[task_id].other_roles else f"{NAME}.yaml"
                 files.setdefault(name, Transcript()).conversations.append(conversation)
-        yield from ((f"{task_id}/{TASK_FOLDER}/{name}", script_of(each, template=True)) for name, each in files.items())
+        for name, transcript in files.items():
+            yield f"{task_id}/{TASK_FOLDER}/{name}", script_of(transcript, template=True)
 
 
 def _for_a_plugin(run: Run) -> Iterator[tuple[str, str]]:
-    """`yama` reads one script through, case after case and repeat after repeat."""
+    """Yield one script for the whole run, since `yama` reads it through, case after case and repeat after repeat."""
     results = list(run.results())
     if len(results) < run.header.planned or any(result.status == "ERROR" for result in results):
         cause = f"run {run.id} has errors or unfinished attempts, so later cases would get the wrong replies"
         raise InputError.of(cause, fix=f"finish it first with `yama --resume {run.id} --retry-errors`")
     transcripts = (run.details(result).transcript for result in results)
-    lists = [script_of(each).partition("\n")[2] for each in transcripts if each.usage().calls]
+    lists = [script_of(transcript).partition("\n")[2] for transcript in transcripts if transcript.usage().calls]
     if lists:
         yield f"{NAME}.yaml", "responses:\n" + "".join(lists)
 
