@@ -17,7 +17,7 @@ from pathlib import Path
 
 from ageval.environments.docker.base_image import TAG
 from ageval.environments.docker.engine import RUN_LABEL, labelled
-from ageval.records.run import Slot
+from ageval.records.models import Slot
 from ageval.records.store import RunStore
 from benchmarks import inputs
 from tests.support.commands import BIN

@@ -18,8 +18,18 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, Isolation
-from ageval.records.run import PlannedTask, RunHeader, Setup, Slot, Source, now
+from ageval.records.models import (
+    Attempt,
+    AttemptDetails,
+    AttemptResult,
+    Isolation,
+    PlannedTask,
+    RunHeader,
+    Setup,
+    Slot,
+    Source,
+    now,
+)
 from ageval.records.store import RunStore
 from ageval.transcript import Usage
 

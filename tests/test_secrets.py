@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ageval import secrets
-from ageval.records.case import TagTally
+from ageval.records.models import TagTally
 
 
 @pytest.mark.parametrize(("value", "written"), [("é", "é"), ("a\ud800", "a?"), (2**70, 2**70)], ids=ascii)

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ageval.api import DatasetInfo, TaskInfo, compare, load, open_run, run, run_async
     from ageval.errors import InputError
-    from ageval.records.attempt import AttemptDetails, AttemptResult
+    from ageval.records.models import AttemptDetails, AttemptResult
     from ageval.report.stored_run import Run
     from ageval.stats.comparison import Comparison
     from ageval.stats.summary import RunSummary
@@ -33,6 +33,16 @@ __all__ = [
     "run_async",
 ]
 
+_MODULES = {
+    "AttemptDetails": "ageval.records.models",
+    "AttemptResult": "ageval.records.models",
+    "Comparison": "ageval.stats.comparison",
+    "InputError": "ageval.errors",
+    "Run": "ageval.report.stored_run",
+    "RunSummary": "ageval.stats.summary",
+}
+"""Where the public names are that `ageval.api` does not define."""
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
@@ -41,7 +51,7 @@ if not TYPE_CHECKING:
         if name in ("effects", "stats"):
             return importlib.import_module(f"ageval.{name}")
         if name in __all__:
-            return getattr(importlib.import_module("ageval.api"), name)
+            return getattr(importlib.import_module(_MODULES.get(name, "ageval.api")), name)
         raise AttributeError(f"module 'ageval' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from ageval.dataset.opening import open_dataset
 from ageval.errors import InputError, RunStopped
 from ageval.records.find import all_runs, find_run
-from ageval.records.run import RunHeader
+from ageval.records.models import RunHeader
 from ageval.records.store import RunStore
 from ageval.report.stored_run import Run
 from ageval.runs.again import suite_of

@@ -7,7 +7,7 @@ from ageval.dataset.dataset import Dataset
 from ageval.dataset.lock import make_lock
 from ageval.dataset.schemas import MODELS, schema_text
 from ageval.documents import Document
-from ageval.records.attempt import AttemptResult
+from ageval.records.models import AttemptResult
 from ageval.records.seal import sealed
 from tests.support.datasets import make_dataset
 from tests.support.files import PROJECT

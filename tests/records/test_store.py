@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.records import seal
-from ageval.records.attempt import AttemptResult
 from ageval.records.find import all_runs, find_run
-from ageval.records.run import Slot
+from ageval.records.models import AttemptResult, Slot
 from ageval.records.store import RunStore
 from tests.support.datasets import refusal
 from tests.support.stored_runs import header_of, stored

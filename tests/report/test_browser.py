@@ -6,9 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from ageval.records.attempt import AttemptDetails
-from ageval.records.run import Slot
-from ageval.report import pages
+from ageval.records.models import AttemptDetails, Slot
+from ageval.report import html
 from ageval.report.html import write_comparison, write_report
 from ageval.stats.comparison import compare_runs
 from ageval.transcript import Message
@@ -129,7 +128,7 @@ def test_images_come_from_the_record_and_never_from_an_address(tmp_path, page, r
 
 
 def test_a_large_report_keeps_the_failures_and_says_what_it_left_out(tmp_path, page, report, monkeypatch):
-    monkeypatch.setattr(pages, "MAX_ATTEMPTS", 3)
+    monkeypatch.setattr(html, "MAX_ATTEMPTS", 3)
     store = store_run(tmp_path, {"a": "PPFFF", "b": "PPPP."})
     long = transcript_of(reply("x" * 25_000), *[reply("again")] * 249)
     store.save(attempt("b", 5, "FAIL", AttemptDetails(transcript=long)))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from ageval.records.attempt import Attempt, AttemptDetails
-from ageval.records.run import Origin, Slot
+from ageval.records.models import Attempt, AttemptDetails, Origin, Slot
 from tests.support.files import write_files
 from tests.support.records import attempt, details_full_of, edit, reply, store_run, tool_result, transcript_of
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ageval.models.script import load_script
-from ageval.records.attempt import AttemptDetails
+from ageval.records.models import AttemptDetails
+from ageval.report.attempt_view import turns_of
 from ageval.report.exports import EXPORTERS
-from ageval.report.turns import turns_of
-from ageval.report.words import one_line
+from ageval.report.formatting import one_line
 from ageval.transcript import Conversation, Message, ToolCall
 from tests.support.records import (
     PNG,

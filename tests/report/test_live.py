@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from ageval.progress import reporter
-from ageval.records.run import Slot
+from ageval.records.models import Slot
 from ageval.report import live
 from ageval.report.live import live_display
 from ageval.report.terminal import print_summary

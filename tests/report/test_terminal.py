@@ -4,13 +4,12 @@ import sys
 
 import pytest
 
-from ageval.records.attempt import Isolation
-from ageval.records.run import Setup
-from ageval.report import words
+from ageval.records.models import Isolation, Setup
+from ageval.report import formatting
 from ageval.report.screen import cells
 from ageval.report.terminal import print_comparison, print_summary
 from ageval.stats.comparison import compare_runs
-from tests.support.records import attempt, run_full_of, store_run
+from tests.support.records import SETUP, attempt, run_full_of, store_run
 from tests.support.stored_runs import stored
 
 
@@ -122,16 +121,16 @@ def test_the_summary_and_the_log_import_nothing_slow():
 @pytest.mark.parametrize(
     ("show", "value", "text"),
     [
-        (words.percent, 0.99996, ">99.9%"),
-        (words.percent, 0.00004, "<0.1%"),
-        (words.percent, 0.8, "80%"),
-        (words.points, -0.0001, "0"),
-        (words.money, None, "unknown"),
-        (words.money, 0.0999, "$0.10"),
-        (words.money, 0.00123, "$0.0012"),
-        (words.duration, 0.9999, "1.0 s"),
-        (words.duration, 59.99, "1 min 0 s"),
-        (words.duration, 7260, "2 h 1 min"),
+        (formatting.percent, 0.99996, ">99.9%"),
+        (formatting.percent, 0.00004, "<0.1%"),
+        (formatting.percent, 0.8, "80%"),
+        (formatting.points, -0.0001, "0"),
+        (formatting.money, None, "unknown"),
+        (formatting.money, 0.0999, "$0.10"),
+        (formatting.money, 0.00123, "$0.0012"),
+        (formatting.duration, 0.9999, "1.0 s"),
+        (formatting.duration, 59.99, "1 min 0 s"),
+        (formatting.duration, 7260, "2 h 1 min"),
     ],
 )
 def test_rounding_never_misleads(show, value, text):
@@ -156,7 +155,7 @@ def test_many_warnings_are_counted_and_listed_in_full_on_request(tmp_path, cli, 
 
 
 def test_warnings_that_the_command_has_printed_are_not_repeated(tmp_path, capsys):
-    store = store_run(tmp_path, {"a": "P"}, setup=Setup(scripted=True), warnings=["a warning"])
+    store = store_run(tmp_path, {"a": "P"}, setup=SETUP.model_copy(update={"scripted": True}), warnings=["a warning"])
     print_summary(store, warnings_shown=True)
     text = capsys.readouterr().out
     assert "warning" not in text

@@ -6,7 +6,7 @@ import pytest
 from ageval.dataset.archive import write_archive
 from ageval.dataset.dataset import Dataset
 from ageval.files import Entry
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.parcel import Parcel
 from ageval.runs.task_options import TaskOptions

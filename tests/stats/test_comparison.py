@@ -1,8 +1,7 @@
 import pytest
 
 from ageval.errors import InputError
-from ageval.records.attempt import Isolation
-from ageval.records.run import Setup
+from ageval.records.models import Isolation, Setup
 from ageval.stats.comparison import compare_runs
 from ageval.transcript import Usage
 from tests.support.commands import ageval

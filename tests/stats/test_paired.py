@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.stats import paired
+from ageval.stats import comparison
+from ageval.stats.comparison import paired_difference
 from ageval.stats.intervals import Tally
-from ageval.stats.paired import paired_difference
 from tests.support.simulation import SHAPES, difference_coverage, false_alarms, power
 
 TALLIES = st.integers(1, 12).flatmap(lambda n: st.builds(Tally, st.integers(0, n), st.just(n)))
@@ -52,7 +52,7 @@ def test_the_interval_ends_where_a_numerical_score_test_rejects(pairs, monkeypat
         p = likeliest(lambda p: xlogy(3, p) + xlogy(7, 1 - p) + xlogy(11, p + d) + xlogy(1, 1 - p - d), 0, 1 - d)
         return (p * (1 - p) / 10 + (p + d) * (1 - p - d) / 12) * 22 / 21
 
-    monkeypatch.setattr(paired, "CONTINUITY", 0)
+    monkeypatch.setattr(comparison, "CONTINUITY", 0)
     found, variance = paired_difference(pairs), paired_variance if len(pairs) > 1 else unpaired_variance
     assert [abs(found.value - end) / variance(end) ** 0.5 for end in found.ci95] == pytest.approx(
         [1.96, 1.96], abs=1e-3

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from ageval.cli.printing import json_pieces
-from ageval.records.attempt import Attempt, AttemptDetails, SkillTrigger
-from ageval.records.case import TagTally
+from ageval.records.models import Attempt, AttemptDetails, SkillTrigger, TagTally
 from ageval.stats.run_json import run_json
 from ageval.stats.summary import summarize
 from ageval.transcript import Usage

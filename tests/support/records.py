@@ -3,9 +3,24 @@
 import base64
 from datetime import timedelta
 
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation, FileChange, Isolation
-from ageval.records.case import CaseResult, CheckResult, DimensionScore, JudgeResult, StepRecord
-from ageval.records.run import PlannedTask, RunHeader, Setup, Source
+from ageval.records.models import (
+    Attempt,
+    AttemptDetails,
+    AttemptResult,
+    CaseResult,
+    CheckResult,
+    DimensionScore,
+    ErrorInfo,
+    Evaluation,
+    FileChange,
+    Isolation,
+    JudgeResult,
+    PlannedTask,
+    RunHeader,
+    Setup,
+    Source,
+    StepRecord,
+)
 from ageval.records.store import RunStore, new_run_id
 from ageval.transcript import Conversation, Generation, Message, ToolCall, ToolOutcome, ToolSchema, Transcript, Usage
 

@@ -8,8 +8,8 @@ import random
 from statistics import fmean
 
 from ageval.stats import intervals
+from ageval.stats.comparison import paired_difference
 from ageval.stats.intervals import Tally
-from ageval.stats.paired import paired_difference
 
 SHAPES = {
     "all 50%": lambda rng: 0.5,

@@ -1,7 +1,6 @@
 """Run records made from a sketch such as `{"task": "PPFE."}`: pass, fail, error, and a dot for unfinished."""
 
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
-from ageval.records.run import PlannedTask, RunHeader, Setup, Source
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult, PlannedTask, RunHeader, Setup, Source
 from ageval.records.store import RunStore, new_run_id
 
 STATUS = {"P": "PASS", "F": "FAIL", "E": "ERROR"}

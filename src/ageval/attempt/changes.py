@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from ageval.files import Entry, fingerprint
-from ageval.records.attempt import FileChange
+from ageval.records.models import FileChange
 
 MOST_CHANGES = 200
 _LARGEST_FILE = 200_000

@@ -16,7 +16,7 @@ from ageval.environments.archive import stays_inside
 from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, copy_entries, walk
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 from ageval.records.store import outputs_digest
 
 CONTAINER_ROOT = "/attempt"

@@ -19,7 +19,7 @@ from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure
 from ageval.files import Entry
 from ageval.models import lazy_litellm
-from ageval.records.case import CaseResult
+from ageval.records.models import CaseResult
 
 
 async def drive(work: Work, environment: Environment, before: Sequence[Entry]) -> None:

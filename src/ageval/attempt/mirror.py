@@ -11,7 +11,7 @@ from ageval.environments.leftovers import scratch_folder
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AgentFailure
 from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 
 
 class Mirror:

@@ -16,7 +16,7 @@ from ageval.attempt.work import Work
 from ageval.dataset.harbor.task import HarborTask
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import copy_entries, walk
-from ageval.records.attempt import Attempt, ErrorInfo
+from ageval.records.models import Attempt, ErrorInfo
 
 
 async def perform(work: Work) -> Attempt:

@@ -16,7 +16,7 @@ from ageval.dataset.task import Task
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.files import sha256_of, tree_digest
 from ageval.models.protocol import ModelSettings
-from ageval.records.run import Setup
+from ageval.records.models import Setup
 
 JUDGE_ROLE = "judge"
 """If a task declares this role, it also judges the task's case."""

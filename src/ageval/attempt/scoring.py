@@ -18,7 +18,7 @@ from ageval.attempt.verdict import evaluation_from
 from ageval.attempt.work import Work
 from ageval.environments import commands
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec
-from ageval.records.attempt import Evaluation
+from ageval.records.models import Evaluation
 
 _HAS_PYTHON = Command(["python3", "-S", "-c", "import sys; sys.exit(sys.version_info < (3, 9))"], needs_eof=False)
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from ageval.errors import AttemptError
-from ageval.records.attempt import Evaluation
+from ageval.records.models import Evaluation
 
 _LONGEST_STREAM = 65_536
 

@@ -21,10 +21,11 @@ from ageval.models.limits import Metered
 from ageval.models.protocol import Model
 from ageval.models.recording import RecordedModel
 from ageval.models.script import ScriptedModel
-from ageval.records.attempt import (
+from ageval.records.models import (
     Attempt,
     AttemptDetails,
     AttemptResult,
+    CaseResult,
     ErrorInfo,
     Evaluation,
     FileChange,
@@ -33,9 +34,8 @@ from ageval.records.attempt import (
     RefusedOutput,
     Status,
     new_attempt_id,
+    now,
 )
-from ageval.records.case import CaseResult
-from ageval.records.run import now
 from ageval.transcript import Transcript
 
 _LONGEST_REASON = 500

@@ -27,7 +27,7 @@ from ageval.environments.leftovers import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError, Problems
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt
+from ageval.records.models import Attempt
 from ageval.runs.task_options import TaskOptions
 from ageval.runs.task_suite import TaskSuite
 

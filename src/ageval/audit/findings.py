@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ageval.records.attempt import Status
+from ageval.records.models import Status
 from ageval.transcript import Record
 
 Code = Literal[

@@ -25,7 +25,7 @@ from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
 from ageval.models.protocol import Model, ModelSettings, Request
-from ageval.records.attempt import Attempt, Phase
+from ageval.records.models import Attempt, Phase
 from ageval.transcript import Message
 
 NEEDS_MODEL = "needs_model"

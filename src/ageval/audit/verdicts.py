@@ -10,7 +10,7 @@ from ageval.audit.shortcuts import EXIT_AT_ONCE
 from ageval.audit.trial import NEEDS_MODEL, has_judge
 from ageval.case.case import Case
 from ageval.dataset.task import Task
-from ageval.records.attempt import Attempt, AttemptResult, ErrorInfo
+from ageval.records.models import Attempt, AttemptResult, ErrorInfo
 
 _FIX_ERROR = "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
 _FIXES: dict[Code, str] = {

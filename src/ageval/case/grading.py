@@ -20,7 +20,7 @@ from ageval.checks.evidence import Evidence, Found, Verdict
 from ageval.checks.files import FileCheck
 from ageval.checks.registry import HardCheck
 from ageval.errors import AttemptError
-from ageval.records.case import CheckResult, JudgeResult, StepRecord
+from ageval.records.models import CheckResult, JudgeResult, StepRecord
 
 CODE_SECONDS = 120
 """For a builder or a checker, where steps have no timeout."""

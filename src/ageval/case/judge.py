@@ -13,7 +13,7 @@ from ageval.case.spec.settings import CaseModel
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings, Request
-from ageval.records.case import DimensionScore, JudgeResult
+from ageval.records.models import DimensionScore, JudgeResult
 from ageval.transcript import Conversation, Message
 
 TIMEOUT_SECONDS = 120

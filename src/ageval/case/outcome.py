@@ -9,8 +9,7 @@ from typing import Any
 from ageval.case.case import Case
 from ageval.case.judge import share_of
 from ageval.case.spec.case_file import Require
-from ageval.records.attempt import SkillTrigger
-from ageval.records.case import CaseResult, StepRecord, TagTally
+from ageval.records.models import CaseResult, SkillTrigger, StepRecord, TagTally
 
 # A mean of weighted quarters can fall a rounding error short of the bar that it meets.
 _ROUNDING = 1e-9

@@ -27,7 +27,7 @@ from ageval.case.toolbox import Toolbox
 from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models import lazy_litellm
 from ageval.models.outages import noting_outages
-from ageval.records.case import CaseResult, CheckResult, StepRecord
+from ageval.records.models import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 

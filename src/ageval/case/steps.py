@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ageval.checks.evidence import Call, answer_in, calls_in
-from ageval.records.case import CheckResult
+from ageval.records.models import CheckResult
 from ageval.transcript import Conversation, Message
 
 

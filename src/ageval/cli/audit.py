@@ -76,8 +76,8 @@ def _status(task: TaskAudit) -> str:
 
 
 def _print_summary(result: Audit, *, to_stderr: bool) -> None:
+    from ageval.report.formatting import count
     from ageval.report.screen import Screen, Styled
-    from ageval.report.words import count
 
     screen, statuses = Screen(to_stderr=to_stderr), [_status(task) for task in result.tasks]
     for task, status in zip(result.tasks, statuses, strict=True):

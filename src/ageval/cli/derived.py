@@ -8,8 +8,8 @@ from ageval.cli.exits import FAILED
 from ageval.cli.output import Output
 from ageval.cli.running import watch
 from ageval.records.find import find_run
+from ageval.report.formatting import count
 from ageval.report.screen import Screen
-from ageval.report.words import count
 from ageval.runs import again
 from ageval.runs.divergence import Divergence, divergences
 

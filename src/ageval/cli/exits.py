@@ -49,6 +49,6 @@ def run_to_exit(app: typer.Typer, name: str) -> None:
 
 
 def _complain(error: object) -> None:
-    from ageval.report.words import printable
+    from ageval.report.formatting import printable
 
     print(f"error: {printable(str(error))}", file=sys.stderr)

@@ -29,8 +29,8 @@ def export(
     from ageval.records.find import find_run
     from ageval.records.store import verify
     from ageval.report.exports import EXPORTERS, export_pieces, export_to
+    from ageval.report.formatting import count, one_line
     from ageval.report.stored_run import Run
-    from ageval.report.words import count, one_line
 
     exporter, store = EXPORTERS.get(name), find_run(run)
     dash = output == Path("-")

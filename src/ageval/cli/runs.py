@@ -21,7 +21,8 @@ def runs(
       ageval runs
     """
     from ageval.records.find import run_folders
-    from ageval.report.listing import ListedRun, newest_first, print_runs
+    from ageval.report.overview import ListedRun, newest_first
+    from ageval.report.terminal import print_runs
 
     folders = run_folders()
     listed = newest_first(map(ListedRun.read, folders if every or as_json else folders[:USUALLY_LISTED]))

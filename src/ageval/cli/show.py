@@ -28,9 +28,8 @@ def show(
     """
     from ageval.records.find import find_run
     from ageval.records.store import verify
-    from ageval.report.narration import find_attempt, print_attempt
     from ageval.report.overview import Overview
-    from ageval.report.terminal import print_summary
+    from ageval.report.terminal import find_attempt, print_attempt, print_summary
 
     store = find_run(run)
     if task is None and attempt:

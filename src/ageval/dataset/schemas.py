@@ -20,7 +20,7 @@ MODELS = {
     "profiles": "ageval.dataset.profiles:Profiles",
     "case": "ageval.case.spec.case_file:CaseFile",
     "lock": "ageval.dataset.lock:Lock",
-    "result": "ageval.records.attempt:AttemptResult",
+    "result": "ageval.records.models:AttemptResult",
 }
 
 

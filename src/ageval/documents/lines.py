@@ -20,7 +20,7 @@ class _Composer(Loader, yaml.composer.Composer):  # type: ignore[misc]
     get_node = yaml.composer.Composer.get_node
 
     def __init__(self, text: str) -> None:
-        super().__init__(text)
+        Loader.__init__(self, text)
         self.anchors = {}
 
     def compose_node(self, parent: Any, index: Any) -> Any:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from ageval.files import Entry, remove_tree
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100

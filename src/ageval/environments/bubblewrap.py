@@ -15,7 +15,7 @@ from ageval.environments.local import LocalEnvironment
 from ageval.environments.protocol import IN_FOLDER, Capabilities, EnvironmentProvider, EnvironmentSpec
 from ageval.errors import Problem
 from ageval.files import cache_folder, state_folder
-from ageval.records.attempt import Isolation
+from ageval.records.models import Isolation
 
 # Sockets can be used even on a read-only mount, and /run and /var hold Docker's, which is as good as root. Mounts also
 # come and go below /var/lib/docker, and bubblewrap fails if one goes while it is being copied.

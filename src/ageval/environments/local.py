@@ -21,7 +21,7 @@ from ageval.environments.protocol import (
 )
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
-from ageval.records.attempt import Isolation, RefusedOutput
+from ageval.records.models import Isolation, RefusedOutput
 
 INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "USER", "SHELL")
 """No other variable is passed on, so no key is."""

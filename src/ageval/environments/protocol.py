@@ -11,7 +11,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 from ageval.errors import Problem
 from ageval.files import Entry
-from ageval.records.attempt import Isolation, RefusedOutput
+from ageval.records.models import Isolation, RefusedOutput
 
 AGENT_USER = "10001:10001"
 IN_FOLDER = 'cd "$0" || exit 126; exec "$@"'

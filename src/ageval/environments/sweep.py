@@ -13,7 +13,7 @@ from ageval.environments import leftovers
 from ageval.environments.protocol import Removable
 from ageval.environments.start import problem_with
 from ageval.files import remove_tree
-from ageval.records.run import RunHeader
+from ageval.records.models import RunHeader
 
 
 def orphans(*, in_docker: bool = True, run_id: str | None = None) -> Iterator[Removable]:

@@ -12,7 +12,7 @@ from ageval.environments import archive
 from ageval.environments.output import CHUNK, Capture
 from ageval.environments.protocol import Command, Process
 from ageval.files import Entry
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44

@@ -16,9 +16,8 @@ from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.pytest_plugin import background
 from ageval.pytest_plugin.repeats import ATTEMPT
 from ageval.pytest_plugin.telling import conversation_text, failure_text
-from ageval.records.attempt import Attempt
-from ageval.report.phrases import score_of
-from ageval.report.words import printable
+from ageval.records.models import Attempt
+from ageval.report.formatting import printable, score_of
 from ageval.runs.case_suite import CaseSuite
 from ageval.runs.cases.selection import CaseOptions, select
 from ageval.runs.cases.unrecorded import run_unrecorded

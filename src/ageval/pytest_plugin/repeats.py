@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ageval.errors import AttemptError, InputError, RunStopped
-from ageval.report.phrases import interval_of
-from ageval.report.words import count, percent
+from ageval.report.formatting import count, interval_of, percent
 from ageval.stats import intervals
 from ageval.stats.intervals import Estimate, Tally
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 
-from ageval.records.attempt import Attempt
-from ageval.report.findings import check_rows_of
-from ageval.report.words import printable
+from ageval.records.models import Attempt
+from ageval.report.attempt_view import check_rows_of
+from ageval.report.formatting import printable
 from ageval.transcript import Message
 
 LONGEST_TEXT = 1000

@@ -26,8 +26,7 @@ from typing import BinaryIO
 from ageval.errors import InputError, Location, Problems, RunStopped
 from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
 from ageval.records import seal
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
-from ageval.records.run import FORMAT, RunHeader, Slot
+from ageval.records.models import FORMAT, Attempt, AttemptDetails, AttemptResult, RunHeader, Slot
 
 _ATTEMPT_FOLDER = re.compile(r"(\d+)(?:\.(\d+))?")
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,79}")

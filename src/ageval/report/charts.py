@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from ageval.report.phrases import interval_of
-from ageval.report.words import count, percent
+from ageval.report.formatting import count, interval_of, percent
 from ageval.stats.intervals import AtK
 from ageval.stats.summary import RunSummary
 

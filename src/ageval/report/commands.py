@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ageval.records.find import RUNS, run_folders
-from ageval.records.run import PlannedTask, RunHeader
+from ageval.records.models import PlannedTask, RunHeader
 from ageval.records.store import RunStore
 
 # The stored options that decide how an attempt goes, each with its flag.

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ageval.progress import Advance, Reporter, reporting_to
-from ageval.records.attempt import AttemptResult
-from ageval.records.run import RunHeader
+from ageval.records.models import AttemptResult, RunHeader
+from ageval.report.formatting import count, duration, money
 from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, status
-from ageval.report.words import count, duration, money
 from ageval.runs.scheduler import Observer
 
 MAX_ATTEMPTS_LOGGED = 200

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
-from ageval.errors import abbreviated_list
-from ageval.records.attempt import AttemptResult, Isolation, Status
-from ageval.records.run import Setup
+from ageval.errors import InputError, abbreviated_list
+from ageval.records.models import AttemptResult, Isolation, Setup, Status
 from ageval.records.store import RunStore
-from ageval.report.phrases import MAX_NAMES_LISTED, UsedEnvironment, brief_reason_of, interval_of, model_of
-from ageval.report.words import count, duration, money, percent, short_digest
-from ageval.stats.summary import SkillSummary, TaskSummary, summarize
+from ageval.report.formatting import (
+    MAX_NAMES_LISTED,
+    UsedEnvironment,
+    brief_reason_of,
+    count,
+    duration,
+    interval_of,
+    model_of,
+    money,
+    percent,
+    short_digest,
+)
+from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
 
 MAX_REASONS_PER_TASK = 3
 MAX_WARNINGS_SHOWN = 10
@@ -204,3 +215,43 @@ def _skill(skill: SkillSummary) -> str:
         f"{name} {percent(estimate.value)} ({interval_of(estimate)})" for name, estimate in figures.items() if estimate
     ]
     return f"{skill.skill}: {', '.join(known) or 'never called for, never loaded'}"
+
+
+@dataclass(frozen=True)
+class ListedRun:
+    """One row in the list of stored runs."""
+
+    folder: Path
+    verdict: str
+    source: str = ""
+    model: str = ""
+    started_at: datetime | None = None
+    summary: Counts | None = None
+    problem: str | None = None
+    """Why there is no summary. A damaged run is listed as such, and never with figures."""
+
+    @classmethod
+    def read(cls, folder: Path) -> ListedRun:
+        try:
+            overview = Overview(RunStore.open(folder))
+        except InputError as error:
+            return cls(folder, "DAMAGED", problem=str(error))
+        header = overview.header
+        model = abbreviated_list((model_of(task.setup) or task.setup.agent for task in header.tasks), MAX_NAMES_LISTED)
+        counts = Counts(**{name: getattr(overview.summary, name) for name in Counts.model_fields})
+        return cls(folder, overview.verdict, header.source.name, model, header.started_at, counts)
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def to_json(self) -> dict[str, Any]:
+        listed = {"id": self.id, "folder": str(self.folder), "verdict": self.verdict}
+        if self.summary is None:
+            return listed | {"problem": self.problem}
+        about = {"source": self.source, "model": self.model, "started_at": self.started_at}
+        return listed | about | self.summary.model_dump(mode="json")
+
+
+def newest_first(runs: Iterable[ListedRun]) -> list[ListedRun]:
+    return sorted(runs, key=lambda run: run.started_at or datetime.min.replace(tzinfo=UTC), reverse=True)

@@ -16,11 +16,10 @@ from rich.live import Live
 from rich.text import Text
 
 from ageval.progress import Advance, Reporter
-from ageval.records.attempt import AttemptResult
-from ageval.records.run import RunHeader, Slot
+from ageval.records.models import AttemptResult, RunHeader, Slot
+from ageval.report.formatting import duration, one_line, printable
 from ageval.report.live import RunProgress, opening_line
 from ageval.report.screen import STATUS_STYLES, shorten_name
-from ageval.report.words import duration, one_line, printable
 from ageval.runs.scheduler import Observer
 
 MAX_ROWS = 5

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TextIO
 
-from ageval.report.words import one_line, printable
+from ageval.report.formatting import one_line, printable
 
 LOG_WIDTH = 80
 MAX_WIDTH = 120

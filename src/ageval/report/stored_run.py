@@ -6,8 +6,7 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.records.attempt import AttemptDetails, AttemptResult
-from ageval.records.run import RunHeader
+from ageval.records.models import AttemptDetails, AttemptResult, RunHeader
 from ageval.records.store import RunStore
 from ageval.stats.summary import RunSummary, summarize
 

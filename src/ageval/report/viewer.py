@@ -21,12 +21,12 @@ from urllib.parse import parse_qsl, quote, unquote
 
 from ageval.errors import InputError, Problem
 from ageval.records.find import run_folders
-from ageval.records.run import Slot
+from ageval.records.models import Slot
 from ageval.records.store import RunStore
-from ageval.report import pages
-from ageval.report.excerpts import ON_DEMAND
-from ageval.report.listing import ListedRun, newest_first
-from ageval.report.words import one_line
+from ageval.report import html
+from ageval.report.attempt_view import ON_DEMAND
+from ageval.report.formatting import one_line
+from ageval.report.overview import ListedRun, newest_first
 from ageval.stats.comparison import compare_runs
 
 LOOPBACK = "127.0.0.1"
@@ -94,15 +94,15 @@ class Viewer(socketserver.ThreadingTCPServer):
                 case ["compare"]:
                     a, b = (RunStore.open(self._folder(given.get(side, ""))) for side in "ab")
                     comparison = compare_runs(a, b, allow_changed=True)  # The page warns of tasks that changed.
-                    return PageResponse(HTTPStatus.OK, pages.comparison_page(comparison, a, b, served=True))
+                    return PageResponse(HTTPStatus.OK, html.comparison_page(comparison, a, b, served=True))
             raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
         except InputError as error:
             status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
-            return PageResponse(status, pages.render(template, problems=error.problems, served=True))
+            return PageResponse(status, html.render(template, problems=error.problems, served=True))
         except OSError as error:
             problem = Problem(f"the record cannot be read: {error}", "check that it is still there, and reload")
             return PageResponse(
-                HTTPStatus.INTERNAL_SERVER_ERROR, pages.render(template, problems=[problem], served=True)
+                HTTPStatus.INTERNAL_SERVER_ERROR, html.render(template, problems=[problem], served=True)
             )
 
     def handle_error(self, request: Any, client_address: Any) -> None:
@@ -130,7 +130,7 @@ class Viewer(socketserver.ThreadingTCPServer):
         if version == seen:
             return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
         runs = newest_first(run for _, run in listed.values())
-        return PageResponse(HTTPStatus.OK, pages.render("runs.html", runs=runs, served=True, version=version), version)
+        return PageResponse(HTTPStatus.OK, html.render("runs.html", runs=runs, served=True, version=version), version)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -164,7 +164,7 @@ def _run(folder: Path, seen: str | None) -> PageResponse:
     version = files if store.header.status == "running" else at_rest
     if version == seen:
         return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
-    return PageResponse(HTTPStatus.OK, pages.run_page(store, version=version), version)
+    return PageResponse(HTTPStatus.OK, html.run_page(store, version=version), version)
 
 
 def _attempt(store: RunStore, given: dict[str, str]) -> str:
@@ -173,7 +173,7 @@ def _attempt(store: RunStore, given: dict[str, str]) -> str:
     result = store.result(Slot(task.id, int(number))) if task and re.fullmatch(r"[0-9]{1,9}", number) else None
     if not task or not result:
         raise _NotFound.of("the run has no such finished attempt", fix="pick one in the grid")
-    return pages.attempt_fragment(store, task, result, ON_DEMAND)
+    return html.attempt_fragment(store, task, result, ON_DEMAND)
 
 
 def _version_of(folder: Path) -> str:

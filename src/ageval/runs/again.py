@@ -8,9 +8,8 @@ from typing import Any, Literal
 
 from ageval.errors import InputError, Location, abbreviated_list
 from ageval.models.recording import RecordedModel
-from ageval.records.attempt import Attempt, new_attempt_id
+from ageval.records.models import Attempt, Origin, PlannedTask, new_attempt_id
 from ageval.records.moved import options_of
-from ageval.records.run import Origin, PlannedTask
 from ageval.records.store import RunStore
 from ageval.runs.lifecycle import carry_out, header_for
 from ageval.runs.scheduler import Observer

@@ -21,9 +21,19 @@ from ageval.models.config import masked
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.recording import RecordedModel
 from ageval.models.script import ScriptedModel, load_script
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Isolation
-from ageval.records.case import CaseResult
-from ageval.records.run import PlannedTask, Setup, Slot, Source, now
+from ageval.records.models import (
+    Attempt,
+    AttemptDetails,
+    AttemptResult,
+    CaseResult,
+    ErrorInfo,
+    Isolation,
+    PlannedTask,
+    Setup,
+    Slot,
+    Source,
+    now,
+)
 from ageval.runs.cases.pacing import Pacing
 from ageval.runs.cases.sandbox import Sandboxes
 from ageval.runs.cases.selection import CaseOptions, PluginCase, run_folder, select

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from ageval.records.attempt import AttemptResult
+from ageval.records.models import AttemptResult
 from ageval.records.store import RunStore
 from ageval.transcript import Conversation, Message, Record, Transcript
 

@@ -11,9 +11,8 @@ from ageval.environments.sweep import sweep_run
 from ageval.errors import InputError, Location, Problem, RunStopped, abbreviated_list
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready
-from ageval.records.attempt import Attempt, AttemptResult
 from ageval.records.find import runs_folder
-from ageval.records.run import PlannedTask, RunHeader, Slot, now
+from ageval.records.models import Attempt, AttemptResult, PlannedTask, RunHeader, Slot, now
 from ageval.records.store import RunStore, new_run_id
 from ageval.runs.scheduler import Observer, schedule
 from ageval.runs.suite import Assignment, Suite

@@ -6,8 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 
 from ageval.errors import RunStopped
-from ageval.records.attempt import Attempt, AttemptResult
-from ageval.records.run import RunHeader, Slot
+from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot
 
 
 class Observer:

@@ -9,8 +9,7 @@ from typing import Any, Protocol
 
 from ageval.models.limits import Budget
 from ageval.models.protocol import Model, ModelSettings
-from ageval.records.attempt import Attempt
-from ageval.records.run import PlannedTask, Slot, Source
+from ageval.records.models import Attempt, PlannedTask, Slot, Source
 
 
 @dataclass(frozen=True)

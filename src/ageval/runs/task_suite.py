@@ -32,8 +32,7 @@ from ageval.files import Entry, remove_tree
 from ageval.models.limits import parse_price
 from ageval.models.protocol import ModelSettings
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt
-from ageval.records.run import PlannedTask, Source
+from ageval.records.models import Attempt, PlannedTask, Source
 from ageval.runs.suite import Assignment
 from ageval.runs.task_options import TaskOptions
 

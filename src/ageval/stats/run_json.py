@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from ageval.records.attempt import AttemptResult
+from ageval.records.models import AttemptResult
 from ageval.records.store import RunStore
 from ageval.stats import pass_at_k, pass_power_k
 from ageval.stats.summary import RunSummary, TaskSummary

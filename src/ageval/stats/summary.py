@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from math import fsum
 from typing import Literal, NamedTuple
 
-from ageval.records.attempt import AttemptResult, SkillTrigger, Status
-from ageval.records.case import TagTally
-from ageval.records.run import PlannedTask, RunHeader
+from ageval.records.models import AttemptResult, PlannedTask, RunHeader, SkillTrigger, Status, TagTally
 from ageval.stats import intervals
 from ageval.stats.intervals import AtK, Estimate, Tally
 from ageval.transcript import Record, Usage

@@ -10,7 +10,7 @@ from ageval.documents.text import decode
 from ageval.environments.commands import read_file
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError
-from ageval.records.attempt import Evaluation
+from ageval.records.models import Evaluation
 
 FOLDER = "/logs/verifier"
 MAIN = "reward"

@@ -26,7 +26,7 @@ from ageval.environments.docker.processes import Console, attach_exec, exec_argv
 from ageval.environments.protocol import Command, EnvironmentSpec, Layout, Process
 from ageval.errors import AttemptError
 from ageval.files import Entry
-from ageval.records.attempt import Isolation, RefusedOutput
+from ageval.records.models import Isolation, RefusedOutput
 
 _CONSOLE_NEEDS = ("setsid", "env", "head", "cat", "tar")
 _ANSWER_SECONDS = 10

@@ -9,14 +9,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
-from ageval.records.attempt import AttemptResult
-from ageval.records.run import Setup
+from ageval.records.models import AttemptResult, Setup
 from ageval.records.store import RunStore
+from ageval.report.attempt_view import Exchange, Turn, attachment_name, picture_in, role_of, turns_of
 from ageval.report.exports import Exporter
-from ageval.report.phrases import reason_of
-from ageval.report.pictures import picture_in
+from ageval.report.formatting import reason_of
 from ageval.report.stored_run import Run, store_behind
-from ageval.report.turns import Exchange, Turn, attachment_name, role_of, turns_of
 from ageval.transcript import Conversation, Message, Usage
 
 SCHEMA_VERSION = "ATIF-v1.8"

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from ageval.records.attempt import AttemptResult
-from ageval.records.run import PlannedTask, Slot
+from ageval.records.models import AttemptResult, PlannedTask, Slot
 from ageval.records.store import RunStore
+from ageval.report.attempt_view import check_rows_of
 from ageval.report.commands import resume_command
 from ageval.report.exports import Exporter, write_file
-from ageval.report.findings import check_rows_of
+from ageval.report.formatting import interval_of, one_line, percent, printable, reason_of, score_of
 from ageval.report.overview import Overview
-from ageval.report.phrases import interval_of, reason_of, score_of
 from ageval.report.stored_run import Run, store_behind
-from ageval.report.words import one_line, percent, printable
 
 MAX_MARKDOWN_TASKS = 100
 """Keeps the text within the 65,536 characters of a comment on GitHub."""
+MAX_JUNIT_BODY = 20_000
 
 
 def _export_markdown(run: Run) -> Iterator[str]:
@@ -58,9 +57,6 @@ def _code(text: str) -> str:
 def _prose(text: str) -> str:
     """Return a sentence as it is, or as code if the names that it quotes from users' files hold any markup."""
     return _code(text) if re.search(r"[\\`*<>\[\]&@#~]|\b_|_\b|://|www\.", text) else one_line(text)
-
-
-MAX_JUNIT_BODY = 20_000
 
 
 def write_junit(store: RunStore, path: Path) -> None:

@@ -8,12 +8,10 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ageval.records.attempt import AttemptResult
-from ageval.records.run import Slot
+from ageval.records.models import AttemptResult, Slot
 from ageval.report.exports import Exporter
-from ageval.report.phrases import reason_of
+from ageval.report.formatting import one_line, reason_of
 from ageval.report.stored_run import Run, store_behind
-from ageval.report.words import one_line
 
 COLUMNS = (
     *("run_id", "task_id", "attempt", "status", "passed", "score", "reason", "error", "limit"),
@@ -21,6 +19,7 @@ COLUMNS = (
     *("model_calls", "input_tokens", "output_tokens", "cache_read_tokens", "cost_usd"),
     *("metrics", "attempt_id", "task_digest"),
 )
+_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def rows_of(run: Run) -> Iterator[tuple[dict[str, Any], AttemptResult | None]]:
@@ -47,9 +46,6 @@ def _outcome(result: AttemptResult) -> dict[str, Any]:
         "model_calls": result.usage.calls,
         "attempt_id": result.id,
     }
-
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
 def _export_csv(run: Run) -> Iterator[str]:

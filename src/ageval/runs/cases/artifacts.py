@@ -13,8 +13,7 @@ import yaml
 
 from ageval.errors import RunStopped
 from ageval.files import remove_tree
-from ageval.records.attempt import Attempt
-from ageval.records.run import now
+from ageval.records.models import Attempt, now
 from ageval.runs.cases.resolved import resolved, skills_json
 from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.runs.cases.shapes import RunShape

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 
-from ageval.records.run import Slot
+from ageval.records.models import Slot
 from ageval.runs.cases.selection import PluginCase
 
 

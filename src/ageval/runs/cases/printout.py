@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import IO, BinaryIO, NamedTuple
 
-from ageval.records.attempt import Attempt
+from ageval.records.models import Attempt
 from ageval.runs.cases.artifacts import indented_json
 from ageval.runs.cases.selection import PluginCase
 from ageval.runs.cases.shapes import RunShape, usage_json

@@ -9,8 +9,7 @@ from ageval.case.outcome import tag_tallies
 from ageval.case.steps import PlayedStep, check_json, played_steps
 from ageval.models.config import masked
 from ageval.models.wire import to_wire, tool_to_wire
-from ageval.records.attempt import Attempt
-from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
+from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally
 from ageval.runs.cases.resolved import shown_model
 from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.transcript import Conversation, Generation, Message, Usage

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from ageval.models.limits import Budget, Metered
-from ageval.records.attempt import Attempt, AttemptResult
-from ageval.records.run import Slot
+from ageval.records.models import Attempt, AttemptResult, Slot
 from ageval.runs.case_suite import CaseSuite
 from ageval.runs.lifecycle import header_for, require_models
 from ageval.runs.scheduler import Observer, schedule

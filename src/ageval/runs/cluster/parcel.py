@@ -13,7 +13,7 @@ from ageval.dataset.archive import unpack, write_archive
 from ageval.errors import InputError
 from ageval.files import remove_tree, walk
 from ageval.records import seal
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult
 from ageval.records.store import outputs_digest
 
 # An attachment is a file of the dataset, which each side has in another place.

@@ -17,8 +17,7 @@ from ageval.models.keys import NO_KEY
 from ageval.models.limits import Budget
 from ageval.models.protocol import ModelSettings
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo
-from ageval.records.run import Slot
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Slot
 from ageval.runs.cluster import worker
 from ageval.runs.cluster.crew import Crew
 from ageval.runs.cluster.ledger import Ledger, scheduler_lost

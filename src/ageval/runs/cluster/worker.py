@@ -18,7 +18,7 @@ from ageval.environments import leftovers, sweep
 from ageval.errors import AttemptError, InputError, Problem, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
-from ageval.records.run import Slot
+from ageval.records.models import Slot
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.ledger import Ledger, OnLedger
 from ageval.runs.cluster.parcel import Parcel

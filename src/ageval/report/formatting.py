@@ -1,0 +1,194 @@
+"""Formats figures, untrusted text and the parts of a record, so that they read the same in every report."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, NamedTuple
+
+from ageval.errors import abbreviated_list
+from ageval.secrets import redact
+
+# Every error message is printed through this module, so it does not import pydantic.
+if TYPE_CHECKING:
+    from ageval.records.models import AttemptResult, Isolation, Setup
+    from ageval.stats.comparison import Comparison, Flip
+    from ageval.stats.intervals import Estimate
+    from ageval.stats.summary import Counts, RunSummary
+
+# Control characters except tab and newline, characters that XML and UTF-8 cannot hold, and bidi marks.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+MAX_REASON_LENGTH = 300
+MAX_NAMES_LISTED = 4
+_SCORING = {
+    "separate_container": "scored in a separate container",
+    "agent_container": "scored in the agent's container",
+    "separate_process": "scored in a separate process",
+}
+VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "No clear difference"}
+
+
+def printable(text: str) -> str:
+    """Mask secrets and spell out control characters as `\\x1b`, in text from a model, a tool or a file."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redact(text).replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def abridged(text: str, limit: int) -> str:
+    """Cut out the middle of long text, since a reason starts with what was checked and ends with what was found."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    return f"{text[: limit - tail - 5]} ... {text[-tail:]}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def percent(share: float) -> str:
+    """Format a share as a percentage. Only exactly 0 and 1 are shown as 0% and 100%."""
+    if 0 < share < 0.001:
+        return "<0.1%"
+    if 0.999 < share < 1:
+        return ">99.9%"
+    return f"{share * 100:.1f}".removesuffix(".0") + "%"
+
+
+def points(difference: float) -> str:
+    """Format a difference between two rates in percentage points."""
+    return f"{difference * 100:+.1f}".removesuffix(".0") if abs(difference) >= 0.0005 else "0"
+
+
+def money(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    if usd == 0:
+        return "$0"
+    if usd < 0.0001:
+        return "<$0.0001"
+    return f"${usd:,.2f}" if usd >= 0.0995 else f"${usd:#.2g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def short_digest(text: str) -> str:
+    """Shorten a digest to enough characters to tell it from another. Other text is left whole."""
+    return text[:19] if text.startswith("sha256:") else text
+
+
+class UsedEnvironment(NamedTuple):
+    """Where an attempt ran, and where it was scored."""
+
+    environment: str
+    network: str
+    sandboxed: bool
+    scored_in: str | None
+
+    @classmethod
+    def of(cls, isolation: Isolation) -> UsedEnvironment:
+        return cls(isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in)
+
+    def __str__(self) -> str:
+        if not self.sandboxed:
+            parts = [f"{self.environment} (no isolation)"]
+        else:
+            network = "no network" if self.network == "none" else f"network {self.network}" if self.network else ""
+            parts = [self.environment, network]
+        return ", ".join(filter(None, [*parts, _SCORING.get(self.scored_in or "")]))
+
+
+def score_of(counts: Counts) -> str:
+    """Format counts as in `8 of 10, 2 errors`. Attempts that did not pass are always mentioned."""
+    parts = [
+        f"{counts.passed:,} of {counts.planned:,}",
+        counts.errors and count(counts.errors, "error"),
+        counts.failed and f"{counts.failed:,} failed",
+        counts.unfinished and f"{counts.unfinished:,} unfinished",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str))
+
+
+def interval_of(estimate: Estimate) -> str:
+    return " to ".join(map(percent, estimate.ci95))
+
+
+def reason_of(result: AttemptResult) -> str:
+    if result.reason or result.status == "PASS":
+        return result.reason
+    if result.error:
+        return f"{result.error.title}: {result.error.message}"
+    return f"reached the limit {result.limit}" if result.limit else "no reason was given"
+
+
+def brief_reason_of(result: AttemptResult) -> str:
+    return abridged(reason_of(result), MAX_REASON_LENGTH)
+
+
+def figures_of(result: AttemptResult) -> list[str]:
+    usage = result.usage
+    figures = [
+        result.label or "",
+        "" if result.score is None else f"score {result.score:g}",
+        f"reached the limit {result.limit}" if result.limit else "",
+        duration(result.seconds),
+        count(usage.calls, "model call") if usage.calls else "",
+        count(usage.total_tokens, "token") if usage.total_tokens else "",
+        "cost unknown" if usage.cost_usd is None else money(usage.cost_usd) if usage.cost_usd else "",
+        f"after {count(result.retry, 'error')}" if result.retry else "",
+    ]
+    return list(filter(None, figures))
+
+
+def model_of(setup: Setup) -> str | None:
+    return "scripted" if setup.scripted else setup.model
+
+
+def comparison_headline(comparison: Comparison) -> str:
+    tasks = count(len(comparison.a.tasks), "task")
+    return f"{VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
+
+
+def certainty(comparison: Comparison) -> str:
+    low, high = map(points, comparison.ci95)
+    return f"95% interval {low} to {high} points, p-value {p_value(comparison.p_value)}"
+
+
+def p_value(value: float) -> str:
+    return "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def side_note(side: RunSummary) -> str:
+    return f"interval {interval_of(side.pass_rate)}, cost {money(side.usage.cost_usd)}, time {duration(side.seconds)}"
+
+
+def greatest_flips(comparison: Comparison, limit: int) -> list[Flip]:
+    """Return the `limit` largest changes, ordered from the greatest loss to the greatest gain."""
+    greatest = sorted(comparison.flipped, key=lambda flip: -abs(flip.difference))[:limit]
+    return sorted(greatest, key=lambda flip: flip.difference)
+
+
+def setup_rows(comparison: Comparison) -> list[tuple[str, str, str]]:
+    """Return each setting that differs, with its value in A and in B."""
+    rows = []
+    for difference in comparison.setup_differences:
+        where = f" (in {abbreviated_list(difference.tasks, MAX_NAMES_LISTED)})" if difference.tasks else ""
+        rows.append((difference.name + where, _setting(difference.a), _setting(difference.b)))
+    return rows
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_setting, value)) or "none"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "none" if value is None else short_digest(str(value))
