@@ -5,7 +5,7 @@
 | `InputError`   | The user's input   | Refused before any attempt starts          |
 | `AgentFailure` | The agent's        | That attempt is FAIL                       |
 | `AttemptError` | Anything around it | That attempt is ERROR; the others go on    |
-| `RunStopped`   | Shared by them all | The run stops, and can be resumed later on |
+| `RunStopped`   | Affects every one  | The run stops, and can be resumed later on |
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-MOST_CHOICES_LISTED = 20
+MAX_CHOICES_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class InputError(Exception):
 
 
 class Problems:
-    """Gathers mistakes, so that the user sees them all at once."""
+    """Collects mistakes, so that the user sees them all at once."""
 
     def __init__(self) -> None:
         self._found: dict[Problem, None] = {}
@@ -75,6 +75,7 @@ class Problems:
 
     @contextmanager
     def gathering(self) -> Iterator[None]:
+        """Collect the problems of an `InputError` that the block raises, and carry on after the block."""
         try:
             yield
         except InputError as error:
@@ -107,7 +108,7 @@ class AttemptError(Exception):
 
 
 class RunStopped(Exception):
-    """Going on would only fail every remaining attempt: a bad key, a spent budget, a lost engine, a full disk."""
+    """Every remaining attempt would fail too, as with a bad key, a spent budget, a lost engine or a full disk."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause, fix)
@@ -119,22 +120,32 @@ class RunStopped(Exception):
 
 
 def blank_flags(**values: str | None) -> Iterator[Problem]:
-    """An unset shell variable gives a blank value. Taken for no flag, it would let a script pass for a model."""
+    """Yield a problem for each flag whose value is blank, as an unset shell variable makes it.
+
+    Treating such a flag as absent could let a scripted run be mistaken for a run with a live model.
+    """
     for name, value in values.items():
         if value is not None and not value.strip():
             yield Problem(f"--{name.replace('_', '-')} is blank", "give it a value, or leave it out")
 
 
+def closest_name(typed: str, choices: Sequence[str]) -> str | None:
+    """Return the choice that `typed` is most likely a misspelling of, if any is close enough."""
+    return next(iter(difflib.get_close_matches(typed, choices, n=1)), None)
+
+
 def suggest(typed: str, choices: Iterable[str]) -> str:
-    """A fix for a name that is not among `choices`: the nearest one, or else the list."""
+    """Return the fix for a name that is not among `choices`: the closest one, or else a list of them."""
     names = list(choices)
-    if nearest := difflib.get_close_matches(typed, names, n=1):
-        return f"did you mean {nearest[0]!r}?"
+    if closest := closest_name(typed, names):
+        return f"did you mean {closest!r}?"
     if not names:
         return "remove it"
-    return f"use one of: {some(names, MOST_CHOICES_LISTED)}"
+    return f"use one of: {abbreviated_list(names, MAX_CHOICES_LISTED)}"
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    """`a, b and 3 more`."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def abbreviated_list(names: Iterable[str | None], limit: int = 5) -> str:
+    """Join the first `limit` names and count the rest: `a, b and 3 more`. Repeated and empty names are left out."""
+    distinct = [name for name in dict.fromkeys(names) if name]
+    more = f" and {len(distinct) - limit:,} more" if len(distinct) > limit else ""
+    return ", ".join(distinct[:limit]) + more

@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.records import seal
-from ageval.records.attempt import AttemptResult
 from ageval.records.find import all_runs, find_run
-from ageval.records.run import Slot
+from ageval.records.models import AttemptResult, Slot
 from ageval.records.store import RunStore
 from tests.support.datasets import refusal
 from tests.support.stored_runs import header_of, stored
@@ -54,4 +53,4 @@ def test_distinct_tasks_get_distinct_folders_inside_the_run_even_where_case_is_i
 @given(st.text(), st.floats(allow_nan=False, allow_infinity=False))
 def test_a_sealed_result_opens_as_it_was_written(tmp_path, reason, score):
     result = AttemptResult(task_id="a", number=1, task_digest="d", status="FAIL", score=score, reason=reason)
-    assert seal.opened(AttemptResult, orjson.loads(seal.sealed(result)), tmp_path) == result
+    assert seal.verify_and_parse(AttemptResult, orjson.loads(seal.sealed(result)), tmp_path) == result

@@ -27,7 +27,7 @@ from ageval.environments import commands
 from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, copy_entries, walk
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 from ageval.records.store import outputs_digest
 from ageval.untar import stays_inside
 

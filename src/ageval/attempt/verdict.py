@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ageval.records.attempt import ErrorInfo, Evaluation, FileChange, RefusedOutput, Status
 from ageval.records.case import CaseResult
+from ageval.errors import AttemptError
+from ageval.records.models import Evaluation
 
 _MAX_REASON_LENGTH = 500
 

@@ -40,6 +40,9 @@ from ageval.request import RunRequest
 from ageval.sources.folders import TaskFolders
 from ageval.sources.planner import Planner
 from ageval.sources.source import TaskDefinition
+from ageval.records.models import Attempt
+from ageval.runs.task_options import TaskOptions
+from ageval.runs.task_suite import TaskSuite
 
 T = TypeVar("T")
 

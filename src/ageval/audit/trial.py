@@ -38,6 +38,8 @@ from ageval.records.attempt import Attempt
 from ageval.sources.planner import Planner
 from ageval.sources.roles import RoleProfile
 from ageval.sources.source import TaskDefinition
+from ageval.models.protocol import Model, ModelSettings, Request
+from ageval.records.models import Attempt, Phase
 from ageval.transcript import Message
 
 NEEDS_MODEL = "needs_model"

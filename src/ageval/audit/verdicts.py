@@ -11,6 +11,8 @@ from ageval.audit.trial import NEEDS_MODEL, has_judge
 from ageval.case.case import Case
 from ageval.records.attempt import Attempt, AttemptResult, ErrorInfo
 from ageval.sources.source import TaskDefinition
+from ageval.dataset.task import Task
+from ageval.records.models import Attempt, AttemptResult, ErrorInfo
 
 _FIX_ERROR = "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
 _FIXES: dict[Code, str] = {

@@ -21,6 +21,7 @@ from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.report.output import write_file
+from ageval.report.exports import write_file
 from ageval.report.terminal import print_comparison, print_summary
 from ageval.runs.execute import Observer, RunInterrupted
 from ageval.stats.summary import RunSummary
@@ -135,7 +136,7 @@ class Output:
     def _summarize(self, store: RunStore) -> RunSummary:
         summary = print_summary(store, to_stderr=self.as_json, warnings_shown=True)
         if self.junit is not None:
-            from ageval.report.junit import write_junit
+            from ageval.report.exports.ci import write_junit
 
             write_junit(store, self.junit)
         return summary

@@ -19,6 +19,9 @@ from ageval.records.attempt import Attempt
 from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
 from ageval.sources.plugin import PluginTask
 from ageval.sources.source import DEFAULT_ROLE
+from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally
+from ageval.runs.cases.resolved import shown_model
+from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 Json = dict[str, Any]

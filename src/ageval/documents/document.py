@@ -1,44 +1,66 @@
-"""A parsed file that can still say on which line a value stood."""
+"""A parsed file that can report the line of each value."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import logging
+import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
+import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ageval.documents import toml_lines, yaml_lines, yaml_values
-from ageval.documents.explain import explain, most_specific
-from ageval.documents.spec import Invalid
+from ageval.documents import yaml_values
+from ageval.documents.lines import compose_yaml, find_in_yaml, toml_error_line, toml_key_line
+from ageval.documents.spec import Invalid, UnknownKey
 from ageval.documents.text import read_text
-from ageval.errors import InputError, Location, Problem
+from ageval.errors import InputError, Location, Problem, closest_name, suggest
 
 Keys = tuple[str | int, ...]
-"""The way from the top of a document to one value."""
+"""The path from the top of a document to one value."""
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 # JSON is not quite YAML 1.1, which refuses tab indents and escaped emoji, and reads 1e-05 as text.
 _OTHER_PARSERS: dict[str, Callable[[str], Any]] = {".toml": tomllib.loads, ".json": orjson.loads}
+_WANTED = {
+    "string_type": "text",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "model_attributes_type": "a mapping",
+    "none_required": "nothing",
+}
+_UNQUOTED = {"int_type": (int,), "float_type": (int, float), "bool_type": (bool,)}
+_MAX_VALUE_SHOWN = 60
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Document:
+    """The values of a YAML, TOML or JSON file, with the text that they were parsed from."""
+
     path: Path
     text: str
     data: Any
     code: str | None = None
-    """The error code of the problems that name no other."""
+    """The default error code of this document's problems."""
 
     @classmethod
     def read(cls, path: Path, *, code: str | None = None) -> Document:
         """Read a YAML file, or TOML or JSON if its name says so."""
+        _log.debug("reading %s", path)
         return cls.from_text(read_text(path, code=code), path, code=code)
 
     @classmethod
@@ -51,11 +73,16 @@ class Document:
             cause, at = f"this is not valid JSON: {error.msg}", Location(path, error.lineno)
             raise InputError.of(cause, fix="correct the line", at=at, code=code) from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            at = Location(path, toml_lines.of_error(error))
+            at = Location(path, toml_error_line(error))
             raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
         if data is None:
             raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
         return cls(path, text, data, code)
+
+    @classmethod
+    def from_data(cls, data: Any, path: Path, code: str | None = None) -> Document:
+        """Wrap values that were not parsed from text. Their problems name `path`, without a line."""
+        return cls(path, "", data, code)
 
     def parse(
         self,
@@ -65,18 +92,18 @@ class Document:
         context: Any = None,
         code_at: Callable[[Keys], str | None] = lambda _: None,
     ) -> ModelT:
-        """The value at `keys` as a `model`. Raises `InputError` with every mistake in it.
+        """Validate the value at `keys` as a `model`. Raises `InputError` with every mistake in it.
 
         Where the model wants text and YAML saw a number or a boolean, it gets the text as typed: `1.10`, `no`.
-        `code_at` gives the error code for mistakes at some places.
+        `code_at` returns the error code for a mistake at the given keys.
         """
         data = self.data
         while True:
             try:
                 return model.model_validate(_value_at(data, keys), context=context)
             except ValidationError as error:
-                errors = [(self._existing(keys + each["loc"]), each) for each in error.errors(include_url=False)]
-            retyped = self._with_text_as_typed(data, [at for at, each in errors if each["type"] == "string_type"])
+                errors = [(self._existing(keys + detail["loc"]), detail) for detail in error.errors(include_url=False)]
+            retyped = self._with_text_as_typed(data, [at for at, detail in errors if detail["type"] == "string_type"])
             if retyped is None:
                 problems = sorted(
                     self._problems(errors, code_at), key=lambda problem: (problem.at and problem.at.line) or 0
@@ -85,16 +112,19 @@ class Document:
             data = retyped
 
     def at(self, *keys: str | int) -> Location:
-        """The line of the value at `keys`, or of the nearest thing above it that is there."""
+        """Return the location of the value at `keys`, or of its nearest ancestor that exists."""
+        if not self.text or self.path.suffix == ".json":
+            return Location(self.path)
         if self.path.suffix == ".toml":
-            return Location(self.path, toml_lines.of_key(self.text, keys))
-        return Location(self.path, None if self.path.suffix == ".json" else self._outline.find(keys)[0])
+            return Location(self.path, toml_key_line(self.text, keys))
+        return Location(self.path, find_in_yaml(self._nodes, keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
-        """The number or boolean at `keys` as it is spelt in the file."""
-        value, spelt = _value_at(self.data, keys), self._outline.find(keys)[1].spelling
+        """Return the number or boolean at `keys` as it is spelt in the file."""
+        value, node = _value_at(self.data, keys), find_in_yaml(self._nodes, keys)[1]
+        spelling = node.value if isinstance(node, yaml.ScalarNode) else ""
         # `data` may have been given values that the text does not have.
-        return spelt if spelt and repr(yaml_values.plain(spelt)) == repr(value) else str(value)
+        return spelling if spelling and repr(yaml_values.plain(spelling)) == repr(value) else str(value)
 
     def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
         return Problem(cause, fix, self.at(*keys), code or self.code)
@@ -102,16 +132,16 @@ class Document:
     def _problems(
         self, errors: list[tuple[Keys, ErrorDetails]], code_at: Callable[[Keys], str | None]
     ) -> Iterator[Problem]:
-        for keys, alternatives in most_specific(errors):
+        for keys, alternatives in _group_errors(errors):
             raised = alternatives[0].get("ctx", {}).get("error")
             if isinstance(raised, Invalid):
                 yield self.problem(keys + raised.at, raised.cause, fix=raised.fix, code=raised.code or code_at(keys))
             else:
-                cause, fix = explain(keys, alternatives)
+                cause, fix = _explain(keys, alternatives)
                 yield self.problem(keys, cause, fix=fix, code=code_at(keys))
 
     def _existing(self, location: Sequence[str | int]) -> Keys:
-        """Pydantic's location without the parts that are not in the file, such as the names of union members."""
+        """Drop the parts of pydantic's location that are not in the file, such as the names of union members."""
         value, keys = self.data, []
         for key in location:
             in_list = isinstance(value, list) and isinstance(key, int) and key < len(value)
@@ -129,8 +159,8 @@ class Document:
         return data
 
     @functools.cached_property
-    def _outline(self) -> yaml_lines.Node:
-        return yaml_lines.outline(self.text)
+    def _nodes(self) -> yaml.Node:
+        return compose_yaml(self.text)
 
 
 def _value_at(data: Any, keys: Keys) -> Any:
@@ -140,9 +170,85 @@ def _value_at(data: Any, keys: Keys) -> Any:
 
 
 def _replaced(data: Any, keys: Keys, value: Any) -> Any:
-    """A copy along the way to `keys` only, since an alias may share the containers with other places."""
+    """Return `data` with the value at `keys` replaced.
+
+    The containers on that path are copied, because a YAML alias may share them with other places.
+    """
     if not keys:
         return value
     changed = copy.copy(data)
     changed[keys[0]] = _replaced(data[keys[0]], keys[1:], value)
     return changed
+
+
+def _group_errors(errors: list[tuple[Keys, ErrorDetails]]) -> Iterator[tuple[Keys, list[ErrorDetails]]]:
+    """Group pydantic's errors so that each mistake is reported once.
+
+    A union reports an error for every member. The members of the wrong type form one group, which is dropped if
+    another member got further. A required key is not reported missing when it is there but misspelt.
+    """
+    mistyped: dict[Keys, list[ErrorDetails]] = {}
+    reached: set[Keys] = set()
+    unknown = [(keys, error) for keys, error in errors if error["type"] == "extra_forbidden"]
+    misspelt = {(keys[:-1], closest_name(*_typed_and_valid_keys(error))) for keys, error in unknown}
+    for keys, error in errors:
+        reached.update(keys[:length] for length in range(len(keys)))
+        if error["type"] in _WANTED:
+            mistyped.setdefault(keys, []).append(error)
+            continue
+        reached.add(keys)
+        if error["type"] != "missing" or (keys, error["loc"][-1]) not in misspelt:
+            yield keys, [error]
+    yield from ((keys, group) for keys, group in mistyped.items() if keys not in reached)
+
+
+def _explain(keys: Keys, alternatives: list[ErrorDetails]) -> tuple[str, str]:
+    """Return the cause and the fix for one group of errors."""
+    error = alternatives[0]
+    kind, name, value = error["type"], _name(keys), _shown(error["input"])
+    if kind == "extra_forbidden":
+        where = f" in {_name(keys[:-1])}" if keys[:-1] else ""
+        return f"unknown key {keys[-1]!r}{where}", suggest(*_typed_and_valid_keys(error))
+    if kind == "missing":
+        return f"{name} lacks the required key {error['loc'][-1]!r}", f"add `{error['loc'][-1]}`"
+    if kind in _WANTED:
+        wanted = " or ".join(dict.fromkeys(_WANTED[alternative["type"]] for alternative in alternatives))
+        is_quoted = isinstance(error["input"], str) and _fits(yaml_values.plain(error["input"]), alternatives)
+        return f"{name} must be {wanted}, but is {value}", "remove the quotes" if is_quoted else f"write {wanted} here"
+    if kind in ("literal_error", "union_tag_invalid"):
+        context = error["ctx"]
+        choices = re.findall(r"'([^']*)'", context.get("expected") or context["expected_tags"])
+        typed = context.get("tag", error["input"])
+        return f"{name} cannot be {_shown(typed)}", suggest(_normalised(str(typed), choices), choices)
+    rule = re.sub(r"^(Value error, |(Input|String|List|Dictionary|Value) )", "", error["msg"])
+    rule = rule.removesuffix(" after validation, not 0")
+    return f"{name} cannot be {value}", f"it {rule}" if rule.startswith("should") else rule
+
+
+def _fits(value: object, alternatives: list[ErrorDetails]) -> bool:
+    return any(type(value) in _UNQUOTED.get(error["type"], ()) for error in alternatives)
+
+
+def _typed_and_valid_keys(error: ErrorDetails) -> tuple[str, Sequence[str]]:
+    valid = error["input"].valid if isinstance(error["input"], UnknownKey) else ()
+    return _normalised(str(error["loc"][-1]), valid), valid
+
+
+def _normalised(typed: str, choices: Sequence[str]) -> str:
+    """Return the choice that differs from `typed` only in case, padding or character width, or else `typed`."""
+    plain = unicodedata.normalize("NFKC", typed).strip().lower()
+    return next((choice for choice in choices if choice.lower() == plain), typed)
+
+
+def _name(keys: Keys) -> str:
+    path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+    return f"`{path}`" if path else "the file"
+
+
+def _shown(value: object) -> str:
+    if value is None or isinstance(value, bool):
+        return "empty" if value is None else str(value).lower()
+    if isinstance(value, dict | list):
+        return ("a mapping" if isinstance(value, dict) else "a list") if value else repr(value)
+    text = repr(value)
+    return text if len(text) <= _MAX_VALUE_SHOWN else f"{text[:_MAX_VALUE_SHOWN]}..."

@@ -22,6 +22,7 @@ from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
 from ageval.records.attempt import RefusedOutput
 from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
+from ageval.records.models import RefusedOutput
 
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44

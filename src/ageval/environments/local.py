@@ -24,7 +24,7 @@ from ageval.environments.protocol import (
 )
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
-from ageval.records.attempt import Isolation, RefusedOutput
+from ageval.records.models import Isolation, RefusedOutput
 
 INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "USER", "SHELL")
 """The only host variables that commands see, so that no API key reaches them."""

@@ -25,6 +25,14 @@ from ageval.runs.run import Arm, RunListener, start_run
 from ageval.sources.planner import Planner
 from ageval.sources.plugin import PluginSource
 from ageval.stats.summary import TaskSummary, summarize
+from ageval.pytest_plugin.telling import conversation_text, failure_text
+from ageval.records.models import Attempt
+from ageval.report.formatting import printable, score_of
+from ageval.runs.case_suite import CaseSuite
+from ageval.runs.cases.selection import CaseOptions, select
+from ageval.runs.cases.unrecorded import run_unrecorded
+from ageval.runs.scheduler import Observer
+from ageval.stats.summary import TaskSummary
 
 RUNS_AT_ONCE = 3
 _CASE_FILES = pytest.StashKey[dict[Path, set[Path] | None]]()

@@ -1,7 +1,8 @@
-"""Where runs are kept, and which one a user means."""
+"""Finds stored runs."""
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,15 +12,16 @@ from ageval.progress import reporter
 from ageval.records.store import RunStore
 
 RUNS = Path(".ageval", "runs")
+_log = logging.getLogger(__name__)
 
 
 def runs_folder(root: Path) -> Path:
-    """Where a new run of the dataset or plugin at `root` goes."""
+    """Return the folder for new runs of the dataset or plugin at `root`."""
     return Path(os.environ.get("AGEVAL_RUNS_DIR") or root / RUNS).absolute()
 
 
 def run_folders(start: Path | None = None) -> list[Path]:
-    """The runs near `start`, newest first: those of the folders above it, and up to two levels below."""
+    """List the runs of `start`, of the folders above it and of those up to two levels below it, newest first."""
     start = (start or Path.cwd()).absolute()
     places = [folder / RUNS for folder in (start, *start.parents)]
     places += [child / RUNS for child in _subfolders(start)]
@@ -30,7 +32,7 @@ def run_folders(start: Path | None = None) -> list[Path]:
 
 
 def all_runs(start: Path | None = None) -> list[RunStore]:
-    """Newest first. A run that cannot be read is left out with a warning."""
+    """Open the runs near `start`, newest first. A run that cannot be read is left out with a warning."""
     stores = []
     for folder in run_folders(start):
         try:
@@ -41,10 +43,11 @@ def all_runs(start: Path | None = None) -> list[RunStore]:
 
 
 def find_run(reference: str | Path, start: Path | None = None) -> RunStore:
-    """`reference` is an id, a unique prefix of one, `latest`, or a run's folder."""
+    """Open the run that `reference` names: an id, a unique prefix of one, `latest`, or a run's folder."""
     if Path(reference, "run.json").is_file():
         return RunStore.open(Path(reference))
     folders = run_folders(start)
+    _log.debug("looking for run %s among %d stored near %s", reference, len(folders), start or Path.cwd())
     if not folders:
         fix = "go to the dataset or plugin that was run, or give the run's folder"
         raise InputError.of(f"there is no stored run here, so {str(reference)!r} names none", fix=fix)

@@ -1,9 +1,9 @@
-"""A run's folder.
+"""Reads and writes a run's folder.
 
     run.json
     attempts/<task>/<number>[.<retry>]/result.json, details.json, outputs/, attachments/<sha256>
 
-An attempt's folder is written under another name and then renamed, so it is there whole or not at all.
+An attempt's folder is written under another name and then renamed, so it is either complete or absent.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from __future__ import annotations
 import errno
 import fcntl
 import hashlib
+import itertools
+import logging
 import os
 import re
 import shutil
@@ -19,15 +21,16 @@ import uuid
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
-from ageval.errors import InputError, Location, RunStopped
-from ageval.files import remove_tree, sha256_of, tree_digest, walk
+from ageval.errors import InputError, Location, Problems, RunStopped
+from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
 from ageval.records import seal
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
-from ageval.records.run import FORMAT, RunHeader, Slot
+from ageval.records.models import FORMAT, Attempt, AttemptDetails, AttemptResult, RunHeader, Slot
 
 _ATTEMPT_FOLDER = re.compile(r"(\d+)(?:\.(\d+))?")
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,79}")
+_log = logging.getLogger(__name__)
 
 
 def new_run_id() -> str:
@@ -35,7 +38,7 @@ def new_run_id() -> str:
 
 
 def outputs_digest(folder: Path) -> str:
-    """Leaves out folders, because git and zip do not keep empty ones."""
+    """Hash an attempt's outputs. Folders are left out, because git and zip do not keep empty ones."""
     return tree_digest(entry for entry in walk(folder) if entry.kind != "folder")
 
 
@@ -50,6 +53,7 @@ class RunStore:
         with _writing(store.folder):
             (store.folder / "attempts").mkdir(parents=True)
         store.update()
+        _log.debug("created the record of run %s in %s", header.id, store.folder)
         return store
 
     @classmethod
@@ -59,21 +63,19 @@ class RunStore:
         if fields.get("format") != FORMAT:
             cause = f"the record's format is {fields.get('format')!r}, and this version reads {FORMAT!r}"
             raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format")
-        store = cls(folder.absolute(), seal.opened(RunHeader, fields, path))
+        store = cls(folder.absolute(), seal.verify_and_parse(RunHeader, fields, path))
         if store.header.status == "running" and not store.is_live():
             store.header = store.header.model_copy(update={"status": "interrupted"})
         return store
 
     def update(self, **changes: object) -> None:
         self.header = self.header.model_copy(update=changes)
-        partial = self.folder / ".run.json.partial"
-        with _writing(self.folder):
-            _write_durably(partial, seal.sealed(self.header))
-            partial.replace(self.folder / "run.json")
+        with _writing(self.folder), replacing(self.folder / "run.json", only_writer=True) as file:
+            _write_and_sync(file, seal.sealed(self.header))
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
-        """Be the run's one writer. The kernel releases the lock when its holder dies, however it dies."""
+        """Hold the run's write lock. The kernel releases it when its holder dies, however that happens."""
         with _locked(self.folder, fcntl.LOCK_EX, tries=10) as acquired:
             if not acquired:
                 cause = f"run {self.header.id} is still going on in another process"
@@ -91,13 +93,10 @@ class RunStore:
     def save(self, attempt: Attempt) -> AttemptResult:
         """Store a finished attempt beside any earlier try at its slot, and return the result as stored."""
         slot = attempt.result.slot
-        retry = 0
-        while self.attempt_folder(slot, retry).exists():
-            retry += 1
-        partial = self.folder / ".partial" / attempt.result.id
+        retry = self._count_tries(slot)
+        folder, partial = self.attempt_folder(slot, retry), self.folder / ".partial" / attempt.result.id
         details = seal.to_json(attempt.details)
-        with _writing(self.folder):
-            partial.mkdir(parents=True)
+        with _writing(self.folder), creating_folder(folder, partial=partial):
             changes: dict[str, object] = {"retry": retry, "details_digest": seal.digest_of(details)}
             if attempt.outputs:
                 shutil.move(attempt.outputs, partial / "outputs")
@@ -106,13 +105,11 @@ class RunStore:
             content = seal.sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)
             _write_durably(partial / "result.json", content)
-            final = self.attempt_folder(slot, retry)
-            final.parent.mkdir(parents=True, exist_ok=True)
-            partial.rename(final)
+        _log.debug("stored attempt %d of %s in %s", slot.number, slot.task_id, folder)
         return AttemptResult.model_validate_json(content)
 
     def results(self, *, skip: Container[tuple[Slot, int]] = (), superseded: bool = False) -> Iterator[AttemptResult]:
-        """The latest try at each finished slot, in the plan's order, each checked against its hash.
+        """Yield the latest try at each finished slot, in the plan's order, each checked against its hash.
 
         `superseded` adds the earlier tries, which were paid for too. `skip` holds slots and retries already read.
         """
@@ -122,28 +119,26 @@ class RunStore:
                     yield self._read_result(slot, retry)
 
     def result(self, slot: Slot) -> AttemptResult | None:
-        retry = 0
-        while self.attempt_folder(slot, retry).exists():
-            retry += 1
-        return self._read_result(slot, retry - 1) if retry else None
+        tries = self._count_tries(slot)
+        return self._read_result(slot, tries - 1) if tries else None
 
     def details(self, result: AttemptResult) -> AttemptDetails:
         path = self.folder_of(result) / "details.json"
         content = path.read_bytes() if path.is_file() else b""
         if seal.digest_of(content) != result.details_digest:
             raise seal.damaged(path)
-        with seal.understanding(path):
+        with seal.schema_errors(path):
             return AttemptDetails.model_validate_json(content)
 
     def load(self, result: AttemptResult) -> Attempt:
-        """The whole attempt, with every part checked against its hash."""
+        """Read the whole attempt, and check every part against its hash."""
         outputs = self.folder_of(result) / "outputs" if result.outputs_digest else None
         if outputs and outputs_digest(outputs) != result.outputs_digest:
             raise seal.damaged(outputs)
         return Attempt(result, self.details(result), outputs)
 
     def attachment(self, result: AttemptResult, sha256: str) -> Path | None:
-        """The stored copy of an image or file that was attached to a message."""
+        """Return the stored copy of a file that was attached to a message, or None if it is missing or changed."""
         path = self.folder_of(result) / "attachments" / sha256
         return path if re.fullmatch(r"[0-9a-f]{64}", sha256) and path.is_file() and sha256_of(path) == sha256 else None
 
@@ -154,9 +149,12 @@ class RunStore:
         name = f"{slot.number}.{retry}" if retry else str(slot.number)
         return self.folder.joinpath("attempts", _folder_name(slot.task_id), name)
 
+    def _count_tries(self, slot: Slot) -> int:
+        return next(retry for retry in itertools.count() if not self.attempt_folder(slot, retry).exists())
+
     def _tries(self, task_id: str, *, superseded: bool) -> list[tuple[Slot, int]]:
         try:
-            names = os.listdir(self.folder / "attempts" / _folder_name(task_id))  # noqa: PTH208 - no Path for each
+            names = os.listdir(self.folder / "attempts" / _folder_name(task_id))  # noqa: PTH208 - avoids a Path for each name
         except FileNotFoundError:
             return []
         matches = filter(None, map(_ATTEMPT_FOLDER.fullmatch, names))
@@ -165,14 +163,24 @@ class RunStore:
 
     def _read_result(self, slot: Slot, retry: int) -> AttemptResult:
         path = self.attempt_folder(slot, retry) / "result.json"
-        result = seal.opened(AttemptResult, seal.read_fields(path), path)
+        result = seal.verify_and_parse(AttemptResult, seal.read_fields(path), path)
         if (result.slot, result.retry) != (slot, retry):
             raise seal.damaged(path, "belongs to another attempt")
         return result
 
 
+def verify(store: RunStore) -> None:
+    """Check the whole record. Raises `InputError` naming every attempt that does not match its hashes."""
+    problems = Problems()
+    with problems.gathering():
+        for result in store.results(superseded=True):
+            with problems.gathering():
+                store.load(result)
+    problems.raise_if_any()
+
+
 def _folder_name(task_id: str) -> str:
-    """Readable, and distinct for distinct ids even where the file system ignores case."""
+    """Return a readable name that is distinct for distinct ids, even where the file system ignores case."""
     if _PLAIN_NAME.fullmatch(task_id):
         return task_id
     readable = re.sub(r"[^A-Za-z0-9_.-]+", "-", task_id).strip(".-")[-60:]
@@ -181,7 +189,10 @@ def _folder_name(task_id: str) -> str:
 
 def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
     messages = (
-        message for each in details.transcript.conversations for message in each.messages if not message.outcome
+        message
+        for conversation in details.transcript.conversations
+        for message in conversation.messages
+        if not message.outcome
     )
     for part in (part for message in messages if isinstance(message.content, list) for part in message.content):
         # A part that names a file must also know its hash, or an agent's message could pull in a host file.
@@ -192,9 +203,13 @@ def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
 
 def _write_durably(path: Path, content: bytes) -> None:
     with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        _write_and_sync(file, content)
+
+
+def _write_and_sync(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
@@ -209,7 +224,10 @@ def _writing(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _locked(folder: Path, mode: int, *, tries: int) -> Iterator[bool]:
-    """Locks the folder itself, which leaves no file behind and works on a read-only record."""
+    """Try to lock the folder, and yield whether that worked.
+
+    Locking the folder itself leaves no file behind, and works on a read-only record.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         acquired = False

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ageval.records.find import RUNS, run_folders
-from ageval.records.run import PlannedTask, RunHeader
+from ageval.records.models import PlannedTask, RunHeader
 from ageval.records.store import RunStore
 from ageval.request import FLAGS, RunRequest
 

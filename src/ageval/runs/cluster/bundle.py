@@ -22,6 +22,9 @@ from ageval.sources import digests
 from ageval.sources.archive import unpack, write_archive
 from ageval.sources.leaks import leaks, own_keys
 from ageval.sources.planner import RunPlan
+from ageval.files import Entry, cache_folder, creating_folder, entry_at, sha256_of, walk
+from ageval.runs.task_options import TaskOptions
+from ageval.runs.task_suite import TaskSuite
 
 _SOURCE = "source"
 _FILE_FLAGS = ("profiles", "response_script")
@@ -75,7 +78,6 @@ def folder_for(digest: str) -> Path:
 
 def install(archive: Path, digest: str) -> None:
     """Put a received bundle in the cache, whole or not at all."""
-    folder, partial = folder_for(digest), archive.with_suffix(".unpacked")
     try:
         partial.mkdir()
         unpack(archive, partial, "the dataset that was sent")
@@ -87,7 +89,6 @@ def install(archive: Path, digest: str) -> None:
             if not folder.is_dir():  # Otherwise another run has just installed the same.
                 raise
     finally:
-        remove_tree(partial)
         archive.unlink(missing_ok=True)
 
 

@@ -19,6 +19,8 @@ from distributed.comm.addressing import parse_address, parse_host_port
 
 from ageval.environments.cleanup import new_scratch_folder
 from ageval.errors import InputError, Problem, some
+from ageval.environments.leftovers import new_scratch_folder
+from ageval.errors import InputError, Problem, abbreviated_list
 from ageval.files import remove_tree
 from ageval.progress import reporter
 from ageval.runs.cluster import worker

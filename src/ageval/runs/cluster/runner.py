@@ -18,8 +18,7 @@ from ageval.models.live import check_ready
 from ageval.models.protocol import ModelSettings
 from ageval.models.providers import NO_KEY
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo
-from ageval.records.run import Slot
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Slot
 from ageval.runs.cluster import worker
 from ageval.runs.cluster.budget import SharedBudget, scheduler_lost
 from ageval.runs.cluster.bundle import SerializedAttempt

@@ -23,6 +23,7 @@ from ageval.files import remove_tree
 from ageval.models.limits import Budget
 from ageval.records.run import Slot
 from ageval.request import RunRequest
+from ageval.records.models import Slot
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.budget import BudgetedModel, SharedBudget
 from ageval.runs.cluster.bundle import SerializedAttempt

@@ -1,0 +1,133 @@
+"""The formats for CI systems: a Markdown summary for a job's page or a pull request, and JUnit XML."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ageval.records.models import AttemptResult, PlannedTask, Slot
+from ageval.records.store import RunStore
+from ageval.report.attempt_view import check_rows_of
+from ageval.report.commands import resume_command
+from ageval.report.exports import Exporter, write_file
+from ageval.report.formatting import interval_of, one_line, percent, printable, reason_of, score_of
+from ageval.report.overview import Overview
+from ageval.report.stored_run import Run, store_behind
+
+MAX_MARKDOWN_TASKS = 100
+"""Keeps the text within the 65,536 characters of a comment on GitHub."""
+MAX_JUNIT_BODY = 20_000
+
+
+def _export_markdown(run: Run) -> Iterator[str]:
+    return (f"{line}\n" for line in _markdown_lines(Overview(store_behind(run))))
+
+
+def _markdown_lines(overview: Overview) -> Iterator[str]:
+    header, summary = overview.header, overview.summary
+    yield f"## {overview.verdict}: {percent(summary.pass_rate.value)} passed, {score_of(summary)}\n"
+    yield f"Run {_code(header.id)} of {_code(header.source.name)}."
+    yield f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}.\n"
+    yield from (f"> {_prose(caution)}\n" for caution in overview.cautions())
+    if header.status in ("stopped", "interrupted"):
+        yield f"To go on: {_code(resume_command(header, header.id))}\n"
+    yield from (f"- **{label}:** {_prose(text)}" for label, text in overview.facts().items())
+    if rows := overview.k_rows():
+        yield "\n| k | pass@k | pass^k | |\n|--:|---|---|---|"
+        yield from (f"| {' | '.join(row)} |" for row in rows)
+    yield f"\n| | {overview.noun.capitalize()} | Passed | Why not |\n|---|---|---|---|"
+    tasks = overview.failures_first()
+    for task in tasks[:MAX_MARKDOWN_TASKS]:
+        failure = overview.commonest_failure(task.id)
+        cells = (task.status, _code(task.id), score_of(task), _code(failure.reason) if failure else "")
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    if len(tasks) > MAX_MARKDOWN_TASKS:
+        yield f"\n{len(tasks) - MAX_MARKDOWN_TASKS:,} more are left out; those that did not pass come first."
+
+
+def _code(text: str) -> str:
+    """Put text in a code span, where nothing is markup, a link or a mention."""
+    text = one_line(text)
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text or text.endswith("\\") else f"{fence}{text}{fence}"
+
+
+def _prose(text: str) -> str:
+    """Return a sentence as it is, or as code if the names that it quotes from users' files hold any markup."""
+    return _code(text) if re.search(r"[\\`*<>\[\]&@#~]|\b_|_\b|://|www\.", text) else one_line(text)
+
+
+def write_junit(store: RunStore, path: Path) -> None:
+    write_file(path, _export_junit(Run(store)))
+
+
+def _export_junit(run: Run) -> Iterator[str]:
+    """Yield JUnit XML with a test case for each planned attempt."""
+    store = store_behind(run)
+    overview = Overview(store)
+    header, summary = store.header, overview.summary
+    totals = {
+        "name": header.source.name,
+        "tests": summary.planned,
+        "failures": summary.failed,
+        "errors": summary.errors + summary.unfinished,
+        "time": f"{summary.seconds:.3f}",
+    }
+    properties = _element("properties")
+    for name, value in _properties(overview):
+        properties.append(_element("property", name=name, value=value))
+    yield '<?xml version="1.0" encoding="UTF-8"?>\n'
+    yield _opening("testsuites", **totals)
+    yield _opening("testsuite", **totals, skipped=0, timestamp=f"{header.started_at:%Y-%m-%dT%H:%M:%S}")
+    yield _text(properties)
+    for task in header.tasks:
+        for number in range(1, task.attempts + 1):
+            yield _text(_test_case(store, task, number, store.result(Slot(task.id, number))))
+    yield "</testsuite>\n</testsuites>\n"
+
+
+def _properties(overview: Overview) -> Iterator[tuple[str, str]]:
+    summary = overview.summary
+    yield from {"run": summary.run_id, "verdict": overview.verdict, "passed": score_of(summary)}.items()
+    yield "pass_rate", f"{percent(summary.pass_rate.value)} (95% interval {interval_of(summary.pass_rate)})"
+    yield from ((label.lower().replace(" ", "_"), text) for label, text in overview.facts().items())
+    yield from (("caution", caution) for caution in overview.cautions())
+
+
+def _test_case(store: RunStore, task: PlannedTask, number: int, result: AttemptResult | None) -> ElementTree.Element:
+    name = f"{task.id} #{number}" if task.attempts > 1 else task.id
+    case = _element("testcase", classname=store.header.source.name, name=name)
+    case.set("time", f"{result.seconds if result else 0:.3f}")
+    if result is None:
+        # Not `skipped`, which CI systems show in green: a run that was cut short has not passed.
+        case.append(_element("error", type="unfinished", message="the run ended before this attempt did"))
+    elif result.status != "PASS":
+        kind = result.error.title if result.error else result.limit or result.status
+        problem = _element("error" if result.status == "ERROR" else "failure", type=kind, message=reason_of(result))
+        rows = check_rows_of(store.details(result), shown_reason=result.reason)
+        lines = [result.error.message if result.error else reason_of(result)]
+        for row in (check for check in rows if check.status not in ("PASS", "SKIP")):
+            lines += ["", row.title, *(f"  {label}: {text}" for label, text in row.notes.items())]
+        problem.text = printable("\n".join(lines)[:MAX_JUNIT_BODY])
+        case.append(problem)
+    return case
+
+
+def _element(tag: str, **attributes: object) -> ElementTree.Element:
+    return ElementTree.Element(tag, {name: one_line(str(value)) for name, value in attributes.items()})
+
+
+def _opening(tag: str, **attributes: object) -> str:
+    """Return an opening tag alone, so that test cases can be written one at a time and memory stays flat."""
+    return _text(_element(tag, **attributes)).replace(" />", ">")
+
+
+def _text(element: ElementTree.Element) -> str:
+    ElementTree.indent(element)
+    return ElementTree.tostring(element, encoding="unicode") + "\n"
+
+
+MARKDOWN = Exporter(_export_markdown, ".md")
+JUNIT = Exporter(_export_junit, ".xml")
