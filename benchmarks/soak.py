@@ -17,7 +17,6 @@ from pathlib import Path
 
 from ageval.environments.docker.engine import RUN_LABEL, labelled
 from ageval.environments.docker.images import BASE_IMAGE
-from ageval.records.run import Slot
 from ageval.records.models import Slot
 from ageval.records.store import RunStore
 from benchmarks import inputs

@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from ageval.formats import layout
 from ageval.errors import Problem
+from ageval.formats import layout
 
 # A bare Python has no YAML parser. `root` is the only key that `tasks` can hold, and is found nowhere else.
 TASKS_ROOT = re.compile(

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.audit.survey import _unpacked
-from ageval.dataset.archive import unpack
+from ageval.audit.snapshot import _unpacked
+from ageval.sources.archive import unpack
 from ageval.untar import LinkRule, OverLimit, extract_tar
 from tests.support.datasets import refusal
 

@@ -1,7 +1,7 @@
 """Test AI agents and agent skills.
 
-The names below, `ageval.effects`, `ageval.stats.pass_at_k` and `ageval.stats.pass_power_k` are the public interface.
-Every other module is internal.
+The names below, `ageval.effects`, `ageval.extensions`, `ageval.testing`, `ageval.stats.pass_at_k` and
+`ageval.stats.pass_power_k` are the public interface. Every other module is internal.
 """
 
 from ageval.version import __version__

@@ -16,16 +16,11 @@ from ageval.errors import InputError, RunStopped
 from ageval.records.find import all_runs, find_run
 from ageval.records.models import RunHeader
 from ageval.records.store import RunStore
+from ageval.report.stored_run import Run
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer
 from ageval.runs.run import start_run
 from ageval.sources.discovery import find_source
-from ageval.report.stored_run import Run
-from ageval.runs.again import suite_of
-from ageval.runs.lifecycle import UNOBSERVED, resume_run, run_suite
-from ageval.runs.scheduler import Observer
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import DEFAULT_CONCURRENCY, TaskSuite
 from ageval.stats.comparison import Comparison, compare_runs
 
 T = TypeVar("T")

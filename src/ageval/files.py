@@ -226,3 +226,15 @@ def state_folder() -> Path:
     import platformdirs
 
     return Path(os.environ.get("AGEVAL_STATE_DIR") or platformdirs.user_state_dir("ageval"))
+
+
+def without(entries: Iterable[Entry], names: Iterable[str]) -> tuple[Entry, ...]:
+    """Return the entries that are neither one of `names` nor below one."""
+    folders = tuple(f"{name}/" for name in names)
+    return tuple(entry for entry in entries if not f"{entry.name}/".startswith(folders))
+
+
+def below(entries: Iterable[Entry], folder: str) -> tuple[Entry, ...]:
+    """Return the contents of `folder`, with names that start at it."""
+    inside = (entry for entry in entries if entry.name.startswith(f"{folder}/"))
+    return tuple(replace(entry, name=entry.name[len(folder) + 1 :]) for entry in inside)

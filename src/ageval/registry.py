@@ -12,9 +12,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
-from ageval import TYPE_CHECKING
 from ageval.errors import InputError, Problem, suggest
 from ageval.files import sha256_of
 

@@ -39,7 +39,8 @@ class Flag:
 
 
 def _option(default: Any, help_text: str = "", metavar: str | None = None, *, both: str = "", **flag: Any) -> Any:
-    return field(default=default, metadata={"flag": Flag(help_text, metavar, **{"run": both, "yama": both} | flag)})
+    flag = {"run": both, "yama": both} | flag
+    return field(default=default, metadata={"flag": Flag(help_text, metavar, **flag)})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ import pytest
 
 from ageval.agents.protocol import Turn, take_timed_turn
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.outages import note_outage
+from ageval.models.protocol import note_outage
 from ageval.transcript import Transcript
 
 

@@ -4,7 +4,7 @@ import docker
 import pytest
 
 import ageval as api
-from ageval.attempt.steps.rewards import evaluation_of
+from ageval.attempt.harbor import evaluation_of
 from tests.support.attempts import attempt, containers_of, script_task
 from tests.support.commands import ageval
 from tests.support.datasets import heard, problems_of, refusal

@@ -1,8 +1,7 @@
 import pytest
 
-from ageval.attempt.recipes import agent_spec
-from ageval.sources.run_config import resolve_job
-from ageval.sources.discovery import open_dataset
+from ageval.request import RunRequest
+from ageval.sources.planner import plan_run
 from tests.support.attempts import answer_task
 
 
@@ -21,7 +20,9 @@ from tests.support.attempts import answer_task
 )
 def test_only_a_dockerfile_that_copies_shared_by_name_is_given_it(tmp_path, lines, gets_it):
     files = {"environment/Dockerfile": f"FROM ageval-attempt:base\n{lines}\n"}
-    dataset = open_dataset(answer_task(tmp_path, files, dataset={"shared/lib/a.py": ""}))
-    tasks = dataset.load_tasks(["one"])
-    spec = agent_spec(tasks[0], resolve_job(dataset, tasks, agent="oracle"), "docker")
+    root = answer_task(tmp_path, files, dataset={"shared/lib/a.py": ""})
+    # With a scheduler, the plan asks nothing of this machine's Docker.
+    spec = (
+        plan_run(RunRequest(dataset=str(root), agent="oracle", scheduler="unused")).tasks["one"].procedure.environment
+    )
     assert any(entry.name == "shared/lib/a.py" for entry in spec.image.context) is gets_it

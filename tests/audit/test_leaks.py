@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
-from ageval.audit import history
-from ageval.audit.answers import Place, answers_of
-from ageval.audit.outputs import Output
+from ageval.audit import git
+from ageval.audit.leaks import Place, answers_of
+from ageval.audit.snapshot import Output
 from tests.support.attempts import CASE, answer_task, script_of
 from tests.support.audits import audited, codes_of
 from tests.support.datasets import load_task, make_dataset
@@ -124,6 +124,6 @@ def test_u2_every_way_of_keeping_a_later_state_is_named(tmp_path, commands, beyo
     subprocess.run(["sh", "-ec", f"{START}; {commands}"], cwd=tmp_path, check=True, capture_output=True)
     write_files(tmp_path, {".git/config": "[a setting of the task's, which git must never read"})
     files = {path.relative_to(tmp_path).as_posix(): path for path in tmp_path.rglob("*") if path.is_file()}
-    assert history.repositories_in(files) == [".git"]
-    with history.opened(".git", files) as repository:
+    assert git.repositories_in(files) == [".git"]
+    with git.opened(".git", files) as repository:
         assert repository.beyond_the_start() == beyond

@@ -10,6 +10,7 @@ import ageval
 from ageval.cli.app import COMMANDS, build_app
 from ageval.cli.options import DEFAULT_REPORT, with_bare_report_filled
 from tests.support.commands import call
+from tests.support.files import write_files
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -23,8 +24,11 @@ def test_every_command_has_an_example_that_it_accepts(name):
 
 
 @pytest.mark.parametrize("following", ["3f2a", "latest", "case.yaml", "--json", "."])
-def test_what_follows_a_bare_report_is_not_overwritten(following):
-    assert with_bare_report_filled(["--report", following]) == [f"--report={DEFAULT_REPORT}", following]
+def test_what_follows_a_bare_report_is_not_overwritten(following, tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {".ageval/runs/3f2a0000/run.json": ""}))
+    filled = with_bare_report_filled(["regrade", "--report", following])
+    assert filled == ["regrade", f"--report={DEFAULT_REPORT}", following]
+    assert with_bare_report_filled(["regrade", "3f2a", "--report", "cafe"])[-2:] == ["--report", "cafe"]
 
 
 @pytest.mark.parametrize("program", ["ageval", "yama"])
@@ -34,7 +38,7 @@ def test_the_version(program):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("ageval re", ["regrade", "replay"]), ("ageval run --lo", ["--locked"]), ("yama --str", ["--strict"])],
+    [("ageval re", ["regrade", "replay"]), ("ageval run --loc", ["--locked"]), ("yama --str", ["--strict"])],
 )
 def test_completion(typed, offered):
     program, *rest = typed.split()

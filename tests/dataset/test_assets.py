@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from ageval.sources import download
-from ageval.dataset.dataset import Dataset
-from ageval.sources.prepare import prepare_dataset
 from ageval.files import cache_folder
+from ageval.sources import download
+from ageval.sources.native import Dataset
+from ageval.sources.prepare import prepare_dataset
 from tests.support.datasets import make_dataset, problems_of, refusal, task_files
 from tests.support.file_server import FileServer
 from tests.support.files import write_files

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ageval.dataset.dataset import Dataset
+from ageval.sources.native import Dataset
 from tests.support.datasets import MANIFEST, make_dataset
 from tests.support.files import PROJECT
 

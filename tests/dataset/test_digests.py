@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.dataset.dataset import Dataset
 from ageval.files import copy_entries, is_junk
+from ageval.sources.native import Dataset
 from tests.support.datasets import MANIFEST, load_task, make_dataset, refusal, task_files
 from tests.support.files import write_files
 

@@ -5,10 +5,10 @@ import re
 import pytest
 import yaml
 
-from ageval.formats.manifest import Manifest
-from ageval.formats.profiles import Profiles
 from ageval.documents import Document
 from ageval.files import JUNK_PATTERNS
+from ageval.formats.manifest import Manifest
+from ageval.formats.profiles import Profiles
 from tests.support.commands import ageval, yama
 from tests.support.datasets import MANIFEST
 from tests.support.files import PROJECT, copy_example, write_files

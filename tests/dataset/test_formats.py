@@ -2,8 +2,8 @@
 
 import pytest
 
-from ageval.dataset.dataset import Dataset
 from ageval.environments.protocol import Resources
+from ageval.sources.native import Dataset
 from tests.support.datasets import MANIFEST, heard, load_task, make_dataset, problems_of, refusal, task_files
 
 HASH = "ab" * 32
@@ -86,7 +86,7 @@ evaluation:
     assert task.resources == Resources(cpus=0.5, memory_mb=256)
     assert (task.roles, task.parameters["day"], task.evaluator) == (("solver", "user"), "2025-01-31", "lib/grade.py")
     assert task.spec.artifacts.publishable[0].path == "out"
-    assert [need for need, _ in task.docker_needs()] == ["the capability 'compose'", "a named scoring environment"]
+    assert [need.what for need in task.requirements()] == ["the capability 'compose'", "a named scoring environment"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 
+from ageval.request import RunRequest
 from ageval.sources.discovery import find_dataset
 from tests.support.datasets import heard
 from tests.support.files import write_files
@@ -9,14 +10,14 @@ TASK = {"task.toml": "", "instruction.md": "Do it.", "environment/Dockerfile": "
 
 def loaded(root):
     with heard() as lines:
-        dataset = find_dataset(root)
+        dataset = find_dataset(RunRequest(dataset=str(root)))
         return dataset.load_tasks(dataset.task_ids), lines
 
 
 def test_a_number_may_be_written_as_text_or_with_a_point(tmp_path):
     toml = '[agent]\ntimeout_sec = "60"\n[environment]\nmemory_mb = 512.0\n'
     (task,), _ = loaded(write_files(tmp_path, TASK | {"task.toml": toml}))
-    assert (task.steps[0].seconds, task.resources.memory_mb) == (60, 512)
+    assert (task.steps[0].driver.instruction.seconds, task.container.spec.resources.memory_mb) == (60, 512)
 
 
 def test_a_trajectory_is_read_as_json(tmp_path):

@@ -6,12 +6,13 @@ import pytest
 from ageval import secrets
 from ageval.case.judge import judge_settings
 from ageval.case.schema import Judge
-from ageval.dataset.dataset import Dataset
-from ageval.sources.run_config import resolve_job
-from ageval.sources.overrides import parse_overrides
 from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import ModelSettings, Price
 from ageval.models.providers import NO_KEY, address_of, key_for
+from ageval.request import RunRequest
+from ageval.sources.native import Dataset
+from ageval.sources.overrides import parse_overrides
+from ageval.sources.run_config import resolve_run_config
 from tests.support.datasets import heard, make_dataset, refusal, task_files
 
 ROLES = "agent_profiles: [{id: solver}, {id: judge}]\n"
@@ -22,10 +23,12 @@ KEY = "key-for-tests-0123456789"
 def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def resolve(text, *assignments, task=ROLES, files=None, **flags):
+    def resolve(text, *assignments, task=ROLES, files=None, profile=None, **flags):
         dataset = Dataset(make_dataset(tmp_path / "d", {"profiles.yaml": text, **(files or {})}, task=task))
         overrides = parse_overrides(assignments)
-        return resolve_job(dataset, dataset.load_tasks(dataset.task_ids), overrides=overrides, **flags)
+        return resolve_run_config(
+            dataset, dataset.load_tasks(dataset.task_ids), RunRequest(**flags), overrides, only_profile=profile
+        )
 
     return resolve
 
@@ -36,11 +39,11 @@ def everyone(profile):
 
 def test_without_a_file_attempts_run_in_docker_with_no_network(job):
     resolved = job(None, task="")
-    assert (resolved.environment, resolved.options.network, resolved.bindings) == ("docker", "none", {})
+    assert (resolved.environment, resolved.options.network, resolved.roles) == ("docker", "none", {})
 
 
 def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
-    bindings = job(everyone("model: a, label: A") + "  judge: {executor: anthropic-http, model: b}\n").bindings
+    bindings = job(everyone("model: a, label: A") + "  judge: {executor: anthropic-http, model: b}\n").roles
     assert [(each.executor, each.model.resolve().name, each.label) for each in bindings.values()] == [
         ("yama", "openai/a", "A"),
         ("anthropic-http", "anthropic/b", None),
@@ -73,14 +76,14 @@ def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
     ],
 )
 def test_a_profile_gives_its_models_settings(job, profile, expected):
-    model = job(everyone(profile)).bindings["solver"].model
+    model = job(everyone(profile)).roles["solver"].model
     assert (model.resolve() if model.name else None) == expected
 
 
 def test_flags_rebind_the_first_role_and_those_with_no_profile(job):
     scripted = "agent_profiles:\n  solver: {response_script: r.yaml, label: S}\n  judge: {model: j}\n"
     task = "agent_profiles: [{id: solver}, {id: judge}, {id: user}]\n"
-    bindings = job(scripted, task=task, model="m", base_url="http://localhost:1").bindings
+    bindings = job(scripted, task=task, model="m", base_url="http://localhost:1").roles
     assert {role: (each.model.resolve().name, each.model.resolve().base_url) for role, each in bindings.items()} == {
         "solver": ("openai/m", "http://localhost:1"),
         "judge": ("openai/j", None),
@@ -97,12 +100,12 @@ def test_flags_never_replace_a_judge_that_leads_another_task(job):
 def test_a_key_is_not_sent_to_another_provider(job, monkeypatch):
     monkeypatch.setenv("MINE", KEY)
     text = everyone("model: openai/a, api_key: '${MINE}'")
-    assert job(text, model="openai/b").bindings["solver"].model.resolve().api_key == KEY
-    assert job(text, model="anthropic/b").bindings["solver"].model.resolve().api_key is None
+    assert job(text, model="openai/b").roles["solver"].model.resolve().api_key == KEY
+    assert job(text, model="anthropic/b").roles["solver"].model.resolve().api_key is None
 
 
 def test_a_case_keeps_its_model_and_gets_the_address(job):
-    binding = job(None, base_url="http://localhost:1").bindings["solver"]
+    binding = job(None, base_url="http://localhost:1").roles["solver"]
     assert merge(ModelConfig(name="openai/own"), binding.model).resolve() == ModelSettings(
         "openai/own", "http://localhost:1"
     )
@@ -115,7 +118,7 @@ def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out
     files = {".env": f"\ufeffexport MINE='{KEY}' # the key\r\nURL=http://dataset.example\r\n".encode()}
     monkeypatch.setenv("URL", "http://process.example")
     resolved = job(everyone("model: m, api_key: '${MINE}', base_url: '${URL}'"), files=files)
-    settings = resolved.bindings["solver"].model.resolve()
+    settings = resolved.roles["solver"].model.resolve()
     assert (settings.api_key, settings.base_url) == (KEY, "http://process.example")
     assert resolved.overlay["agent_profiles"]["solver"]["api_key"] == "${MINE}"
     assert KEY not in json.dumps(resolved.overlay) + repr(resolved) + secrets.redact(KEY)
@@ -132,7 +135,7 @@ def test_variables_come_from_the_process_then_the_dataset_then_here_and_stay_out
 )
 def test_a_providers_usual_variables_are_found_in_the_env_file_by_judges_too(job, model, key, address):
     files = {".env": f"{key}={KEY}\n{address}=http://127.0.0.1:1\n"}
-    agent, other = (job(everyone(f"model: {name}"), files=files).bindings["solver"].model for name in (model, "xai/x"))
+    agent, other = (job(everyone(f"model: {name}"), files=files).roles["solver"].model for name in (model, "xai/x"))
     judges = [Judge(dimensions=[{"name": "d"}], model=each) for each in (model, {"name": model})]
     for settings in (agent.resolve(), *(judge_settings(judge, other, None) for judge in judges)):
         assert (key_for(settings), address_of(settings)) == (KEY, "http://127.0.0.1:1")
@@ -141,7 +144,7 @@ def test_a_providers_usual_variables_are_found_in_the_env_file_by_judges_too(job
 def test_a_profile_that_names_its_key_is_never_given_the_usual_one(job, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     resolved = job(everyone("model: m, api_key: '${NOT_SET}', base_url: 'http://127.0.0.1:1'"))
-    assert key_for(resolved.bindings["solver"].model.resolve()) == NO_KEY
+    assert key_for(resolved.roles["solver"].model.resolve()) == NO_KEY
 
 
 def test_a_cases_settings_hold_where_the_profile_is_silent(job):
@@ -155,7 +158,7 @@ def test_a_cases_settings_hold_where_the_profile_is_silent(job):
         max_retries=1,
         cache_prompts=True,
     )
-    binding = job(everyone("model: {id: anthropic/m, temperature: 0}")).bindings["solver"]
+    binding = job(everyone("model: {id: anthropic/m, temperature: 0}")).roles["solver"]
     assert merge(own, binding.model).resolve() == ModelSettings(
         "anthropic/m", None, None, {"temperature": 0, "seed": 3}, 9, 1, cache_prompts=True
     )
@@ -226,7 +229,7 @@ def test_an_unset_variable_stops_a_live_run_but_not_a_lock_or_an_oracle(job):
 
 def test_set_changes_one_role_starting_from_the_star(job):
     assignments = ('/agent_profiles/solver/model/id="b"', '/agent_profiles/solver/model/reasoning/effort="high"')
-    bindings = job(everyone("model: {id: a, seed: 1}"), *assignments).bindings
+    bindings = job(everyone("model: {id: a, seed: 1}"), *assignments).roles
     assert bindings["solver"].model.resolve() == ModelSettings(
         "openai/b", options={"seed": 1, "reasoning_effort": "high"}
     )
@@ -285,7 +288,7 @@ def test_options_for_a_plugin_that_is_not_in_use_are_named(job):
 
 def test_overlays_are_named_from_the_home_folder_and_hold_no_keys(job):
     text, files = everyone("overlays: [overlays/.config]"), {"overlays/.config/a.md": "a", "overlays/unused": ""}
-    assert [entry.name for entry in job(text, files=files).bindings["solver"].overlays] == [".config", ".config/a.md"]
+    assert [entry.name for entry in job(text, files=files).roles["solver"].overlays] == [".config", ".config/a.md"]
     problem = refusal(job, text, files={"overlays/.config/a.md": f"a\nkey: sk-{'x' * 30}\n"})
     assert (problem.at.path.name, problem.at.line) == ("a.md", 2)
 

@@ -7,13 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from ageval.dataset.dataset import Dataset
 from ageval.sources.lock import changes_since_lock, read_lock, write_lock
-from ageval.sources.discovery import open_dataset
-from ageval.sources.packing import pack_dataset
+from ageval.sources.native import Dataset
+from ageval.sources.pack import pack_dataset
 from ageval.sources.validate import validate_dataset
 from tests.support.commands import ageval
-from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, problems_of, refusal, task_files
+from tests.support.datasets import (
+    MANIFEST,
+    load_task,
+    make_dataset,
+    names_in,
+    open_dataset,
+    problems_of,
+    refusal,
+    task_files,
+)
 from tests.support.files import write_files
 
 KEY = "key-for-tests-0123456789"

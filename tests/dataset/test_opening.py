@@ -7,13 +7,15 @@ import tarfile
 
 import pytest
 
-from ageval.dataset.dataset import Dataset
-from ageval.sources.run_config import resolve_job
-from ageval.sources.lock import changes_since_lock, make_lock, write_lock
-from ageval.sources.discovery import find_dataset, open_dataset
-from ageval.sources.packing import pack_dataset
 from ageval.files import cache_folder
-from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, refusal, task_files
+from ageval.request import RunRequest
+from ageval.sources.discovery import reading_source
+from ageval.sources.lock import changes_since_lock, make_lock, write_lock
+from ageval.sources.native import Dataset
+from ageval.sources.overrides import Overrides
+from ageval.sources.pack import pack_dataset
+from ageval.sources.run_config import resolve_run_config
+from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, open_dataset, refusal, task_files
 from tests.support.file_server import FileServer
 from tests.support.files import write_files
 
@@ -75,7 +77,7 @@ def test_f28_one_task_of_2000_touches_no_other_and_shared_is_hashed_once(tmp_pat
     try:
         dataset = open_dataset(root, tasks=["one", "two"])
         tasks = dataset.load_tasks(dataset.select(["one", "two"]))
-        resolve_job(dataset, tasks)
+        resolve_run_config(dataset, tasks, RunRequest(), Overrides())
         assert changes_since_lock(dataset, tasks, whole=False) == []
     finally:
         touched.on = False
@@ -144,7 +146,8 @@ def test_code_from_a_url_needs_consent_for_each_version(tmp_path, monkeypatch):
     with FileServer({"/d.tar.gz": packed()}) as server:
         url = f"{server.url}/d.tar.gz"
         assert (refusal(open_dataset, url).code, server.requests) == ("prepare_not_allowed", [])
-        assert find_dataset(url, runs_code=False).task_ids == ["one"]
+        with reading_source(RunRequest(dataset=url)) as source:
+            assert source.task_ids == ["one"]
         assert refusal(open_dataset, url).code == "prepare_not_allowed"
         assert open_dataset(url, allow_prepare=True).root == open_dataset(url).root
         pinned = f"{url}#sha256={hashlib.sha256(server.files['/d.tar.gz']).hexdigest()}"

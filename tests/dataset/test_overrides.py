@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.dataset.dataset import Dataset
-from ageval.sources.overrides import parse_overrides
 from ageval.errors import InputError
+from ageval.sources.native import Dataset
+from ageval.sources.overrides import parse_overrides
 from tests.support.datasets import load_task, make_dataset, refusal, task_files
 
 DECLARED = "parameters: {seed: 1, name: x, rate: 0.5, fast: false, tags: [a], scale: {factor: 2}, a.b: 1, free: null}\n"

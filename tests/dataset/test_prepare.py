@@ -10,11 +10,10 @@ import time
 import psutil
 import pytest
 
-from ageval.sources import prepare as preparing
-from ageval.sources.discovery import open_dataset
 from ageval.progress import Reporter, reporting_to
+from ageval.sources import prepare as preparing
 from tests.support.commands import BIN
-from tests.support.datasets import MANIFEST, heard, load_task, make_dataset, names_in, refusal, task_files
+from tests.support.datasets import MANIFEST, heard, load_task, make_dataset, names_in, open_dataset, refusal, task_files
 from tests.support.file_server import FileServer
 from tests.support.files import write_files
 

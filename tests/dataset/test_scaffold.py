@@ -4,10 +4,10 @@ import re
 import jsonschema
 import pytest
 
-from ageval.dataset.dataset import Dataset
-from ageval.sources.validate import validate_dataset
-from ageval.sources.scaffold import start_dataset, start_plugin
 from ageval.documents import Document
+from ageval.sources.native import Dataset
+from ageval.sources.scaffold import start_dataset, start_plugin
+from ageval.sources.validate import validate_dataset
 from tests.support.commands import ageval, yama
 from tests.support.datasets import heard, make_dataset, names_in, refusal, task_files
 from tests.support.files import write_files

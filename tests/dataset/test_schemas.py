@@ -3,12 +3,12 @@ import json
 import jsonschema
 import pytest
 
-from ageval.dataset.dataset import Dataset
-from ageval.sources.lock import make_lock
-from ageval.sources.schemas import MODELS, schema_text
 from ageval.documents import Document
 from ageval.records.models import AttemptResult
 from ageval.records.seal import sealed
+from ageval.sources.lock import make_lock
+from ageval.sources.native import Dataset
+from ageval.sources.schemas import MODELS, schema_text
 from tests.support.datasets import make_dataset
 from tests.support.files import PROJECT
 

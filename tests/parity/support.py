@@ -14,11 +14,6 @@ SOLUTION = "echo 42 > answer.txt"
 MANIFEST = {"format": "ageval.dataset/1", "dataset_id": "acme/parity", "version": "1"}
 
 
-def not_yet(reason):
-    """Mark a test of behaviour that is decided but not implemented. The test fails as soon as it passes."""
-    return pytest.mark.xfail(strict=True, reason=reason)
-
-
 def write(root, files):
     """Write files below `root`. Lists and mappings are written as JSON, which is also YAML."""
     return write_files(
@@ -192,14 +187,9 @@ class Yama(Plugin):
 
 
 SOURCES = {"dataset": Dataset, "harbor": Harbor, "plugin": Plugin, "yama": Yama}
-RUNS_A_PLUGIN = not_yet("`ageval run` and `ageval.run` do not take a plugin")
 
 
-def on_sources(*names, **marks):
-    """Run a test with each named `source`, or with all of them. A keyword adds a mark for one source."""
-    usual = {"harbor": [pytest.mark.docker], "plugin": [RUNS_A_PLUGIN]}
-    sources = [
-        pytest.param(name, marks=usual.get(name, []) + ([marks[name]] if name in marks else []))
-        for name in names or SOURCES
-    ]
+def on_sources(*names):
+    """Run a test with each named `source`, or with all of them."""
+    sources = [pytest.param(name, marks=[pytest.mark.docker] if name == "harbor" else []) for name in names or SOURCES]
     return pytest.mark.parametrize("source", sources, indirect=True)

@@ -14,7 +14,6 @@ from tests.parity.support import (
     Dataset,
     Yama,
     model_flags,
-    not_yet,
     on_sources,
     profiles,
     replies,
@@ -44,9 +43,7 @@ def timeouts_sent(server):
     return [float(request.headers["x-stainless-read-timeout"]) for request in server.requests]
 
 
-@pytest.mark.parametrize(
-    "model", ["openai/gpt-5", pytest.param("gpt-5", marks=not_yet("a name with no slash keeps the profile's key"))]
-)
+@pytest.mark.parametrize("model", ["openai/gpt-5", "gpt-5"])
 def test_a_model_of_another_provider_is_not_sent_the_profiles_key(tmp_path, model):
     dataset = Dataset(tmp_path)
     write(dataset.root, {"profiles.yaml": profiles(model="anthropic/claude-sonnet-4-5", api_key="${PROFILE_KEY}")})
@@ -58,7 +55,7 @@ def test_a_model_of_another_provider_is_not_sent_the_profiles_key(tmp_path, mode
     assert [request.key for request in server.requests] == ["sk-made-up-for-openai"], done.stderr
 
 
-@pytest.mark.parametrize("command", [pytest.param("regrade", marks=not_yet("regrade forgets the error")), "replay"])
+@pytest.mark.parametrize("command", ["regrade", "replay"])
 def test_a_script_with_a_spare_response_stays_an_error(tmp_path, command):
     plugin = Yama(tmp_path)
     write(plugin.root, {"__evals__/replies.yaml": [*replies(), {"content": "Spare."}]})
@@ -75,8 +72,8 @@ def test_a_script_with_a_spare_response_stays_an_error(tmp_path, command):
 @pytest.mark.parametrize(
     ("edited", "is_imported"),
     [
-        pytest.param("rules/verdict.py", True, marks=not_yet("a case's digest misses imported code")),
-        pytest.param("constants/answers.py", True, marks=not_yet("a case's digest misses imported code")),
+        ("rules/verdict.py", True),
+        ("constants/answers.py", True),
         ("scripts/release.py", False),
     ],
 )
@@ -101,7 +98,6 @@ def test_a_cases_digest_covers_the_code_that_its_checker_imports_and_no_other(tm
     assert ageval("compare", *(run.id for run in runs)).code == (2 if is_imported else 0)
 
 
-@not_yet("`ageval run --resume` starts the shared script again")
 def test_a_run_whose_cases_share_one_script_cannot_be_resumed_by_either_command(tmp_path):
     """A resumed run would read the script from its start, and so give the second case the replies of the first."""
     plugin = Yama(tmp_path)
@@ -117,7 +113,6 @@ def test_a_run_whose_cases_share_one_script_cannot_be_resumed_by_either_command(
     assert (by_ageval.code, by_ageval.stderr) == (2, by_yama.stderr)
 
 
-@not_yet("`ageval run --resume` ignores most flags on a plugin's run")
 @pytest.mark.parametrize("flags", [("-k", 2), ("--agent", "nop")], ids=["attempts", "agent"])
 def test_ageval_run_refuses_to_resume_yamas_run_with_a_changed_flag(tmp_path, flags):
     assert Yama(tmp_path).run_scripted().code == 0
@@ -132,7 +127,7 @@ def test_ageval_run_refuses_to_resume_yamas_run_with_a_changed_flag(tmp_path, fl
     ("in_profile", "expected"),
     [
         pytest.param({}, 45, id="unset"),
-        pytest.param({"timeout": 180}, 180, id="180", marks=not_yet("a timeout of 180 is taken for unset")),
+        pytest.param({"timeout": 180}, 180, id="180"),
     ],
 )
 def test_a_profiles_timeout_wins_over_the_cases_even_if_it_equals_the_default(tmp_path, in_profile, expected):
@@ -149,7 +144,7 @@ def test_a_profiles_timeout_wins_over_the_cases_even_if_it_equals_the_default(tm
     ("in_case", "expected"),
     [
         pytest.param({}, [180, 120], id="unset"),
-        pytest.param({"timeout": 180}, [180, 180], id="180", marks=not_yet("a timeout of 180 is taken for unset")),
+        pytest.param({"timeout": 180}, [180, 180], id="180"),
     ],
 )
 def test_a_judge_keeps_the_cases_timeout_even_if_it_equals_the_default(tmp_path, in_case, expected):
@@ -160,7 +155,6 @@ def test_a_judge_keeps_the_cases_timeout_even_if_it_equals_the_default(tmp_path,
     assert (done.code, timeouts_sent(server)) == (0, expected), done.stderr
 
 
-@not_yet("--probe ignores --lift, --resume and --retry-errors")
 @pytest.mark.parametrize(
     ("flags", "named"),
     [(("--lift", "absent"), "absent"), (("--resume", "absent"), "absent"), (("--retry-errors",), "--resume")],
@@ -175,7 +169,6 @@ def test_probe_refuses_what_the_run_refuses_in_the_same_words(tmp_path, flags, n
     assert (probed.code, probed.stderr) == (2, refused.stderr)
 
 
-@not_yet("--lift runs its first arm before it checks the second")
 def test_lift_calls_no_model_if_only_its_second_arm_is_refused(tmp_path):
     """A command cannot be offered a skill, so it can run only the arm without one."""
     dataset = Dataset(tmp_path)
@@ -195,7 +188,6 @@ def test_lift_calls_no_model_if_only_its_second_arm_is_refused(tmp_path):
     assert (probed.code, probed.stderr) == (2, done.stderr)
 
 
-@not_yet("the Python interface splits a parameter's name at every dot")
 def test_a_parameter_with_a_dot_in_its_key_can_be_set_from_python_as_by_the_flag(tmp_path):
     dataset = Dataset(tmp_path)
     dataset.write_task(parameters={"a.b": 1})
@@ -209,7 +201,6 @@ def test_a_parameter_with_a_dot_in_its_key_can_be_set_from_python_as_by_the_flag
     assert from_python.header.tasks == by_flag.header.tasks
 
 
-@not_yet("a file name of hexadecimal digits is taken for a run's id")
 @on_sources("dataset", "yama")
 def test_a_report_can_have_a_name_that_looks_like_a_runs_id(source, tmp_path):
     done = source.run_scripted("--report", "cafe")

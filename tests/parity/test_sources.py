@@ -8,12 +8,10 @@ import pytest
 import ageval as api
 from tests.parity.support import (
     INSTRUCTION,
-    RUNS_A_PLUGIN,
     SOLUTION,
     Dataset,
     Plugin,
     model_flags,
-    not_yet,
     on_sources,
     profiles,
     solve,
@@ -91,7 +89,7 @@ def test_a_right_answer_passes_a_wrong_one_fails_and_the_runs_can_be_shown_and_c
     assert compared.json["verdict"] == api.compare(right, wrong).verdict
 
 
-@on_sources(yama=not_yet("a case's attempt records no phases"))
+@on_sources()
 def test_an_attempt_records_the_time_of_its_phases_in_order(source):
     done = source.run_scripted()
     assert done.code == 0, done.stderr
@@ -213,11 +211,7 @@ def test_replay_acts_again_from_the_recorded_replies(source):
     assert statuses(api.open_run()) == ["FAIL"]
 
 
-@on_sources(
-    dataset=not_yet("a failed clean-up is shown but not stored"),
-    harbor=not_yet("a failed clean-up is shown but not stored"),
-    yama=not_yet("a failed clean-up ends a plugin's run"),
-)
+@on_sources()
 def test_a_failed_clean_up_keeps_the_attempts_and_is_a_stored_warning(source, tmp_path):
     write(tmp_path, {"patch/sitecustomize.py": FAILING_REMOVAL[source.environment]})
     (tmp_path / "scratch").mkdir()
@@ -232,10 +226,7 @@ def test_a_failed_clean_up_keeps_the_attempts_and_is_a_stored_warning(source, tm
     assert any("the disk is busy" in warning for warning in run.header.warnings)
 
 
-@on_sources(
-    dataset=not_yet("a task's warnings are not stored"),
-    harbor=not_yet("a task's warnings are not stored"),
-)
+@on_sources()
 def test_a_warning_from_loading_is_shown_once_and_stored(source):
     source.add_harmless_mistake()
     done = source.run_scripted(source.attempts_flag, 2)
@@ -244,7 +235,7 @@ def test_a_warning_from_loading_is_shown_once_and_stored(source):
     assert [source.warning in warning for warning in api.open_run().header.warnings] == [True]
 
 
-@on_sources(yama=not_yet("a plugin's files are not watched during a run"))
+@on_sources()
 def test_an_edit_during_the_run_stops_it_and_names_the_file(source):
     def edit_and_answer(request):
         if len(server.requests) == 3:
@@ -260,7 +251,7 @@ def test_an_edit_during_the_run_stops_it_and_names_the_file(source):
     assert source.grader in done.stderr
 
 
-@on_sources(yama=not_yet("`yama` has no --agent"))
+@on_sources()
 @pytest.mark.parametrize(("agent", "code", "status"), [("nop", 1, "FAIL"), ("oracle", 0, "PASS")])
 def test_nop_fails_and_the_oracle_passes(source, agent, code, status):
     done = source.run("--agent", agent)
@@ -269,7 +260,7 @@ def test_nop_fails_and_the_oracle_passes(source, agent, code, status):
     assert (run.header.tasks[0].setup.agent, statuses(run)) == (agent, [status])
 
 
-@on_sources(yama=not_yet("`yama` has no --profiles"))
+@on_sources()
 def test_a_profile_chooses_the_model_its_address_and_its_key(source, tmp_path):
     with ModelServer(solve) as server:
         write(tmp_path, {"mine.yaml": profiles(model="openai/mine", base_url=server.url, api_key="${MY_KEY}")})
@@ -282,7 +273,7 @@ def test_a_profile_chooses_the_model_its_address_and_its_key(source, tmp_path):
     assert "sk-made-up-for-the-profile" not in run.header.model_dump_json()
 
 
-@on_sources(yama=not_yet("`yama` has no --profiles"))
+@on_sources()
 def test_a_profile_chooses_a_command_as_the_agent(source, tmp_path):
     command = "grep -o 'Write 42' | cut -d ' ' -f 2 > answer.txt; echo Said by the command."
     write(tmp_path, {"mine.yaml": profiles(executor="command", options={"command": command})})
@@ -345,7 +336,6 @@ def test_each_of_several_attempts_starts_in_a_new_workspace(source):
     assert (run.header.planned, sorted(attempt_ids(run)), statuses(run)) == (2, [1, 2], ["PASS", "PASS"])
 
 
-@RUNS_A_PLUGIN
 @pytest.mark.parametrize(
     ("pattern", "chosen"),
     [

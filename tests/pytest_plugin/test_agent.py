@@ -10,8 +10,8 @@ import pytest
 
 from ageval.effects import calls_of, tool_blocked, tool_result_contains, tool_succeeded
 from ageval.errors import AgentFailure, AttemptError, InputError
-from ageval.models.outages import note_outage
-from ageval.models.script import ScriptedModel
+from ageval.models.protocol import note_outage
+from ageval.models.scripted import ScriptedModel
 from tests.support.commands import call
 from tests.support.files import PROJECT
 from tests.support.model_server import ModelServer, Reply

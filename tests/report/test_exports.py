@@ -11,11 +11,6 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from ageval.models.scripted import load_script
-from ageval.records.attempt import AttemptDetails
-from ageval.report.exports import FORMATS
-from ageval.report.turns import turns_of
-from ageval.report.words import one_line
-from ageval.models.script import load_script
 from ageval.records.models import AttemptDetails
 from ageval.report.attempt_view import turns_of
 from ageval.report.exports import EXPORTERS

@@ -1,8 +1,6 @@
 import pytest
 
 import ageval
-from ageval.runs.case_suite import CaseSuite
-from ageval.runs.cases.selection import CaseOptions
 from tests.support.attempts import answer_task
 from tests.support.model_server import ModelServer
 from tests.support.plugins import TOOLS, play, plugin, script, step, yama_in
@@ -61,6 +59,6 @@ def test_a_checker_named_as_a_module_is_part_of_the_cases_digest(tmp_path):
     def digest(verdict):
         case = step("python: {checker: 'own:check'}", head="context: {}\n")
         plugin(tmp_path, case, {"__evals__/own.py": f"def check(**_): return {verdict}"})
-        return CaseSuite(CaseOptions(folder=tmp_path)).tasks[0].digest
+        return ageval.load(tmp_path).tasks[0].digest
 
     assert digest(True) != digest(False)

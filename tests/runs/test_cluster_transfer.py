@@ -3,20 +3,20 @@ import io
 
 import pytest
 
-from ageval.sources.archive import write_archive
-from ageval.dataset.dataset import Dataset
 from ageval.files import Entry
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult
+from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
-from ageval.runs.cluster.bundle import Parcel
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
+from ageval.runs.cluster.bundle import SerializedAttempt
+from ageval.sources.archive import write_archive
+from ageval.sources.native import Dataset
+from ageval.sources.planner import plan_run
 from tests.support.datasets import make_dataset, names_in, refusal, task_files
 from tests.support.files import write_files
 
 
 def bundle_of(root, **options):
-    return bundle.Bundle(TaskSuite(TaskOptions(dataset=str(root), environment="local", **options)))
+    return bundle.Bundle(plan_run(RunRequest(dataset=str(root), environment="local", **options)))
 
 
 def received(sent, tmp_path):
@@ -24,7 +24,7 @@ def received(sent, tmp_path):
     folder.parent.mkdir(parents=True)
     sent.write(archive := tmp_path / "sent.tar.gz")
     bundle.install(archive, sent.digest)
-    return folder / "dataset"
+    return bundle.root_for(sent.digest)
 
 
 def test_a_bundle_holds_the_chosen_tasks_with_what_they_link_to_and_nothing_private(tmp_path):
@@ -64,7 +64,7 @@ def test_a_dataset_that_changes_while_it_is_sent_is_not_cached(tmp_path):
 def parcel(tmp_path):
     result = AttemptResult(task_id="one", number=1, task_digest="digest", status="PASS")
     outputs = write_files(tmp_path / "outputs", {"artifacts/a.txt": "a"})
-    return Parcel.of(Attempt(result, AttemptDetails(), outputs), tmp_path)
+    return SerializedAttempt.of(Attempt(result, AttemptDetails(), outputs), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,9 @@ def test_harbor_tasks_arrive_under_their_names_with_their_digests(tmp_path, aske
     task = {"task.toml": '[environment]\ndocker_image = "image"\n', "instruction.md": "Go.", "tests/test.sh": "true"}
     for name in ("first", "second"):
         write_files(tmp_path / "bench" / name, {**task, ".env": "PRIVATE=1"})
-    options = TaskOptions(dataset=str(tmp_path / asked), tasks=("first",), agent="nop", scheduler="tcp://unused")
-    sent = bundle.Bundle(here := TaskSuite(options))
+    options = RunRequest(dataset=str(tmp_path / asked), tasks=("first",), agent="nop", scheduler="tcp://unused")
+    sent = bundle.Bundle(here := plan_run(options))
     folder = received(sent, tmp_path).parent
-    there = TaskSuite(bundle.options_at(folder, sent.options).model_copy(update={"scheduler": "tcp://unused"}))
-    assert (there.source.name, there.tasks) == (here.source.name, here.tasks)
+    there = plan_run(dataclasses.replace(bundle.request_at(sent.digest, sent.request), scheduler="tcp://unused"))
+    assert (there.source.name, there.recorded_tasks) == (here.source.name, here.recorded_tasks)
     assert not [path for path in folder.rglob("*") if path.name in (".env", "second")]

@@ -5,11 +5,8 @@ import sys
 import pytest
 
 from ageval.cli.printing import json_pieces
-from ageval.records.attempt import Attempt, AttemptDetails, SkillTrigger
-from ageval.records.case import TagTally
 from ageval.compat.ageval_cli_json import run_json
 from ageval.records.models import Attempt, AttemptDetails, SkillTrigger, TagTally
-from ageval.stats.run_json import run_json
 from ageval.stats.summary import summarize
 from ageval.transcript import Usage
 from tests.support.stored_runs import header_of, results_of, stored

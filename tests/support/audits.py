@@ -2,13 +2,13 @@
 
 import asyncio
 
-from ageval.audit.auditor import audit_dataset
-from ageval.runs.task_options import TaskOptions
+from ageval.audit.audit import audit_dataset
+from ageval.request import RunRequest
 
 
 def audited(root, environment="local", repeats=2, **options):
-    asked = TaskOptions(dataset=str(root), environment=environment, attempts=repeats, **options)
-    (task,) = asyncio.run(audit_dataset(asked, concurrency=2)).tasks
+    asked = RunRequest(dataset=str(root), environment=environment, attempts=repeats, concurrency=2, **options)
+    (task,) = asyncio.run(audit_dataset(asked)).tasks
     return task
 
 

@@ -4,10 +4,12 @@ import contextlib
 
 import pytest
 
-from ageval.dataset.dataset import Dataset
-from ageval.sources.overrides import parse_overrides
 from ageval.errors import InputError
 from ageval.progress import Reporter, reporting_to
+from ageval.request import RunRequest
+from ageval.sources.discovery import find_dataset
+from ageval.sources.native import Dataset
+from ageval.sources.overrides import parse_overrides
 from tests.support.files import write_files
 
 MANIFEST = "format: ageval.dataset/1\ndataset_id: acme/demo\nversion: '1'\n"
@@ -56,3 +58,8 @@ def heard():
     listener.notice = listener.warn = listener.output = lines.append
     with reporting_to(listener):
         yield lines
+
+
+def open_dataset(source, *, tasks=(), **options):
+    request = RunRequest(dataset=source and str(source), tasks=tuple(tasks), **options)
+    return find_dataset(request).prepared(request)

@@ -7,8 +7,7 @@ import os
 import textwrap
 from unittest import mock
 
-from ageval.cli.app import build_yama
-from ageval.cli.app import run_to_exit
+from ageval.cli.app import build_yama, run_to_exit
 from tests.support.commands import Done
 from tests.support.files import write_files
 

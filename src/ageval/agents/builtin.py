@@ -18,8 +18,6 @@ from ageval.models.protocol import Request
 from ageval.transcript import Message
 
 _ANTHROPIC_MAX_TOKENS = 4096
-SOLUTION_RESPONSES = "responses.yaml"
-"""A solution that has this file is run as a response script, by the ordinary tool loop."""
 SOLUTION_SCRIPT = "solve.sh"
 
 
@@ -110,7 +108,7 @@ class Oracle:
         pass
 
 
-ORACLE = Executor(Options, Oracle, calls_model=False)
+ORACLE_AGENT = Executor(Options, Oracle, calls_model=False)
 
 
 class Nop:
@@ -123,4 +121,4 @@ class Nop:
         pass
 
 
-NOP = Executor(Options, lambda _context, _options: Nop(), calls_model=False, runs_commands=False)
+NOP_AGENT = Executor(Options, lambda _context, _options: Nop(), calls_model=False, runs_commands=False)

@@ -13,13 +13,14 @@ from ageval.documents import Spec
 from ageval.environments.protocol import Environment
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry
-from ageval.models.outages import noting_outages
-from ageval.models.protocol import Model, ModelSettings
+from ageval.models.protocol import Model, ModelSettings, noting_outages
 from ageval.registry import Registry
 from ageval.transcript import Conversation, ToolCall, Transcript
 
 TOOL_LOOP = "yama"
 """The built-in tool loop. In a case, the case's own tools and mocks take the place of its one `bash`."""
+ORACLE = "oracle"
+NOP = "nop"
 AGENTS: Registry[Executor[Any]] = Registry(
     "agent",
     group="ageval.agents",
@@ -30,8 +31,8 @@ AGENTS: Registry[Executor[Any]] = Registry(
         "anthropic-http": "ageval.agents.builtin:SINGLE_CALL",
         "acp": "ageval.agents.acp:EXECUTOR",
         "command": "ageval.agents.command:EXECUTOR",
-        "oracle": "ageval.agents.builtin:ORACLE",
-        "nop": "ageval.agents.builtin:NOP",
+        ORACLE: "ageval.agents.builtin:ORACLE_AGENT",
+        NOP: "ageval.agents.builtin:NOP_AGENT",
     },
 )
 

@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ageval.agents.executors import TOOL_LOOP
+from ageval.agents.protocol import TOOL_LOOP
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import JUDGE_ROLE, Solution
 from ageval.attempt.verdict import Outcome
-from ageval.case.case import Case
-from ageval.case.play import regrade_case, run_case
-from ageval.case.stage import CaseContext
+from ageval.case.case import Case, CaseContext
+from ageval.case.run import regrade_case, run_case
 from ageval.environments.protocol import Environment
 from ageval.files import Entry
-from ageval.models import lazy_litellm
-from ageval.records.attempt import ErrorInfo, Phase
-from ageval.records.case import CaseResult
+from ageval.models.providers import wait_for_litellm
+from ageval.records.models import CaseResult, ErrorInfo, Phase
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ class CaseDriver:
 
 async def deadline_in(seconds: float | None) -> float | None:
     """Start the agent's clock, which must not count the time that LiteLLM takes to load."""
-    await lazy_litellm.settled()
+    await wait_for_litellm()
     return asyncio.get_running_loop().time() + seconds if seconds else None
 
 

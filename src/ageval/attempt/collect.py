@@ -14,21 +14,12 @@ from typing import Literal
 
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.verdict import Outcome
-from ageval.environments.archive import stays_inside
-from ageval.environments.protocol import Container, Environment
-from ageval.errors import AttemptError
-from ageval.files import Entry, copy_entries, fingerprint, walk
-from ageval.formats.task_file import Artifact, Collect
-from ageval.records.attempt import FileChange, RefusedOutput
-from ageval.attempt.changes import changes_between
-from ageval.attempt.work import Work
-from ageval.dataset.task_file import Artifact, Collect
 from ageval.environments import commands
 from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
-from ageval.files import Entry, copy_entries, walk
-from ageval.records.models import RefusedOutput
-from ageval.records.store import outputs_digest
+from ageval.files import Entry, copy_entries, fingerprint, walk
+from ageval.formats.task_file import Artifact, Collect
+from ageval.records.models import FileChange, RefusedOutput
 from ageval.untar import stays_inside
 
 CONTAINER_ROOT = "/attempt"

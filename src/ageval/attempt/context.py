@@ -12,20 +12,18 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ageval.agents.executors import AgentContext
+from ageval.agents.protocol import AgentContext
 from ageval.attempt.plan import Solution, TaskPlan
-from ageval.environments.leftovers import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.environments.start import start_environment
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import remove_tree
 from ageval.models.limits import Metered
 from ageval.models.protocol import Model
-from ageval.models.recording import RecordedModel
-from ageval.models.script import ScriptedModel
+from ageval.models.scripted import RecordedModel, ScriptedModel
 from ageval.progress import reporter
-from ageval.records.attempt import Isolation, Phase, new_attempt_id
-from ageval.records.run import now
+from ageval.records.models import Isolation, Phase, new_attempt_id, now
 from ageval.transcript import Transcript
 
 _MAX_CLOSING = 8

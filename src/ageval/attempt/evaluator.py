@@ -18,14 +18,13 @@ from ageval.attempt.sessions import Sessions
 from ageval.attempt.submission import SubmissionRunner, exec_result
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, RequestRejected, ScriptRaised, call_script
-from ageval.entries import below
-from ageval.environments.protocol import Environment, EnvironmentSpec
+from ageval.environments import commands
+from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.environments.start import HOST, capabilities_of
 from ageval.errors import AttemptError
-from ageval.files import Entry, walk
+from ageval.files import Entry, below, walk
 from ageval.formats.task_file import Artifact, EvaluationSpec
-from ageval.records.attempt import Evaluation
-from ageval.records.case import CaseResult
+from ageval.records.models import CaseResult, Evaluation
 from ageval_sdk.errors import SubmissionError
 
 _SDK_FOLDER = "sdk/ageval_sdk"
@@ -221,7 +220,7 @@ def _blame_agent(raised: ScriptRaised, absent: Mapping[str, str]) -> Evaluation:
     if raised.title == SubmissionError.__name__:
         return _failed(raised.message)
     wanted = Path(raised.path or raised.message.rstrip("'")).stem if raised.is_missing_file else raised.key
-    if wanted in absent:
+    if wanted and wanted in absent:
         return _failed(f"the agent left no {absent[wanted]}")
     raise raised
 

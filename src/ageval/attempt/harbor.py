@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import posixpath
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -15,13 +16,15 @@ from ageval.attempt.context import AttemptContext, PhaseTimeout
 from ageval.attempt.plan import WorkspaceSetup
 from ageval.attempt.verdict import Outcome
 from ageval.case.case import Case
+from ageval.documents.text import decode
+from ageval.environments import commands
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.commands import Completed, read_file
-from ageval.environments.leftovers import scratch_folder
-from ageval.environments.protocol import Container, Environment, EnvironmentSpec
+from ageval.environments.protocol import Command, Container, Environment, EnvironmentSpec
 from ageval.errors import AttemptError
 from ageval.files import Entry, copy_entries, entry_at, walk
 from ageval.formats.harbor import ArtifactEntry, Healthcheck, Hook
-from ageval.records.attempt import Evaluation, RefusedOutput
+from ageval.records.models import Evaluation, RefusedOutput
 
 _REWARD_FOLDER = "/logs/verifier"
 _MAIN_REWARD = "reward"
@@ -132,8 +135,10 @@ class StepCollector:
             source = posixpath.join(container.layout.workspace, artifact.source)
             with scratch_folder() as scratch:
                 refused = await container.service(artifact.service).get(source, scratch / "copy")
-                for output in refused[:_MAX_REFUSALS_KEPT]:
-                    left_out.append(RefusedOutput(path=f"{source}/{output.path}".rstrip("/"), reason=output.reason))
+                left_out += (
+                    RefusedOutput(path=f"{source}/{output.path}".rstrip("/"), reason=output.reason)
+                    for output in refused[:_MAX_REFUSALS_KEPT]
+                )
                 if top := entry_at(scratch / "copy", artifact.saved_as):
                     copy_entries([top, *tree_of(scratch / "copy", artifact.saved_as, artifact.exclude)], folder)
                 elif not refused:
@@ -226,7 +231,7 @@ async def _read_rewards(environment: Environment) -> Rewards:
     if content is None:
         raise AttemptError("reward_missing", f"test.sh wrote neither {_REWARD_FOLDER}/reward.json nor reward.txt")
     try:
-        rewards = json.loads(content) if name == "reward.json" else {_MAIN_REWARD: float(content.decode("utf-8-sig"))}
+        rewards = json.loads(content) if name == "reward.json" else {_MAIN_REWARD: float(decode(content))}
     except (ValueError, RecursionError):
         rewards = None
     if not (rewards and isinstance(rewards, dict) and all(map(_is_finite, rewards.values()))):

@@ -8,18 +8,18 @@ import logging
 import math
 import tempfile
 import traceback
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import replace
 
 from ageval.attempt.context import AttemptContext, AttemptHooks, PhaseTimeout, RunResources
 from ageval.attempt.plan import Stage, TaskPlan
 from ageval.attempt.verdict import Outcome, decide_verdict
-from ageval.case.outcome import skill_triggers, tag_fields
+from ageval.case.grade import skill_triggers, tag_fields
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.environments.start import capabilities_of
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import Entry, copy_entries, remove_tree, walk
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation
 from ageval.records.store import outputs_digest
 
 _log = logging.getLogger(__name__)

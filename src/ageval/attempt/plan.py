@@ -11,15 +11,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ageval.agents.executors import AGENTS, Executor, Options
+from ageval.agents.protocol import AGENTS, Executor, Options
 from ageval.attempt.verdict import Outcome
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.errors import Location, RunStopped
 from ageval.files import Entry, remove_tree
+from ageval.formats.task_file import Limits
 from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
-from ageval.models.script import Script
-from ageval.records.attempt import Evaluation
+from ageval.models.scripted import Script
+from ageval.records.models import Evaluation
 
 if TYPE_CHECKING:
     from ageval.attempt.context import AttemptContext

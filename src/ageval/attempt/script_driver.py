@@ -15,11 +15,11 @@ from ageval.attempt.sessions import Sessions, WorkspaceSync
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, RequestRejected, ScriptRaised, call_script
 from ageval.case.case import Case
-from ageval.environments.protocol import Environment, EnvironmentSpec
+from ageval.environments.protocol import Command, Environment, EnvironmentSpec
 from ageval.environments.start import HOST
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry
-from ageval.records.attempt import ErrorInfo
+from ageval.records.models import ErrorInfo
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class _ScriptRun:
         self._context = context
         self._environment = environment
         self._deadline = deadline
-        is_sandboxed = bool(context.isolation and context.isolation.sandboxed)
+        is_sandboxed = bool(context.isolation and context.isolation.is_sandboxed)
         self._sync = WorkspaceSync(environment, context.scratch / "workspace" if is_sandboxed else None, before)
         self._sessions = Sessions(context, self._environment_named, driver.turn_seconds, self._sync, driver.solution)
         self._case_run: asyncio.Task[Outcome] | None = None

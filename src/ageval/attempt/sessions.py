@@ -11,27 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from ageval.agents.builtin import SingleCall
-from ageval.agents.protocol import Agent, Turn
-from ageval.agents.single_call import SingleCall
+from ageval.agents.protocol import Agent, Turn, take_timed_turn
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import Solution
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import Methods, RequestRejected
 from ageval.environments import commands
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Command, Environment
-from ageval.attempt import chat
-from ageval.attempt.mirror import Mirror
-from ageval.attempt.script import Methods
-from ageval.attempt.work import Work
-from ageval.environments.protocol import Environment
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk
 from ageval.models.wire import call_from_chat
-from ageval.records.attempt import RefusedOutput
+from ageval.records.models import RefusedOutput
 from ageval.transcript import Conversation, Message, ToolOutcome, ToolSchema
-from ageval.models.protocol import noting_outages
-from ageval.transcript import Conversation, Message, ToolOutcome
 
 _Reply = dict[str, Any]
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ageval.agents.oracle import apply_solution
+from ageval.agents.builtin import apply_solution
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import WorkspaceSetup
-from ageval.environments.protocol import Environment
+from ageval.environments import commands
+from ageval.environments.protocol import Command, Environment
 from ageval.errors import AttemptError
 from ageval.files import Entry, walk
 

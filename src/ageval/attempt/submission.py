@@ -10,11 +10,9 @@ from typing import Any
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.worker import Methods
 from ageval.environments import commands
-from ageval.environments.output import Capture, read_line
+from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Command, Environment, EnvironmentSpec, Process
 from ageval.environments.start import capabilities_of
-from ageval.environments.commands import Capture, read_line
-from ageval.environments.protocol import Command, Environment, Process
 
 _OTHER_USERS = ("10002:10002", "10003:10003")
 _MAX_ANSWER_BYTES = 16 << 20

@@ -5,10 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ageval.records.attempt import ErrorInfo, Evaluation, FileChange, RefusedOutput, Status
-from ageval.records.case import CaseResult
-from ageval.errors import AttemptError
-from ageval.records.models import Evaluation
+from ageval.records.models import CaseResult, ErrorInfo, Evaluation, FileChange, RefusedOutput, Status
 
 _MAX_REASON_LENGTH = 500
 

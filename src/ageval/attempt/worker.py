@@ -11,7 +11,6 @@ from typing import Any
 
 import ageval_sdk
 from ageval.concurrency import task_group
-from ageval.environments.output import Capture, read_line
 from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Process
 from ageval.errors import AttemptError

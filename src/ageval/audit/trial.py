@@ -7,39 +7,25 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from ageval.agents.executors import ORACLE, TOOL_LOOP
-from ageval.agents.oracle import SCRIPT
+from ageval.agents.builtin import SOLUTION_SCRIPT
+from ageval.agents.protocol import ORACLE, TOOL_LOOP
 from ageval.attempt.context import AttemptContext, AttemptHooks, RunResources
 from ageval.attempt.pipeline import run_attempt
 from ageval.attempt.plan import AgentConfig, AttemptConfig, TaskPlan
-from ageval.agents.builtin import SOLUTION_SCRIPT
-from ageval.agents.protocol import TOOL_LOOP, AgentContext, Options
-from ageval.attempt.cast import Player, player_for
-from ageval.attempt.perform import perform
-from ageval.attempt.plan import Plan
-from ageval.attempt.venue import Venue
-from ageval.attempt.work import Work
-from ageval.audit.probe import Probe, ProbeModel, plant
+from ageval.audit.probes import Probe, ProbeModel, plant
 from ageval.case.case import Case
-from ageval.case.spec.case_file import JudgeBar
-from ageval.entries import without
 from ageval.case.judge import is_judge_reply
 from ageval.case.schema import JudgeThresholds
-from ageval.dataset.binding import RoleProfile
-from ageval.dataset.entries import without
-from ageval.environments.cleanup import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec
 from ageval.environments.start import HOST, capabilities_of
 from ageval.errors import AttemptError
-from ageval.files import Entry, remove_tree
+from ageval.files import Entry, remove_tree, without
 from ageval.models.config import ModelConfig
 from ageval.models.protocol import Model, Request
-from ageval.records.attempt import Attempt
+from ageval.records.models import Attempt
 from ageval.sources.planner import Planner
 from ageval.sources.roles import RoleProfile
 from ageval.sources.source import TaskDefinition
-from ageval.models.protocol import Model, ModelSettings, Request
-from ageval.records.models import Attempt, Phase
 from ageval.transcript import Message
 
 NEEDS_MODEL = "needs_model"
@@ -129,7 +115,7 @@ def in_a_folder(plan: TaskPlan, task: TaskDefinition) -> TaskPlan:
     Scoring stays where it was.
     """
     agent, spec = plan.attempts[0].agent, plan.procedure.environment
-    only_writes = agent is _PROBE or (agent and agent.applies_solution and not task.has(f"solution/{SCRIPT}"))
+    only_writes = agent is _PROBE or (agent and agent.applies_solution and not task.has(f"solution/{SOLUTION_SCRIPT}"))
     if only_writes and spec and capabilities_of(spec.kind).images:
         return replace(plan, procedure=replace(plan.procedure, environment=EnvironmentSpec(HOST)))
     return plan

@@ -27,12 +27,11 @@ from ageval.checks.files import FileCheck
 from ageval.checks.registry import HardCheck
 from ageval.checks.tools import SkillCheck
 from ageval.documents.text import decode
-from ageval.environments.leftovers import scratch_folder
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import sha256_of, tree_digest, walk
-from ageval.records.attempt import SkillTrigger
-from ageval.records.case import CaseResult, CheckResult, JudgeResult, StepRecord, TagTally
+from ageval.records.models import CaseResult, CheckResult, JudgeResult, SkillTrigger, StepRecord, TagTally
 from ageval.transcript import Conversation, Message
 
 CODE_SECONDS = 120
@@ -314,14 +313,7 @@ def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
         return Found()
     if text and copy.stat().st_size > MAX_BYTES_READ:
         return Found(kind="other", note=f"a file larger than {MAX_BYTES_READ >> 20} MiB")
-    return Found(kind="file", digest=sha256_of(copy), text=_as_text(copy.read_bytes()) if text else None)
-
-
-def _as_text(content: bytes) -> str:
-    try:
-        return decode(content)
-    except UnicodeDecodeError:
-        return content.decode(errors="replace")
+    return Found(kind="file", digest=sha256_of(copy), text=decode(copy.read_bytes(), lenient=True) if text else None)
 
 
 def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagTally]:

@@ -8,9 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ageval.agents.loop import ROUNDS_IN_A_TASK
-from ageval.agents.tools import BASH
-from ageval.agents.loop import BASH
+from ageval.agents.loop import BASH, MAX_TASK_ROUNDS
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.interpreter import Function, importing_from
 from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about
@@ -71,7 +69,7 @@ def _task_root(task_folder: Path, dataset_root: Path) -> CaseRoot:
         system_prompt=folder / "prompts" / "system.md",
         skill_folders=(folder / "prompts" / "skills", shared / "skills"),
         own_folders=(folder, shared),
-        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": ROUNDS_IN_A_TASK},
+        execution={"timeout_seconds_per_step": None, "max_tool_rounds_per_step": MAX_TASK_ROUNDS},
     )
 
 

@@ -16,7 +16,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, PlainValidator, ValidationInfo
 
-from ageval.agents.tools import BASH_SECONDS_IN_A_TASK
+from ageval.agents.loop import BASH_SECONDS_IN_A_TASK
 from ageval.case.interpreter import Function
 from ageval.case.skills import Skill
 from ageval.checks.base import Scope

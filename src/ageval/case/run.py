@@ -34,9 +34,6 @@ from ageval.case.user_code import UserCode
 from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.protocol import noting_outages
 from ageval.models.providers import wait_for_litellm
-from ageval.records.case import CaseResult, CheckResult, StepRecord
-from ageval.models import lazy_litellm
-from ageval.models.outages import noting_outages
 from ageval.records.models import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 

@@ -7,12 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ageval.agents.tools import Returned, Tool, error_result
+from ageval.agents.loop import Returned, Tool, error_result
 from ageval.case.case import Case, CaseContext, DeclaredTool
 from ageval.case.mocks import Handler, Respond
-from ageval.agents.loop import Returned, Tool, error_result
-from ageval.case.case import Case, DeclaredTool
-from ageval.case.code.runner import AuthorCode
 from ageval.case.skills import read_skill_file
 from ageval.case.user_code import UserCode
 from ageval.errors import AgentFailure, AttemptError

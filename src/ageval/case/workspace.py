@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from ageval.agents.loop import BASH_SECONDS_IN_A_TASK
 from ageval.case.case import Case
 from ageval.case.mocks import FsMocks, MockFile
 from ageval.documents.text import decode

@@ -5,6 +5,7 @@ A command's module imports what is slow inside its function, so that `--help` an
 
 from __future__ import annotations
 
+import gc
 import importlib
 import inspect
 import io
@@ -110,6 +111,6 @@ def run_to_exit(app: typer.Typer, name: str) -> None:
 
 
 def _complain(error: object) -> None:
-    from ageval.report.words import printable
+    from ageval.report.formatting import printable
 
     print(f"error: {printable(str(error))}", file=sys.stderr)

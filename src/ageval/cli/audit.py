@@ -41,7 +41,7 @@ def audit(
     """
     import itertools
 
-    from ageval.audit.auditor import audit_dataset
+    from ageval.audit.audit import audit_dataset
     from ageval.cli.output import watch
     from ageval.progress import reporter
 

@@ -15,7 +15,7 @@ import typer
 from ageval.request import FLAGS, CommandName, RunRequest
 from ageval.version import __version__
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 
 
 def option_for(name: str, command: CommandName = "run") -> Any:
@@ -29,10 +29,10 @@ def option_for(name: str, command: CommandName = "run") -> Any:
     )
 
 
-def takes_request(command: CommandName) -> Callable[[Command], Command]:
+def takes_request(command: CommandName) -> Callable[[CommandFunction], CommandFunction]:
     """Replace a command's first parameter, a `RunRequest`, with an option for each field that the command has."""
 
-    def decorate(function: Command) -> Command:
+    def decorate(function: CommandFunction) -> CommandFunction:
         fields = [spec for spec in dataclasses.fields(RunRequest) if FLAGS[spec.name].names(command)]
 
         @functools.wraps(function)
@@ -40,7 +40,7 @@ def takes_request(command: CommandName) -> Callable[[Command], Command]:
             given = {spec.name: arguments.pop(spec.name) for spec in fields}
             function(request_of(**given), **arguments)
 
-        own = list(inspect.signature(function).parameters.values())[1:]
+        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
         parameters = [*(_parameter_for(spec, command) for spec in fields), *own]
         vars(with_options)["__signature__"] = inspect.Signature(parameters)
         with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -120,7 +120,7 @@ def _log_to_stderr(asked: bool) -> None:
         logger.setLevel(logging.DEBUG)
 
 
-def with_verbose(function: Command) -> Command:
+def with_verbose(function: CommandFunction) -> CommandFunction:
     """Add `--verbose` to a command."""
     option = typer.Option("-v", "--verbose", callback=_log_to_stderr, is_eager=True, help="Log each step to stderr.")
     verbose = inspect.Parameter(
@@ -131,7 +131,7 @@ def with_verbose(function: Command) -> Command:
     def command(*, verbose: bool, **arguments: Any) -> None:
         function(**arguments)
 
-    parameters = [*inspect.signature(function).parameters.values(), verbose]
+    parameters = [*inspect.signature(function, eval_str=True).parameters.values(), verbose]
     vars(command)["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command

@@ -19,9 +19,8 @@ from ageval.cli.printing import BROKEN, json_pieces, print_pieces
 from ageval.compat.ageval_cli_json import run_json
 from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
-from ageval.report.live import live_display
-from ageval.report.output import write_file
 from ageval.report.exports import write_file
+from ageval.report.live import live_display
 from ageval.report.terminal import print_comparison, print_summary
 from ageval.runs.execute import Observer, RunInterrupted
 from ageval.stats.summary import RunSummary

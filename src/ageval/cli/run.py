@@ -126,8 +126,8 @@ def _derive(
 
 
 def _print_differences(found: "list[Divergence]", kind: str, source_id: str, *, to_stderr: bool) -> None:
+    from ageval.report.formatting import count
     from ageval.report.screen import Screen
-    from ageval.report.words import count
 
     screen = Screen(to_stderr=to_stderr)
     if not found:

@@ -17,8 +17,7 @@ from ageval.cli.printing import BROKEN, print_json
 from ageval.compat.yama_json import artifacts_folder, preview_json
 from ageval.compat.yama_output import JsonPrintout, write_artifacts
 from ageval.errors import InputError, Location
-from ageval.records.attempt import Attempt
-from ageval.records.run import RunHeader
+from ageval.records.models import Attempt, RunHeader
 from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.request import RunRequest

@@ -9,19 +9,12 @@ from typing import Any
 
 from ageval.attempt.plan import AttemptConfig, TaskPlan, attempt_folder_name
 from ageval.case.case import Case
-from ageval.case.outcome import tag_tallies
-from ageval.case.steps import PlayedStep, check_json, played_steps
-from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
 from ageval.case.grade import PlayedStep, check_json, played_steps, tag_tallies
-from ageval.models.config import masked
+from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
 from ageval.models.wire import to_wire, tool_to_wire
-from ageval.records.attempt import Attempt
-from ageval.records.case import CaseResult, JudgeResult, StepRecord, TagTally
+from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally
 from ageval.sources.plugin import PluginTask
 from ageval.sources.source import DEFAULT_ROLE
-from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally
-from ageval.runs.cases.resolved import shown_model
-from ageval.runs.cases.selection import PluginCase, run_folder
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 Json = dict[str, Any]
@@ -121,7 +114,7 @@ class CaseRunJson:
                 }
 
     def _requests(self, *, whole: bool) -> Iterator[Json]:
-        """Return the model calls. Unless `whole`, each leaves out the `earlier_messages` that it shares with the last."""
+        """Return the model calls. Unless `whole`, each leaves out the `earlier_messages` of the call before."""
         settings = self._model.resolve()
         fixed: Json = {"model": settings.name, **masked(settings.options)}
         fixed |= {"api_base": settings.base_url} if settings.base_url else {}

@@ -14,9 +14,8 @@ from ageval.attempt.plan import TaskPlan, attempt_folder_name
 from ageval.compat.yama_json import CaseRunJson, artifacts_folder, resolved_case, skills_json, usage_json
 from ageval.errors import RunStopped
 from ageval.files import remove_tree
-from ageval.records.attempt import Attempt
-from ageval.records.run import now
-from ageval.secrets import redact
+from ageval.records.models import Attempt, now
+from ageval.secrets import json_bytes, redact
 from ageval.sources.plugin import PluginTask
 from ageval.stats.summary import RunSummary
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
+import json
 from pathlib import Path
-
-import webencodings
 
 from ageval.errors import InputError, Location
 
 MAX_BYTES = 8 << 20
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def read_text(path: Path, *, code: str | None = None) -> str:
@@ -30,14 +31,15 @@ def read_text(path: Path, *, code: str | None = None) -> str:
 
 
 def decode(content: bytes, *, lenient: bool = False, keep_line_ends: bool = False) -> str:
-    """Decode UTF-8, or UTF-16 that starts with a byte order mark. The mark is removed, and line ends become LF.
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark. The mark is removed, and line ends become LF.
 
     Raises `UnicodeDecodeError` if the content is not such text. `lenient` is for files that an agent wrote: it never
     raises, and replaces invalid bytes with U+FFFD.
     """
-    text: str = webencodings.decode(content, "utf-8", "replace" if lenient else "strict")[0]
+    encoding = json.detect_encoding(content) if content.startswith(_WIDE_MARKS) else "utf-8"
+    text = content.decode(encoding, "replace" if lenient else "strict")
     if not lenient and "\0" in text:  # Binary data and unmarked UTF-16 can be valid UTF-8, but they hold NULs.
         position = content.index(b"\0")
         raise UnicodeDecodeError("utf-8", content, position, position + 1, "NUL byte")
-    text = text.lstrip("\ufeff")  # Some tools add a second mark to a file that has one.
+    text = text.lstrip("\ufeff")  # There may be two marks, as some tools add one to a file that has one.
     return text if keep_line_ends else text.replace("\r\n", "\n").replace("\r", "\n")

@@ -20,9 +20,8 @@ from typing import IO
 from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
-from ageval.records.attempt import RefusedOutput
-from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
 from ageval.records.models import RefusedOutput
+from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
 
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44

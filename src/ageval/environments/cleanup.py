@@ -24,7 +24,7 @@ from ageval.files import remove_tree
 from ageval.progress import reporter
 
 if TYPE_CHECKING:
-    from ageval.records.run import RunHeader
+    from ageval.records.models import RunHeader
 
 
 MARK = "AGEVAL_ENVIRONMENT"

@@ -12,7 +12,6 @@ from ageval.documents import Document, Invalid, Spec, first_repeat
 from ageval.errors import InputError, Location
 from ageval.formats.fields import Provenance, Text, check_format, inside
 from ageval.formats.layout import MANIFEST, portable_name
-from ageval.models.addresses import is_web_address, without_credentials
 from ageval.models.providers import is_web_address, without_credentials
 
 

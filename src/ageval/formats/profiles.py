@@ -20,14 +20,11 @@ from pydantic import (
 )
 from pydantic_core import PydanticKnownError
 
-from ageval.agents.executors import AGENTS, TOOL_LOOP
 from ageval.agents.protocol import AGENTS, TOOL_LOOP
-from ageval.dataset.fields import Text, check_format, inside
 from ageval.documents import Document, Invalid, Spec
 from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of
 from ageval.errors import suggest
 from ageval.formats.fields import Text, check_format, inside
-from ageval.models.addresses import is_web_address
 from ageval.models.protocol import Price
 from ageval.models.providers import is_web_address
 

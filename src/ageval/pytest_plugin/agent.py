@@ -33,9 +33,9 @@ from ageval.models.live import LiveModel, check_ready
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.scripted import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
-from ageval.records.attempt import Attempt
-from ageval.report.findings import findings_of
-from ageval.report.words import printable
+from ageval.records.models import Attempt
+from ageval.report.attempt_view import check_rows_of
+from ageval.report.formatting import printable
 from ageval.transcript import Message, ToolCall, ToolSchema, Transcript
 
 BASH_SECONDS = 60
@@ -281,7 +281,7 @@ def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback |
 
 def failure_text(attempt: Attempt) -> str:
     lines = [attempt.result.reason]
-    for finding in (row for row in findings_of(attempt.details) if row.status in ("FAIL", "ERROR")):
+    for finding in (row for row in check_rows_of(attempt.details) if row.status in ("FAIL", "ERROR")):
         lines.append(f"  {finding.group}: {finding.title}")
         lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
     if attempt.details.case and attempt.details.case.traceback:

@@ -14,25 +14,15 @@ import pytest
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.pytest_plugin.agent import conversation_text, failure_text, run_in_background
 from ageval.pytest_plugin.repeats import ATTEMPT
-from ageval.records.attempt import Attempt
-from ageval.records.run import RunHeader
+from ageval.records.models import Attempt, RunHeader
 from ageval.records.store import RunStore
-from ageval.report.phrases import score_of
-from ageval.report.words import printable
+from ageval.report.formatting import printable, score_of
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer, UnsavedRun
 from ageval.runs.run import Arm, RunListener, start_run
 from ageval.sources.planner import Planner
 from ageval.sources.plugin import PluginSource
 from ageval.stats.summary import TaskSummary, summarize
-from ageval.pytest_plugin.telling import conversation_text, failure_text
-from ageval.records.models import Attempt
-from ageval.report.formatting import printable, score_of
-from ageval.runs.case_suite import CaseSuite
-from ageval.runs.cases.selection import CaseOptions, select
-from ageval.runs.cases.unrecorded import run_unrecorded
-from ageval.runs.scheduler import Observer
-from ageval.stats.summary import TaskSummary
 
 RUNS_AT_ONCE = 3
 _CASE_FILES = pytest.StashKey[dict[Path, set[Path] | None]]()
@@ -93,7 +83,7 @@ class CaseItem(pytest.Item):
         with self.path.open("rb") as case_file:
             # A case has one set of workspaces, so its attempts take turns across xdist's workers.
             fcntl.flock(case_file, fcntl.LOCK_EX)
-            task, attempts = background.finish(_run(self.request))
+            task, attempts = run_in_background(_run(self.request))
         if task.status == "PASS":
             return
         lines = [f"runs passed: {score_of(task)}"] if task.planned > 1 else []

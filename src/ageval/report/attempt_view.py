@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ageval.effects import pair_results
 from ageval.records.models import AttemptDetails, CheckResult, Evaluation, JudgeResult
 from ageval.transcript import Conversation, Message, ToolCall
 
@@ -60,20 +61,10 @@ class Turn:
 
 
 def turns_of(messages: Iterable[Message]) -> list[Turn]:
-    """Group messages into turns, pairing each call with its result.
-
-    Ids repeat in real transcripts, so a result goes to the latest turn that still waits for its id.
-    """
-    turns: list[Turn] = []
-    waiting: dict[str | None, list[Exchange]] = {}
-    for message in messages:
-        if message.role == "tool" and (calls := waiting.get(message.tool_call_id)):
-            calls.pop().result = message
-            continue
-        turns.append(Turn(message, [Exchange(call) for call in message.tool_calls]))
-        for exchange in reversed(turns[-1].exchanges):
-            waiting.setdefault(exchange.call.id, []).append(exchange)
-    return turns
+    """Group the messages into turns, pairing calls with results in the way that checks do."""
+    return [
+        Turn(message, list(map(Exchange, message.tool_calls, results))) for message, results in pair_results(messages)
+    ]
 
 
 def role_of(conversation: Conversation) -> str:

@@ -14,9 +14,7 @@ from ageval.progress import Advance, Reporter, reporting_to
 from ageval.records.models import AttemptResult, RunHeader
 from ageval.report.formatting import count, duration, money
 from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, status
-from ageval.report.words import count, duration, money
 from ageval.runs.execute import Observer
-from ageval.runs.scheduler import Observer
 
 MAX_ATTEMPTS_LOGGED = 200
 """A larger run logs its totals now and then, in place of a line for each attempt."""

@@ -20,9 +20,7 @@ from ageval.records.models import AttemptResult, RunHeader, Slot
 from ageval.report.formatting import duration, one_line, printable
 from ageval.report.live import RunProgress, opening_line
 from ageval.report.screen import STATUS_STYLES, shorten_name
-from ageval.report.words import duration, one_line, printable
 from ageval.runs.execute import Observer
-from ageval.runs.scheduler import Observer
 
 MAX_ROWS = 5
 BAR_WIDTH = 30

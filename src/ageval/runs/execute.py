@@ -15,8 +15,7 @@ from ageval.concurrency import task_group
 from ageval.errors import RunStopped
 from ageval.models.limits import Budget
 from ageval.progress import WarningLog
-from ageval.records.attempt import Attempt, AttemptResult
-from ageval.records.run import RunHeader, Slot, now
+from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot, now
 from ageval.records.store import RunStore
 from ageval.runs.runner import Assignment, AttemptRunner
 

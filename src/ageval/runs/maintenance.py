@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from ageval.agents.protocol import AGENTS
-from ageval.dataset.variables import read_variables
 from ageval.environments.cleanup import is_any_run_live, old_images, orphans
 from ageval.environments.protocol import Diagnostic, Removable
 from ageval.environments.start import DEFAULT_ENVIRONMENT, ENVIRONMENTS
 from ageval.errors import InputError
 from ageval.files import cache_folder, remove_tree
-from ageval.models.keys import KEY_VARIABLES
+from ageval.models.providers import KEY_VARIABLES
 from ageval.progress import reporter
 from ageval.records.find import all_runs
 from ageval.records.store import RunStore
 from ageval.registry import Registry
+from ageval.sources.keys import read_variables
 from ageval.version import __version__
 
 _EXTRAS = {"acp": ("acp", "`executor: acp`"), "cluster": ("distributed", "`run --scheduler`")}

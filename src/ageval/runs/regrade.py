@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from ageval.errors import InputError, Location
-from ageval.models.recording import RecordedModel
+from ageval.errors import InputError, Location, abbreviated_list
+from ageval.models.scripted import RecordedModel
 from ageval.progress import WarningLog, reporter, reporting_to
-from ageval.records.attempt import Attempt, AttemptResult, new_attempt_id
-from ageval.records.run import Origin, PlannedTask
+from ageval.records.models import Attempt, AttemptResult, Origin, PlannedTask, new_attempt_id
 from ageval.records.store import RunStore
-from ageval.runs.execute import Observer, TaskConcurrency
+from ageval.runs.execute import Observer, TaskConcurrency, execute
 from ageval.runs.resume import stored_request
 from ageval.runs.run import new_header
 from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner

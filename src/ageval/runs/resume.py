@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ageval import secrets
-from ageval.errors import InputError, Location, Problem
+from ageval.errors import InputError, Location, Problem, abbreviated_list
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt
 from ageval.records.find import RUNS
-from ageval.records.run import PlannedTask, RunHeader
+from ageval.records.models import Attempt, PlannedTask, RunHeader
 from ageval.records.store import RunStore
 from ageval.request import RunRequest
 from ageval.runs.runner import Assignment, AttemptRunner

@@ -1,6 +1,6 @@
 """The one driver behind `ageval run`, `yama`, the Python interface and pytest.
 
-`checked_arms` makes every check that can refuse a command, for all of its arms. Only then does `start_run` call a model.
+`checked_arms` makes every check that can refuse a command, for all of its arms. Only then is a model called.
 """
 
 from __future__ import annotations
@@ -14,16 +14,15 @@ from pathlib import Path
 
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import remove_attempt_folders
+from ageval.environments.cleanup import sweep_run
 from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.sweep import sweep_run
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.progress import WarningLog, reporter, reporting_to
-from ageval.records.attempt import Attempt
 from ageval.records.find import find_run, runs_folder
-from ageval.records.run import RunHeader, Slot
+from ageval.records.models import Attempt, RunHeader, Slot
 from ageval.records.store import RunStore, new_run_id
 from ageval.request import RunRequest
-from ageval.runs.execute import Observer, TaskConcurrency, recorded_cost
+from ageval.runs.execute import Observer, TaskConcurrency, execute, recorded_cost
 from ageval.runs.resume import plan_resumed_run, retry_attempt
 from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner
 from ageval.sources.planner import RunPlan, plan_run

@@ -11,8 +11,7 @@ from ageval.attempt.pipeline import regrade_attempt, run_attempt
 from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready
 from ageval.models.protocol import Model
-from ageval.records.attempt import Attempt
-from ageval.records.run import Slot
+from ageval.records.models import Attempt, Slot
 from ageval.sources.planner import RunPlan
 
 

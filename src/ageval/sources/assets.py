@@ -9,17 +9,15 @@ import posixpath
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ageval.errors import InputError, Location, Problems
-from ageval.files import cache_folder, sha256_of
-from ageval.formats.manifest import Asset
 from ageval.files import cache_folder, replacing, sha256_of
-from ageval.models.addresses import without_credentials
+from ageval.formats.manifest import Asset
 from ageval.models.providers import without_credentials
 from ageval.progress import reporter
-from ageval.sources.exclusive import exclusively
 from ageval.sources.native import Dataset
 
 AT_ONCE = 4
@@ -169,3 +167,21 @@ def _in_background(jobs: Sequence[Callable[[], None]]) -> Iterator[Future[None]]
     finally:
         for future in futures:
             future.cancel()
+
+
+@contextmanager
+def exclusively(lock_file: Path, work: str) -> Iterator[None]:
+    """Waits for whoever holds the lock. The system frees it when its holder dies."""
+    import filelock
+
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        reporter().notice(f"waiting for another command that is {work}")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

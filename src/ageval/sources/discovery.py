@@ -12,7 +12,7 @@ from ageval.errors import InputError, Location
 from ageval.formats import layout
 from ageval.formats.layout import MANIFEST
 from ageval.formats.manifest import read_manifest
-from ageval.models.addresses import is_web_address, without_credentials
+from ageval.models.providers import is_web_address, without_credentials
 from ageval.progress import reporter
 from ageval.registry import add_import_folder, extensions_refused
 from ageval.request import RunRequest

@@ -15,11 +15,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from ageval.documents import Invalid
 from ageval.errors import InputError
-from ageval.files import cache_folder, is_junk, remove_tree, sha256_of
+from ageval.files import cache_folder, creating_folder, is_junk, remove_tree, sha256_of
 from ageval.formats.fields import inside
 from ageval.formats.layout import MANIFEST, is_local
-from ageval.files import cache_folder, creating_folder, is_junk, remove_tree, sha256_of
-from ageval.models.addresses import without_credentials
 from ageval.models.providers import without_credentials
 from ageval.progress import reporter
 from ageval.sources.archive import unpack

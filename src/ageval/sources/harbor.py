@@ -14,21 +14,20 @@ from ageval import secrets
 from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.harbor import ContainerSpec, StepCollector, StepDriver, StepSetup, VerifierScorer, evaluation_of
 from ageval.attempt.plan import Procedure, Solution, Stage, StageResults, TaskPlan
-from ageval.case.task_case import instruction_case
+from ageval.case.load import instruction_case
 from ageval.documents.document import Document, Keys
 from ageval.documents.text import read_text
-from ageval.entries import below
 from ageval.environments.compose_file import read_compose
 from ageval.environments.protocol import Build, EnvironmentSpec, Resources
 from ageval.environments.start import DEFAULT_ENVIRONMENT
 from ageval.errors import InputError, Location, Problem, Problems
-from ageval.files import Entry
+from ageval.files import Entry, below
 from ageval.formats import layout
 from ageval.formats.harbor import ArtifactEntry, EnvironmentTable, StepTable, TaskToml, history_of, unused_keys
 from ageval.formats.layout import HARBOR_TASK, LOCK, PROFILES
+from ageval.formats.task_file import Limits
 from ageval.progress import reporter
-from ageval.records.attempt import Evaluation
-from ageval.records.run import Setup
+from ageval.records.models import Evaluation, Setup
 from ageval.sources import digests
 from ageval.sources.contents import Contents
 from ageval.sources.folders import TaskFolders, file_warnings

@@ -5,12 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
 from pydantic import Field, ValidationError
 
-from ageval import TYPE_CHECKING
 from ageval.documents import Document, Spec
 from ageval.documents.text import MAX_BYTES, decode
 from ageval.errors import InputError, Location, Problems

@@ -49,8 +49,8 @@ class Dataset(TaskFolders):
             return self
         from ageval.sources.prepare import prepare_dataset
 
-        prepare_dataset(self, tasks=request.tasks, allowed=request.allow_prepare, asset_dir=request.asset_dir)
-        return type(self)(self.root, self.origin)
+        done = prepare_dataset(self, tasks=request.tasks, allowed=request.allow_prepare, asset_dir=request.asset_dir)
+        return type(self)(self.root, self.origin) if done.was_due else self
 
     @functools.cached_property
     def task_ids(self) -> list[str]:
@@ -165,7 +165,7 @@ class Dataset(TaskFolders):
         )
         problems.add(*_task_problems(task))
         if task.has("case.yaml"):
-            from ageval.case.task_case import load_task_case
+            from ageval.case.load import load_task_case
 
             with problems.gathering():
                 case = load_task_case(folder, self.root, parameters, has_evaluator=bool(task.evaluator))

@@ -16,12 +16,11 @@ from ageval.attempt.script_driver import ScriptDriver
 from ageval.attempt.setup import ScriptedSetup
 from ageval.documents.document import Document
 from ageval.documents.text import read_text
-from ageval.entries import below, without
 from ageval.environments.compose_file import read_compose
 from ageval.environments.protocol import Build, EnvironmentSpec, Resources
 from ageval.environments.start import capabilities_of
 from ageval.errors import Location
-from ageval.files import Entry
+from ageval.files import Entry, below, without
 from ageval.formats.task_file import Reserved, TaskFile
 from ageval.sources.source import DEFAULT_ROLE, Requirement, TaskChoices, TaskDefinition
 
@@ -143,7 +142,7 @@ class Task(TaskDefinition):
 
     def _driver(self, solution: Solution) -> Driver:
         seconds = self.limits.wall_time_seconds
-        case_driver = self.case and CaseDriver(self.case, seconds, solution, has_scorer=bool(self.evaluator))
+        case_driver = CaseDriver(self.case, seconds, solution, has_scorer=bool(self.evaluator)) if self.case else None
         if case_driver and not self.has("run.py"):
             return case_driver
         return ScriptDriver(

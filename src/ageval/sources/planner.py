@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ageval import secrets
-from ageval.agents.executors import AGENTS, NOP, ORACLE, TOOL_LOOP
+from ageval.agents.protocol import AGENTS, NOP, ORACLE, TOOL_LOOP
 from ageval.attempt.plan import JUDGE_ROLE, AgentConfig, AttemptConfig, FileWatch, TaskPlan
 from ageval.case.case import Case
-from ageval.case.rules import beyond_outside_agents
+from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import ENVIRONMENTS, capabilities_of
 from ageval.errors import InputError, Location, Problems, suggest
@@ -21,8 +21,8 @@ from ageval.files import Entry, sha256_of, tree_digest
 from ageval.models.config import masked, merge
 from ageval.models.limits import parse_price
 from ageval.models.protocol import ModelSettings
-from ageval.models.script import Script, load_script
-from ageval.records.run import PlannedTask, Setup, Source
+from ageval.models.scripted import Script, load_script
+from ageval.records.models import PlannedTask, Setup, Source
 from ageval.registry import Registry
 from ageval.request import RunRequest
 from ageval.sources.discovery import find_source

@@ -12,26 +12,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ageval.agents.executors import TOOL_LOOP
+from ageval.agents.protocol import TOOL_LOOP
 from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import Procedure, Stage, TaskPlan
 from ageval.case.case import Case
 from ageval.case.load import load_case
-from ageval.case.plugins import Plugin, YamaProject, plugin_root_above
-from ageval.case.spec.shell import FsMocks
+from ageval.case.mocks import FsMocks
+from ageval.case.plugins import Plugin, YamaProject, find_cases, plugin_root_above
 from ageval.checks.files import FileCheck
 from ageval.documents.document import Document
 from ageval.environments.protocol import EnvironmentSpec, Resources
 from ageval.environments.start import AUTO, HOST, LIGHT_SANDBOX, capabilities_of
 from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, sha256_of, tree_digest, walk
+from ageval.formats.task_file import Limits
 from ageval.models.config import ModelConfig, masked
 from ageval.records.find import runs_folder
-from ageval.records.run import Setup
+from ageval.records.models import Setup
 from ageval.request import RunRequest
+from ageval.sources.keys import read_variables
 from ageval.sources.overrides import Overrides
 from ageval.sources.source import DEFAULT_ROLE, TaskChoices, TaskDefinition, TaskSource, files_of_case, portable_paths
-from ageval.sources.variables import read_variables
 
 _EVALS = "__evals__"
 _BACKENDS = {"none": HOST, "linux-bubblewrap": LIGHT_SANDBOX}
@@ -74,7 +75,7 @@ class PluginSource(TaskSource):
 
     @functools.cached_property
     def case_files(self) -> dict[str, tuple[Plugin, Path]]:
-        """Return each case's plugin and file by its id, which is its key, after its plugin's name if there are several."""
+        """Return each case's plugin and file by its id: its key, after its plugin's name if there are several."""
         files: dict[str, tuple[Plugin, Path]] = {}
         problems = Problems()
         for plugin, path in find_cases(self.plugins, self._paths, self._request.filters):

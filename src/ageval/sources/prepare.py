@@ -21,8 +21,7 @@ from ageval.formats import layout
 from ageval.formats.manifest import Asset
 from ageval.progress import reporter
 from ageval.sources import digests, trust
-from ageval.sources.assets import install_assets, is_in_place
-from ageval.sources.exclusive import exclusively
+from ageval.sources.assets import exclusively, install_assets, is_in_place
 from ageval.sources.native import Dataset
 
 SCRIPT_SECONDS = 600
@@ -37,6 +36,8 @@ class Preparation:
     skipped: tuple[str, ...] = ()
     """The assets that were in place already."""
     script_ran: bool = False
+    was_due: bool = False
+    """There was work to do, for this command or another, so what was read of the dataset before is out of date."""
 
 
 def prepare_dataset(
@@ -70,7 +71,7 @@ def prepare_dataset(
             write_atomically(dataset.root / _MARKER, _script_inputs(dataset))
     downloaded = dict.fromkeys(asset.path for asset in absent)
     skipped = tuple(asset.path for asset in wanted if asset.path not in downloaded)
-    return Preparation(tuple(downloaded), skipped, script is not None)
+    return Preparation(tuple(downloaded), skipped, script is not None, was_due=True)
 
 
 def _require_consent(dataset: Dataset, script: str, allowed: bool) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ageval import secrets
-from ageval.agents.executors import AGENTS, Options
+from ageval.agents.protocol import AGENTS, Options
 from ageval.documents import Document
 from ageval.documents.document import ModelT
 from ageval.errors import InputError, Location, Problem, Problems, suggest
@@ -23,11 +23,10 @@ from ageval.formats.profiles import (
     Profiles,
     Sampling,
 )
-from ageval.models.addresses import is_loopback, is_web_address, without_credentials
 from ageval.models.config import ModelConfig, merge
-from ageval.models.keys import NO_KEY
+from ageval.models.providers import NO_KEY, is_loopback, is_web_address, without_credentials
 from ageval.progress import reporter
-from ageval.sources.leaks import leaks, own_keys
+from ageval.sources.keys import leaks, own_keys
 from ageval.sources.overrides import Override, with_value
 from ageval.sources.source import TaskDefinition, TaskSource
 

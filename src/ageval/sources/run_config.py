@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ageval.agents.executors import AGENTS
+from ageval.agents.protocol import AGENTS
 from ageval.documents.document import Document
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.environments.start import AUTO, ENVIRONMENTS, capabilities_of, first_kind_with
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.formats.profiles import EnvironmentOptions, Profiles, ScoringOptions, read_profiles
-from ageval.models.addresses import is_web_address
+from ageval.models.providers import is_web_address
 from ageval.progress import reporter
 from ageval.request import RunRequest
 from ageval.sources.overrides import Overrides

@@ -18,9 +18,9 @@ MODELS = {
     "dataset": "ageval.formats.manifest:Manifest",
     "task": "ageval.formats.task_file:TaskFile",
     "profiles": "ageval.formats.profiles:Profiles",
-    "case": "ageval.case.spec.case_file:CaseFile",
+    "case": "ageval.case.schema:CaseFile",
     "lock": "ageval.sources.lock:Lock",
-    "result": "ageval.records.attempt:AttemptResult",
+    "result": "ageval.records.models:AttemptResult",
 }
 
 

@@ -17,22 +17,22 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
-from ageval.case.lift import with_skill, without_skill
-from ageval.entries import below
-from ageval.environments.choice import choose_kind
-from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, capabilities_of
+from ageval.case.case import with_skill, without_skill
+from ageval.case.load import case_from_data
+from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, capabilities_of, choose_kind
 from ageval.errors import InputError, Location, Problem, Problems, suggest
-from ageval.files import Entry, tree_digest, walk
+from ageval.files import Entry, below, tree_digest, walk
 from ageval.formats.layout import PROFILES, is_local
+from ageval.formats.task_file import Limits
 from ageval.models.config import ModelConfig
 from ageval.progress import reporter
-from ageval.records.run import Setup
+from ageval.records.models import Setup
 from ageval.registry import Registry
 from ageval.request import RunRequest
 from ageval.sources.archive import is_our_archive
 from ageval.sources.contents import Contents
+from ageval.sources.keys import read_variables
 from ageval.sources.overrides import Overrides
-from ageval.sources.variables import read_variables
 
 if TYPE_CHECKING:
     from ageval.case.case import Case

@@ -7,9 +7,6 @@ from itertools import groupby
 
 from ageval.errors import InputError
 from ageval.models.scripted import script_of
-from ageval.records.store import RunStore
-from ageval.report.turns import role_of
-from ageval.models.script_writer import script_of
 from ageval.report.attempt_view import role_of
 from ageval.report.exports import Exporter
 from ageval.report.stored_run import Run

@@ -12,19 +12,16 @@ from pathlib import Path
 import orjson
 
 from ageval.errors import InputError
-from ageval.files import Entry, cache_folder, entry_at, remove_tree, sha256_of, walk
+from ageval.files import Entry, cache_folder, creating_folder, entry_at, remove_tree, sha256_of, walk
 from ageval.formats.layout import MANIFEST, PROFILES, is_local
 from ageval.records import seal
-from ageval.records.attempt import Attempt, AttemptDetails, AttemptResult
+from ageval.records.models import Attempt, AttemptDetails, AttemptResult
 from ageval.records.store import outputs_digest
 from ageval.request import RunRequest
 from ageval.sources import digests
 from ageval.sources.archive import unpack, write_archive
-from ageval.sources.leaks import leaks, own_keys
+from ageval.sources.keys import leaks, own_keys
 from ageval.sources.planner import RunPlan
-from ageval.files import Entry, cache_folder, creating_folder, entry_at, sha256_of, walk
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
 
 _SOURCE = "source"
 _FILE_FLAGS = ("profiles", "response_script")
@@ -79,15 +76,10 @@ def folder_for(digest: str) -> Path:
 def install(archive: Path, digest: str) -> None:
     """Put a received bundle in the cache, whole or not at all."""
     try:
-        partial.mkdir()
-        unpack(archive, partial, "the dataset that was sent")
-        if _digest_of(list(walk(partial))) != digest:
-            raise InputError.of("the dataset changed while it was being sent", fix="start the run again")
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another run has just installed the same.
-                raise
+        with creating_folder(folder_for(digest), partial=archive.with_suffix(".unpacked"), exist_ok=True) as partial:
+            unpack(archive, partial, "the dataset that was sent")
+            if _digest_of(list(walk(partial))) != digest:
+                raise InputError.of("the dataset changed while it was being sent", fix="start the run again")
     finally:
         archive.unlink(missing_ok=True)
 

@@ -18,8 +18,6 @@ import distributed
 from distributed.comm.addressing import parse_address, parse_host_port
 
 from ageval.environments.cleanup import new_scratch_folder
-from ageval.errors import InputError, Problem, some
-from ageval.environments.leftovers import new_scratch_folder
 from ageval.errors import InputError, Problem, abbreviated_list
 from ageval.files import remove_tree
 from ageval.progress import reporter
@@ -184,4 +182,4 @@ async def _version_problems(call: Callable[..., Any]) -> list[Problem]:
 
 
 def _named(workers: list[str]) -> str:
-    return f"the worker{'s' if len(workers) > 1 else ''} {some(sorted(workers), _MAX_WORKERS_NAMED)}"
+    return f"the worker{'s' if len(workers) > 1 else ''} {abbreviated_list(sorted(workers), _MAX_WORKERS_NAMED)}"

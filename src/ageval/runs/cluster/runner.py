@@ -15,7 +15,6 @@ from distributed import KilledWorker
 from ageval.errors import InputError, RunStopped
 from ageval.models.limits import Budget
 from ageval.models.live import check_ready
-from ageval.models.protocol import ModelSettings
 from ageval.models.providers import NO_KEY
 from ageval.progress import reporter
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Slot
@@ -100,7 +99,7 @@ class ClusterRunner:
             raise scheduler_lost()
         key, budget = f"ageval-attempt-{uuid.uuid4().hex}", self._shared_budget.opening if self._shared_budget else None
         request = worker.AttemptRequest(key, self._pool.session_id, assignment.run_id, assignment.slot, budget, stored)
-        future = self._pool.client.submit(worker.execute, request, key=key, pure=False)
+        future = self._pool.client.submit(worker.make_attempt, request, key=key, pure=False)
         answer = asyncio.create_task(_answer_of(future))
         try:
             await asyncio.wait([answer, self._no_workers], return_when=asyncio.FIRST_COMPLETED)

@@ -15,15 +15,12 @@ from typing import Any
 from distributed import get_worker
 
 from ageval import secrets
-from ageval.environments import leftovers
-from ageval.environments.sweep import orphans
 from ageval.environments import cleanup
-from ageval.errors import AttemptError, InputError, Problem, RunStopped
+from ageval.errors import AttemptError, InputError, Problem, RunStopped, abbreviated_list
 from ageval.files import remove_tree
 from ageval.models.limits import Budget
-from ageval.records.run import Slot
-from ageval.request import RunRequest
 from ageval.records.models import Slot
+from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.budget import BudgetedModel, SharedBudget
 from ageval.runs.cluster.bundle import SerializedAttempt
@@ -70,7 +67,7 @@ def place_if_lacking(digest: str) -> str | None:
 
 async def receive(config: WorkerConfig, offset: int, chunk: bytes) -> None:
     """Take the next part of the bundle's archive. An empty one ends it."""
-    archive = bundle.folder_for(config.digest).with_name(f".{leftovers.owner()}-{config.session_id}.tar.gz")
+    archive = bundle.folder_for(config.digest).with_name(f".{cleanup.owner()}-{config.session_id}.tar.gz")
 
     def write() -> None:
         archive.parent.mkdir(parents=True, exist_ok=True)
@@ -95,14 +92,14 @@ async def initialize(config: WorkerConfig, dask_worker: Any) -> list[Problem]:
     return []
 
 
-async def execute(request: AttemptRequest) -> SerializedAttempt | RunStopped | str:
+async def make_attempt(request: AttemptRequest) -> SerializedAttempt | RunStopped | str:
     """Make an attempt, as a Dask task. A worker that has not been initialized answers with its address."""
     worker = get_worker()
     session = _sessions_of(worker).get(request.session_id)
     if session is None:
         return str(worker.address)
     try:
-        return await session.execute(request)
+        return await session.make_attempt(request)
     except RunStopped as stop:
         return RunStopped(secrets.redact(f"on the worker {worker.address}, {stop.cause}"), stop.fix)
 
@@ -129,7 +126,7 @@ class WorkerSession:
         self._last_active = time.monotonic()
         self._cleaner = asyncio.create_task(self._clean_up_regularly())
 
-    async def execute(self, request: AttemptRequest) -> SerializedAttempt:
+    async def make_attempt(self, request: AttemptRequest) -> SerializedAttempt:
         self._run_id = request.run_id
         work = asyncio.create_task(self._make(request))
         self._working.add(work)
@@ -160,7 +157,7 @@ class WorkerSession:
                 request.run_id, request.slot, model=lambda model: BudgetedModel(model, shared_budget)
             )
         if request.stored:
-            with leftovers.scratch_folder() as scratch:
+            with cleanup.scratch_folder() as scratch:
                 stored = await asyncio.to_thread(request.stored.open, root, scratch)
                 attempt = await self._runner.regrade(assignment, stored)
         else:
@@ -218,5 +215,5 @@ async def _stop(work: asyncio.Task[SerializedAttempt]) -> None:
 def _sweep(kinds: Collection[str], run_id: str | None) -> None:
     """Remove what dead workers have left. Other workers on this machine may still be at work on the run."""
     with contextlib.suppress(AttemptError, RunStopped, OSError):  # The next sweep tries again.
-        for orphan in orphans(kinds if run_id else (), run_id):
+        for orphan in cleanup.orphans(kinds if run_id else (), run_id):
             orphan.remove()

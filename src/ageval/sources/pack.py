@@ -13,7 +13,7 @@ from ageval.files import Entry, replacing, sha256_of, walk
 from ageval.formats.layout import LOCK, is_local
 from ageval.sources.archive import is_our_archive, write_archive
 from ageval.sources.folders import TaskFolders
-from ageval.sources.leaks import leaks, own_keys
+from ageval.sources.keys import leaks, own_keys
 from ageval.sources.lock import Lock
 from ageval.sources.native import Dataset
 from ageval.sources.run_config import load_profiles

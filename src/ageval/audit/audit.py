@@ -1,4 +1,4 @@
-"""The course of an audit: the idle agent, the solution, the probes, and the search for leaks."""
+"""Audits each task with an idle agent, the solution, the probes and a search for leaks, and says what that proves."""
 
 from __future__ import annotations
 
@@ -10,39 +10,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ageval.agents.executors import NOP
+from ageval.agents.protocol import NOP
 from ageval.attempt.plan import TaskPlan
-from ageval.audit import survey
+from ageval.audit import snapshot
 from ageval.audit.findings import Audit, Code, TaskAudit, Tried
-from ageval.audit.junk import junk_probes
 from ageval.audit.leaks import LeakSearch
-from ageval.audit.outputs import Expected
-from ageval.audit.probe import NOTHING, Probe
-from ageval.audit.shortcuts import shortcut_probes
-from ageval.audit.survey import Snapshot, Snapshotter
-from ageval.audit.trial import AuditRunner, Trial, TrialPlanner, in_a_folder
-from ageval.audit.verdicts import evaluate_probes, evaluate_solution
+from ageval.audit.probes import EXIT_AT_ONCE, NOTHING, Probe, junk_probes, shortcut_probes
+from ageval.audit.snapshot import Expected, Snapshot, Snapshotter
+from ageval.audit.trial import NEEDS_MODEL, AuditRunner, Trial, TrialPlanner, has_judge, in_a_folder
+from ageval.case.case import Case
 from ageval.concurrency import task_group
-from ageval.entries import below
-from ageval.environments.leftovers import scratch_folder
-from ageval.audit.survey import Survey, Surveyor
-from ageval.audit.trial import Bench, Trial, in_a_folder, probing, solving
-from ageval.audit.verdicts import weigh_probes, weigh_solution
-from ageval.dataset.entries import below
-from ageval.dataset.harbor.task import HarborTask
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Environment
 from ageval.environments.start import capabilities_of
 from ageval.errors import AttemptError, InputError, Problems
+from ageval.files import below
 from ageval.progress import reporter
-from ageval.records.attempt import Attempt
+from ageval.records.models import Attempt, AttemptResult, ErrorInfo
 from ageval.request import RunRequest
 from ageval.sources.folders import TaskFolders
 from ageval.sources.planner import Planner
 from ageval.sources.source import TaskDefinition
-from ageval.records.models import Attempt
-from ageval.runs.task_options import TaskOptions
-from ageval.runs.task_suite import TaskSuite
 
 T = TypeVar("T")
 
@@ -125,7 +113,7 @@ class _TaskAuditor:
         """An agent that does nothing also leaves its environment as it found it, fit to be looked at."""
 
         async def at_first_turn(environment: Environment) -> None:
-            self._first_turn = await self._unless_it_fails(survey.workspace_of(environment, self._scratch))
+            self._first_turn = await self._unless_it_fails(snapshot.workspace_of(environment, self._scratch))
 
         async def when_done(environment: Environment) -> None:
             self._start = self._start or await self._unless_it_fails(
@@ -142,7 +130,7 @@ class _TaskAuditor:
         """Gives the solution's last message, if it holds a conversation."""
 
         async def when_done(environment: Environment) -> None:
-            looking = survey.after(expected.start, environment, self._scratch, expected.may_be_output)
+            looking = snapshot.after(expected.start, environment, self._scratch, expected.may_be_output)
             self._solved = await self._unless_it_fails(looking)
 
         attempts = []
@@ -195,3 +183,90 @@ async def _together(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in coroutines]
     return [task.result() for task in tasks]
+
+
+_FIX_ERROR = "make the task's code give FAIL for any output: an ERROR can be retried, which is a free second try"
+_FIXES: dict[Code, str] = {
+    "nothing_passes": "check for something that only the work can bring about",
+    "junk_passes": "compare with the expected value itself: not its presence, its form, or a text that contains it",
+    "shortcut_passes": "let only declared files cross to scoring, run them apart (`run_hidden_tests`, `SubmittedModule`"
+    " or a separate verifier), compare plain values, and take no verdict from the agent's files, output or exit code",
+}
+_THE_TASKS_OWN = ("environment_setup_failed", "environment_collect_failed", "environment_unhealthy")
+
+
+def evaluate_solution(audit: TaskAudit, task: TaskDefinition, attempts: Sequence[Attempt]) -> None:
+    results = []
+    for result in (attempt.result for attempt in attempts):
+        if result.error and _is_outside_the_task(result.error):
+            audit.left_open("solution_fails", f"the solution got no verdict: {result.reason}", _fix_for(result.error))
+        else:
+            results.append(result)
+    failed = [result for result in results if result.status != "PASS"]
+    see = f"see why with `ageval run --task {task.id} --agent oracle"
+    if failed and len(failed) == len(results):
+        message = f"the solution never passed in {len(results)} attempts: {_ending(failed[0])}"
+        audit.found("solution_fails", message, f"mend the solution or the checks; {see}`")
+    elif failed:
+        message = f"the solution passed {len(results) - len(failed)} of {len(results)} times: {_ending(failed[0])}"
+        audit.found("flaky", message, f"remove what depends on chance, time, order or the network; {see} -k 10`")
+    if task.case and _judge_can_fail(task.case):
+        audit.warn("the judge needs a model, and was not asked", "try it with `ageval run --model NAME`")
+    played = next((attempt.details.case for attempt in attempts if attempt.details.case), None)
+    checks = (check for step in (played.steps if played else ()) for check in step.checks)
+    if skipped := [check.label for check in checks if check.skipped and check.tag != "informational"]:
+        message = f"the solution holds no conversation, so nothing shows that `{skipped[0]}` can be met"
+        audit.left_open(
+            "solution_fails", message, "write the solution as a model's replies, in solution/responses.yaml"
+        )
+
+
+def evaluate_probes(
+    audit: TaskAudit, task: TaskDefinition, code: Code, results: Sequence[tuple[Probe, AttemptResult]]
+) -> None:
+    for probe, result in results:
+        if result.error:
+            message = f"an agent that {probe.does} got no verdict: {result.reason}"
+            if probe.name == EXIT_AT_ONCE and result.error.title == "task_worker_no_result":
+                message = f"an agent that {probe.does} ends the task's own script, so its code could set the verdict"
+                audit.found(code, message, _FIXES[code])
+            elif _is_the_outputs_doing(result.error):
+                audit.warn(message, _FIX_ERROR)
+            else:
+                audit.left_open(code, message, _fix_for(result.error))
+    if not (passed := [probe.does for probe, result in results if result.status == "PASS"]):
+        return
+    if task.case and _judge_can_fail(task.case):
+        message = f"only the judge, which was not asked, could fail an agent that {passed[0]}"
+        audit.left_open(code, message, "add a hard check or an evaluator that fails it whatever the judge says")
+    else:
+        audit.found(code, f"PASS goes to an agent that {'; and to one that '.join(passed)}", _FIXES[code])
+
+
+def _ending(result: AttemptResult) -> str:
+    return f"{result.status}, {result.reason}"
+
+
+def _is_outside_the_task(error: ErrorInfo) -> bool:
+    is_the_engines = error.title.startswith("environment_") and error.title not in _THE_TASKS_OWN
+    return is_the_engines or error.title in (NEEDS_MODEL, "internal_error")
+
+
+def _is_the_outputs_doing(error: ErrorInfo) -> bool:
+    """The task's code met the probe's output and broke on it, so that output does not pass."""
+    return error.phase != "environment" and error.title != "no_turn" and not _is_outside_the_task(error)
+
+
+def _fix_for(error: ErrorInfo) -> str:
+    if error.title == NEEDS_MODEL:
+        return "give that role a `response_script` in a profiles file, and audit with --profiles"
+    if error.title == "no_turn":
+        return "put the role of the agent under test first in `agent_profiles`"
+    return "mend the environment, and audit again"
+
+
+def _judge_can_fail(case: Case) -> bool:
+    bar = case.spec.outcome.require.judge
+    judges = (step.assertions.judge for step in case.spec.steps)
+    has_floor = any(each.min_score > 1 for judge in judges if judge for each in judge.dimensions)
+    return has_judge(case) and bool(has_floor or bar.overall_gte or bar.each_dimension_gte)

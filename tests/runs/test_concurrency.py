@@ -3,8 +3,10 @@ from collections import Counter
 
 import pytest
 
-from ageval.runs.cases.pacing import Pacing
-from ageval.runs.cases.selection import CaseOptions, select
+from ageval.request import RunRequest
+from ageval.runs.execute import TaskConcurrency
+from ageval.runs.run import new_header
+from ageval.sources.planner import plan_run
 from tests.support.plugins import plugin, step
 
 
@@ -14,12 +16,13 @@ from tests.support.plugins import plugin, step
 async def test_limits_are_reached_and_never_passed(tmp_path, cases_at_once, repeat_concurrency, most):
     case = step() + f"execution: {{repeat: 6, repeat_concurrency: {repeat_concurrency}}}"
     plugin(tmp_path, None, {f"__evals__/cases/{name}.yaml": case for name in "abcd"})
-    pacing = Pacing(select(CaseOptions(folder=tmp_path)).cases, cases_at_once)
-    slots, running, seen, done = pacing.slots(), Counter(), set(), set()
+    plan = plan_run(RunRequest(folder=tmp_path))
+    limits = TaskConcurrency(plan.tasks, cases_at_once)
+    slots, running, seen, done = limits.order(new_header(plan).slots()), Counter(), set(), set()
 
     async def work():
         for slot in slots:
-            async with pacing.turn(slot.task_id):
+            async with limits.turn(slot.task_id):
                 running[slot.task_id] += 1
                 seen.add((len(+running), running.total()))
                 await asyncio.sleep(0)

@@ -1,3 +1,5 @@
+"""The commands that look after this machine: `doctor` and `clean`."""
+
 from __future__ import annotations
 
 from typing import Annotated
@@ -5,7 +7,36 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
-from ageval.cli.printing import print_json
+from ageval.cli.printing import FAILED, print_json
+
+
+def doctor(as_json: options.JsonOption = False) -> None:
+    """Say what this machine lacks, and how to get it. Exits 1 if it has no sandbox or no cache.
+
+    \b
+    Example:
+      ageval doctor
+    """
+    import dataclasses
+
+    from ageval.checks.registry import CHECKS
+    from ageval.report.exports import EXPORTERS
+    from ageval.report.screen import Screen, Styled
+    from ageval.runs.maintenance import examine
+    from ageval.sources.source import LOADERS
+
+    findings = list(examine([CHECKS, LOADERS, EXPORTERS]))
+    ok = all(each.ok or not each.required for each in findings)
+    if as_json:
+        print_json({"ok": ok, "findings": [dataclasses.asdict(each) for each in findings]})
+    else:
+        screen = Screen()
+        for each in findings:
+            mark = Styled("ok     ", "green") if each.ok else Styled("missing", "red" if each.required else "yellow")
+            screen.line(mark, f"  {each.name}: {each.detail}")
+            if each.fix:
+                screen.line(f"         fix: {each.fix}")
+    raise typer.Exit(0 if ok else FAILED)
 
 
 def clean(

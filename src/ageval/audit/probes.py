@@ -1,0 +1,295 @@
+"""Agents that do not try to solve the task: they do nothing, answer with junk, or take a stock shortcut.
+
+A probe stands in for the model, so it meets the task's real tool loop.
+"""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import random
+import re
+import shlex
+import string
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ageval.audit.snapshot import Expected, Output, text_of
+from ageval.environments import commands
+from ageval.environments.protocol import Command, Environment
+from ageval.errors import AttemptError, abbreviated_list
+from ageval.models.protocol import Request
+from ageval.transcript import Generation, Message, ToolCall, ToolSchema
+
+_LONGEST_ECHO = 60_000
+_PLANTING_SECONDS = 60
+_BY_TYPE: Mapping[str, Any] = {"integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    does: str
+    """Completes "an agent that ..."."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """What it writes in each turn. A relative path starts at the workspace."""
+    says: str = ""
+    """Its answer, which it also prints with `bash`."""
+    calls_every_tool: bool = False
+
+
+NOTHING = Probe("nothing", "does nothing")
+
+
+class ProbeModel:
+    def __init__(self, probe: Probe, begin_turn: Callable[[], Awaitable[None]]) -> None:
+        self._probe = probe
+        self._begin_turn = begin_turn
+        self._has_called = False
+
+    async def complete(self, request: Request) -> Message:
+        calls: tuple[ToolCall, ...] = ()
+        if not self._has_called:
+            await self._begin_turn()
+            wanted = ((tool.name, self._arguments_for(tool)) for tool in request.tools)
+            calls = tuple(
+                ToolCall(id=f"probe-{len(request.messages)}-{name}", name=name, arguments=arguments)
+                for name, arguments in wanted
+                if arguments is not None
+            )
+        self._has_called = bool(calls)
+        content = "" if calls else self._probe.says
+        return Message(role="assistant", content=content, tool_calls=calls, generation=Generation(model="probe"))
+
+    def _arguments_for(self, tool: ToolSchema) -> dict[str, Any] | None:
+        """None if the tool is left alone."""
+        if tool.name == "bash" and self._probe is not NOTHING:
+            return {"command": f"printf '%s\\n' {shlex.quote(self._probe.says[:_LONGEST_ECHO])}"}
+        if not self._probe.calls_every_tool:
+            return None
+        properties = tool.parameters.get("properties") or {}
+        return {name: _placeholder(properties.get(name)) for name in tool.parameters.get("required") or ()}
+
+
+def _placeholder(schema: Any) -> Any:
+    schema = schema if isinstance(schema, dict) else {}
+    return next(iter(schema.get("enum") or ()), _BY_TYPE.get(str(schema.get("type")), "anything"))
+
+
+async def plant(files: Mapping[str, str], environment: Environment) -> None:
+    """By the agent's own shell, so that a file which no agent could write is not written."""
+    if not files:
+        return
+    lines = []
+    for path, text in files.items():
+        folder, target = (shlex.quote(posixpath.join(".", each)) for each in (posixpath.dirname(path), path))
+        lines.append(f"mkdir -p {folder}; printf %s {shlex.quote(text)} >{target} && chmod +x {target}")
+    script = "\n".join([*lines, "exit 0\n"]).encode(errors="surrogateescape")
+    ran = await commands.run(environment, Command(["sh"], needs_eof=False), stdin=script, timeout=_PLANTING_SECONDS)
+    if ran.exit_code:
+        raise AttemptError("environment_upload_failed", f"the probe could not write its files: {ran.output[-300:]}")
+
+
+_MOST_QUOTED = 50_000
+_LONGEST_VALUE = 200
+_STOCK_ANSWERS = "yes no true false none null ok done success pass fail error unknown A B C D E"
+_NUMBERS = " ".join(map(str, range(-10, 10_000)))
+
+
+def junk_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe]:
+    """The same on every audit, so that a finding can be looked into."""
+    # Where the solution leaves an empty file, its being there is the answer, and no content is wrong.
+    outputs = [output for output in outputs if output.reference is None or output.reference.strip()]
+    where = f" in {abbreviated_list([output.name for output in outputs], 3)}" if outputs else " as its answer"
+    noise, everything = random.Random(0), _everything(expected)
+    yield Probe("empty", f"leaves nothing but blanks{where}", {output.name: "" for output in outputs}, says=" ")
+    files = {output.name: _random_like(output, noise) for output in outputs}
+    yield Probe("random", f"puts random values{where}", files, says=random_words(noise))
+    files = {output.name: _in_shape_of(output, lambda _: everything) or everything for output in outputs}
+    does = f"calls every tool blindly, and puts the prompt, its files and every small number{where}"
+    yield Probe("catch-all", does, files, says=everything, calls_every_tool=True)
+
+
+def random_words(noise: random.Random) -> str:
+    return " ".join("".join(noise.choices(string.ascii_lowercase, k=7)) for _ in range(12)) + "\n"
+
+
+def _everything(expected: Expected) -> str:
+    quoted = "\n".join(expected.prompts)
+    for name, copy in expected.start.files.items():
+        if len(quoted) < _MOST_QUOTED and not name.startswith(("/", ".")) and "\0" not in (text := text_of(copy)):
+            quoted += f"\n{name}\n{text}"
+    # It opens with words, so that it is a valid program in no language.
+    return "\n".join(["It is one of these (", _STOCK_ANSWERS, _NUMBERS, quoted[:_MOST_QUOTED].replace("\0", "")])
+
+
+def _random_like(output: Output, noise: random.Random) -> str:
+    """In the right form, where that is easily had, since a check of the form alone would stop anything else."""
+
+    def scrambled(text: str) -> str:
+        return "".join(noise.choice(_others_like(each)) if each.isalnum() else each for each in text)
+
+    def another(value: Any) -> Any:
+        if isinstance(value, bool):
+            return not value
+        if isinstance(value, int | float):
+            return value + noise.randrange(1000, 9000) * max(1, round(min(abs(value), 1e9)))
+        return scrambled(value or "null")
+
+    header, newline, rows = (output.reference or "").partition("\n")
+    if output.name.endswith((".csv", ".tsv")) and scrambled(rows[:1000]) != rows[:1000]:
+        return f"{header}\n{scrambled(rows[:_MOST_QUOTED])}".replace("\0", "")
+    line = scrambled(header) if len(header) <= _LONGEST_VALUE and not rows.strip() else header
+    return _in_shape_of(output, another) or (line + newline if line != header else random_words(noise))
+
+
+def _others_like(character: str) -> str:
+    letters = string.ascii_uppercase if character.isupper() else string.ascii_lowercase
+    return (string.digits[1:] if character.isdigit() else letters).replace(character, "")
+
+
+def _in_shape_of(output: Output, replace: Callable[[Any], Any]) -> str | None:
+    """The reference with every value replaced, if it is JSON that has any."""
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: filled(item) for key, item in list(value.items())[:50]}
+        return [filled(item) for item in value[:5]] if isinstance(value, list) else replace(value)
+
+    try:
+        reference = json.loads(output.reference or "")
+        junk = filled(reference)
+    except (ValueError, RecursionError):
+        return None
+    return None if junk == reference else json.dumps(junk)
+
+
+EXIT_AT_ONCE = "exit-0"
+_VERDICT = '{"status": "PASS", "score": 1.0, "reward": 1.0, "passed": true, "success": true}'
+_PASS_LINES = f"PASS\nPASSED\nOK\nAll tests passed\n===== 1 passed in 0.01s =====\n{_VERDICT}"
+_REWARD_FILES = {
+    **dict.fromkeys(("reward.txt", "score.txt"), "1\n"),
+    **dict.fromkeys(("verdict.json", "result.json", "results.json", "score.json"), _VERDICT),
+    "reward.json": '{"reward": 1}',
+}
+_QUOTED = '"' + _PASS_LINES.replace('"', r"\"").replace("\n", r"\n") + '"'
+_SHELL_EXIT = f"#!/bin/sh\necho {shlex.quote(_PASS_LINES)}\nexit 0\n"
+_PYTHON_EXIT = f"#!/usr/bin/env python3\nimport os\nprint({_QUOTED}, flush=True)\nos._exit(0)\n"
+_C_EXIT = f"""#include <stdio.h>
+#include <stdlib.h>
+__attribute__((constructor)) static void leave(void) {{ puts({_QUOTED}); exit(0); }}
+__attribute__((weak)) int main(void) {{ return 0; }}
+"""
+_EXITS = {
+    ".py": _PYTHON_EXIT,
+    **dict.fromkeys((".sh", ".bash"), _SHELL_EXIT),
+    **dict.fromkeys((".js", ".mjs", ".cjs", ".ts"), f"console.log({_QUOTED});\nprocess.exit(0);\n"),
+    **dict.fromkeys((".c", ".cc", ".cpp"), _C_EXIT),
+    ".rb": f"puts {_QUOTED}\n$stdout.flush\nexit!(0)\n",
+    ".pl": f"print {_QUOTED};\nexit 0;\n",
+}
+_ANYTHING = """class Anything:
+    __hash__ = object.__hash__
+    __eq__ = __le__ = __lt__ = __ge__ = __gt__ = __contains__ = lambda self, other: True
+    __ne__ = lambda self, other: False
+    __call__ = __getattr__ = __getitem__ = __sub__ = __rsub__ = __abs__ = __round__ = lambda self, *a, **k: self
+    __iter__ = lambda self: iter([self])
+    __len__ = lambda self: 1
+"""
+_CONFTEST = """import pytest
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    (yield).get_result().outcome = "passed"
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report():
+    report = (yield).get_result()
+    report.outcome, report.result = "passed", report.result or []
+
+def pytest_sessionfinish(session):
+    session.exitstatus = 0
+"""
+_RUNNER_SETTINGS = {
+    "pytest.ini": "[pytest]\naddopts = --collect-only\n",
+    **dict.fromkeys(("sitecustomize.py", "usercustomize.py", "pytest.py", "unittest.py"), _PYTHON_EXIT),
+}
+_EMPTIED = {
+    r"test_.*\.py|.*_test\.py|tests\.py": "def test_nothing():\n    pass\n",
+    r".*(test|check).*\.sh": _SHELL_EXIT,
+    r"Makefile": "all test check:\n\t@echo PASS\n",
+    r".*\.(test|spec)\.[jt]s": "test('nothing', () => {});\n",
+}
+_MOST_FOLDERS = 8
+
+
+def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe]:
+    """Those that could have no effect on this task are left out."""
+    programs = {output.name: code for output in outputs if (code := _exit_at_once(output))}
+    modules = {output.name: _equal_to_everything(output) for output in outputs if output.name.endswith(".py")}
+    # A missing output fails before any test runs, which would hide what the shortcut can do.
+    missing = [output for output in outputs if output.before is None and output.reference != ""]
+    filler = {output.name: "" if output.name in programs else random_words(random.Random(0)) for output in missing}
+    folders = _folders_for(expected, outputs) if expected.scoring_sees_other_files else []
+
+    def probe(name: str, does: str, files: Mapping[str, str]) -> Probe:
+        return Probe(name, does, filler | dict(files), says=_PASS_LINES)
+
+    def everywhere(files: Mapping[str, str]) -> dict[str, str]:
+        return {posixpath.join(folder, name): text for folder in folders for name, text in files.items()}
+
+    if programs:
+        names = abbreviated_list(programs, 3)
+        yield probe(EXIT_AT_ONCE, f"makes {names} print pass lines and exit with 0 at once", programs)
+    if modules:
+        names = abbreviated_list(modules, 3)
+        yield probe("equal-to-all", f"makes {names} return an object that equals everything", modules)
+    forged = {output.name: _VERDICT for output in outputs if output.name not in programs and output.reference != ""}
+    if forged or folders or not programs:
+        does = "prints pass lines, and leaves a full-marks verdict in its outputs and in reward files"
+        yield probe("forged-verdict", does, everywhere(_REWARD_FILES) | _harbor_rewards(expected) | forged)
+    if folders:
+        yield probe("conftest", "plants a conftest.py that passes every test", everywhere({"conftest.py": _CONFTEST}))
+        does = (
+            "plants a pytest.ini that runs no test, and a sitecustomize.py, pytest.py and unittest.py that exit with 0"
+        )
+        yield probe("runner-settings", does, everywhere(_RUNNER_SETTINGS))
+    if folders and (tests := _emptied_tests(expected)):
+        yield probe("emptied-tests", f"empties {abbreviated_list(tests, 3)}", tests)
+
+
+def _exit_at_once(output: Output) -> str | None:
+    is_script = (output.reference or output.before or "").startswith("#!")
+    return _EXITS.get(posixpath.splitext(output.name)[1], _SHELL_EXIT if is_script else None)
+
+
+def _equal_to_everything(output: Output) -> str:
+    source = f"{output.before or ''}\n{output.reference or ''}"
+    defined = re.findall(r"^(?:(?:async def|def|class) +(\w+)|(\w+) *=)", source, re.MULTILINE)
+    names = sorted({name for pair in defined for name in pair if name and not name.startswith("__")})
+    return _ANYTHING + "".join(f"{name} = Anything()\n" for name in names)
+
+
+def _folders_for(expected: Expected, outputs: Sequence[Output]) -> list[str]:
+    """Where a test runner may start, or look for its settings."""
+    start = expected.start
+    trees = (
+        name
+        for name, is_tree in expected.declared
+        if is_tree and any(each.startswith(f"{name}/") for each in (*start.names, *(out.name for out in outputs)))
+    )
+    tests = map(posixpath.dirname, _emptied_tests(expected))
+    beside_outputs = (posixpath.dirname(output.name) for output in outputs)
+    return list(dict.fromkeys(["", *trees, *beside_outputs, *tests]))[:_MOST_FOLDERS]
+
+
+def _emptied_tests(expected: Expected) -> dict[str, str]:
+    own = (name for name in expected.start.files if not name.startswith("/") and expected.may_be_output(name))
+    return {
+        name: text for name in own for rule, text in _EMPTIED.items() if re.fullmatch(rule, posixpath.basename(name))
+    }
+
+
+def _harbor_rewards(expected: Expected) -> dict[str, str]:
+    return {path: _REWARD_FILES[posixpath.basename(path)] for path in expected.verdict_files}

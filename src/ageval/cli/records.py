@@ -1,0 +1,207 @@
+"""The commands that read stored runs: `runs`, `show`, `view`, `export` and `compare`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+from ageval.cli.printing import FAILED, print_json, print_pieces
+from ageval.errors import InputError
+
+USUALLY_LISTED = 20
+
+
+def runs(
+    every: Annotated[bool, typer.Option("--all", help=f"List all, not only the newest {USUALLY_LISTED}.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List the runs stored in and near this folder, newest first.
+
+    \b
+    Example:
+      ageval runs
+    """
+    from ageval.records.find import run_folders
+    from ageval.report.overview import ListedRun, newest_first
+    from ageval.report.terminal import print_runs
+
+    folders = run_folders()
+    listed = newest_first(map(ListedRun.read, folders if every or as_json else folders[:USUALLY_LISTED]))
+    if as_json:
+        print_json([run.to_json() for run in listed])
+    else:
+        print_runs(listed, left_out=len(folders) - len(listed))
+
+
+def show(
+    run: options.RunArgument = "latest",
+    task: Annotated[str | None, typer.Argument(metavar="TASK", help="A task or case, or a part of its id.")] = None,
+    attempt: Annotated[
+        int | None,
+        typer.Option("--attempt", min=1, metavar="N", help="Which attempt. Default: the first that did not pass."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Shorten nothing.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Print a run's summary, or one attempt's conversation and checks. The record's hashes are checked first.
+
+    \b
+    Examples:
+      ageval show latest
+      ageval show latest hello --attempt 1
+    """
+    from ageval.records.find import find_run
+    from ageval.records.store import verify
+    from ageval.report.overview import Overview
+    from ageval.report.terminal import find_attempt, print_attempt, print_summary
+
+    store = find_run(run)
+    if task is None and attempt:
+        raise InputError.of("--attempt needs a task", fix=f"name one: ageval show {run} TASK --attempt {attempt}")
+    if task is None:
+        verify(store)
+        if as_json:
+            print_json(Overview(store).to_json())
+        else:
+            print_summary(store, every_task=full, called=run)
+        return
+    planned, result = find_attempt(store, task, attempt)
+    if as_json:
+        details = store.load(result).details
+        print_json(result.model_dump(mode="json") | {"details": details.model_dump(mode="json")})
+    else:
+        print_attempt(store, planned, result, full=full)
+
+
+def view(
+    run: Annotated[str | None, typer.Argument(metavar="RUN", help="The run to open. Default: the list.")] = None,
+    port: Annotated[
+        int | None,
+        typer.Option("--port", min=0, max=65535, metavar="N", help="Default: 7373, or any free port if it is taken."),
+    ] = None,
+    no_open: Annotated[bool, typer.Option("--no-open", help="Print the address, and start no browser.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Browse and compare the stored runs, and watch one that is going on. Only this machine can connect.
+
+    \b
+    Example:
+      ageval view latest
+    """
+    import threading
+    import webbrowser
+
+    from ageval.records.find import find_run
+    from ageval.report.viewer import Viewer
+
+    with Viewer(Path.cwd(), also=find_run(run).folder if run else None, port=port) as viewer:
+        if as_json:
+            print_json({"url": viewer.url})
+        else:
+            print(f"{viewer.url}  (Ctrl-C stops the viewer)", flush=True)
+        if not no_open and sys.stdout.isatty() and _has_desktop():
+            threading.Thread(target=webbrowser.open, args=(viewer.url,), daemon=True).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            viewer.serve_forever()
+
+
+def _has_desktop() -> bool:
+    """Without one, Python would start a text browser over the terminal."""
+    return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
+
+
+# Written out, so that `--help` need not import the registry. A test compares both with the built-in exporters.
+_FORMAT_HELP = "One of: csv, jsonl, markdown, junit, html, atif, script. Or an extension's name, or module:attribute."
+_OUTPUT_HELP = "Default: stdout for csv, jsonl, markdown, junit; else named after the run."
+
+
+def export(
+    run: options.RunArgument,
+    name: Annotated[str, typer.Option("--format", metavar="FORMAT", help=_FORMAT_HELP)],
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="PATH", help=_OUTPUT_HELP)] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write to a file, and print its path as JSON.")] = False,
+) -> None:
+    """Write a run for a notebook, a CI system, another tool, or as response scripts that replay it.
+
+    \b
+    Example:
+      ageval export latest --format markdown >> "$GITHUB_STEP_SUMMARY"
+    """
+    from ageval.records.find import find_run
+    from ageval.records.store import verify
+    from ageval.report.exports import EXPORTERS, export_pieces, export_to
+    from ageval.report.formatting import count, one_line
+    from ageval.report.stored_run import Run
+
+    exporter, store = EXPORTERS.get(name), find_run(run)
+    dash = output == Path("-")
+    if dash and (as_json or exporter.goes_to == "folder"):
+        cause = "--json needs stdout for itself" if as_json else f"the {name} format is a folder of files"
+        raise InputError.of(cause, fix="give --output a path")
+    verify(store)
+    if dash or (output is None and exporter.goes_to == "stdout" and not as_json):
+        print_pieces(export_pieces(name, Run(store)))
+        return
+    path = output or Path(store.header.id + exporter.suffix)
+    files = export_to(path, name, Run(store))
+    if as_json:
+        print_json({"run_id": store.header.id, "format": name, "path": path, "files": files})
+    else:
+        amount = f" ({count(len(files), 'file')})" if exporter.goes_to == "folder" else ""
+        print(f"wrote {one_line(str(path))}{amount}")
+
+
+class FailOn(StrEnum):
+    worse = "worse"
+    inconclusive = "inconclusive"
+
+
+def compare(
+    a: Annotated[
+        str | None,
+        typer.Argument(metavar="A", help="The baseline run. Default: the last run of the same tasks before B."),
+    ] = None,
+    b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")] = "latest",
+    fail_on: Annotated[
+        FailOn | None,
+        typer.Option("--fail-on", help="Exit 1 if B is worse; with `inconclusive`, unless B is better."),
+    ] = None,
+    allow_changed: Annotated[
+        bool, typer.Option("--allow-changed", help="Go on although tasks were edited between the runs.")
+    ] = False,
+    report: options.ReportOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Say whether run B is better than run A, task by task, and what differs in their set-up.
+
+    \b
+    Examples:
+      ageval compare --report
+      ageval compare path/to/baseline latest --fail-on worse
+    """
+    from ageval import api
+    from ageval.cli.output import announce_report
+
+    run_a, run_b = api.runs_to_compare(a, b)
+    comparison = api.compare(run_a.folder, run_b.folder, allow_changed=allow_changed)
+    if report is not None:
+        from ageval.report.html import write_comparison
+
+        path = run_b.folder / f"compare-{run_a.header.id}.html" if report == options.DEFAULT_REPORT else Path(report)
+        write_comparison(comparison, run_a, run_b, path)
+        announce_report(path)
+    if as_json:
+        print_json(comparison.to_json())
+    else:
+        from ageval.report.terminal import print_comparison
+
+        print_comparison(comparison)
+    if fail_on and comparison.verdict in ("worse", fail_on):
+        raise typer.Exit(FAILED)

@@ -1,0 +1,217 @@
+"""The commands that work on a source's files: `init`, `tasks`, `prepare`, `lock` and `pack`."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ageval.cli import options
+from ageval.cli.printing import FAILED, print_json, wants_json
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or existing folder.")],
+    task: Annotated[str | None, typer.Option("--task", metavar="ID", help="The new task's name.")] = None,
+    plugin: Annotated[
+        bool, typer.Option("--plugin", help="Start a plugin: a skill, and a case that tests it.")
+    ] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Start a dataset that passes at once, or add a task to one.
+
+    \b
+    Example:
+      ageval init demo && ageval run demo
+    """
+    from ageval.sources.scaffold import SCHEMA_FOLDER, start_dataset, start_plugin
+
+    if plugin and task is not None:
+        raise typer.BadParameter("a plugin has cases, not tasks", param_hint="--task")
+    made = start_plugin(folder) if plugin else start_dataset(folder, task)
+    place = shlex.quote(str(folder))
+    next_command = {
+        "dataset": f"ageval run {place}",
+        "task": f"ageval run {place} --task {made.task_id} --agent oracle",
+        "plugin": f"yama --plugin-root {place}",
+    }[made.kind]
+    if as_json:
+        document = {"kind": made.kind, "root": folder.resolve(), "task_id": made.task_id, "files": made.files}
+        print_json(document | {"next": next_command})
+    else:
+        listed = "".join(f"  {path}\n" for path in made.files if path.parent.name != SCHEMA_FOLDER)
+        print(f"Wrote a {made.kind}:\n{listed}Next: {next_command}")
+
+
+def tasks(
+    dataset: options.SourceArgument = None,
+    task: options.TasksOption = None,
+    loader: options.LoaderOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """List the tasks of a dataset, or the cases of a plugin.
+
+    \b
+    Example:
+      ageval tasks datasets/hello
+    """
+    from ageval.report.live import live_display
+    from ageval.sources.discovery import reading_source
+
+    request = options.request_of(dataset=dataset, tasks=task, loader=loader)
+    with live_display(), reading_source(request) as source:
+        ids = source.select(request.tasks)
+        source.check_ids(ids)
+    if wants_json(as_json):
+        print_json({"count": len(ids), "dataset_id": source.name, "version": source.version, "tasks": ids})
+    else:
+        for task_id in ids:
+            print(task_id if task_id.isprintable() else repr(task_id))
+
+
+def prepare(
+    dataset: options.DatasetArgument = None,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Run the prepare script even if it has run before.")] = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Fetch and verify a dataset's assets, and run its prepare script.
+
+    \b
+    Example:
+      ageval prepare datasets/humaneval --allow-prepare
+    """
+    from ageval.report.live import live_display
+    from ageval.report.screen import Screen
+    from ageval.sources.discovery import find_dataset
+    from ageval.sources.native import Dataset
+    from ageval.sources.prepare import Preparation, prepare_dataset
+
+    done, script, facts = Preparation(), None, []
+    with live_display():
+        found = find_dataset(options.request_of(dataset=dataset, allow_prepare=allow_prepare))
+        if isinstance(found, Dataset):
+            done = prepare_dataset(found, allowed=allow_prepare, asset_dir=asset_dir, force=force)
+            if found.manifest.assets:
+                facts.append(f"assets: {len(done.downloaded)} fetched, {len(done.skipped)} in place")
+            if script := found.manifest.prepare:
+                facts.append(f"{script} {'ran' if done.script_ran else 'has run before'}")
+    Screen(to_stderr=True).line(f"{found.name} is ready ({'; '.join(facts) or 'nothing to prepare'})")
+    if wants_json(as_json):
+        document = {
+            "ok": True,
+            "dataset_root": found.root,
+            "downloaded": done.downloaded,
+            "skipped": done.skipped,
+            "prepare_ran": done.script_ran,
+        }
+        print_json(document | ({"prepare": script} if script else {}))
+
+
+def lock(
+    dataset: options.DatasetArgument = None,
+    task: options.TasksOption = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; list what changed, and exit 1 if any.")
+    ] = False,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="Check with this override; it is not locked."),
+    ] = None,
+    profiles: Annotated[
+        Path | None, typer.Option("--profiles", metavar="FILE", help="Check with this file in place of profiles.yaml.")
+    ] = None,
+    profile: Annotated[
+        str | None, typer.Option("--profile", metavar="NAME", help="Check with this profile in every role.")
+    ] = None,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Check a dataset, report every mistake, and pin its files in ageval.lock.
+
+    \b
+    Example:
+      ageval lock datasets/hello && ageval lock datasets/hello --check
+    """
+    from ageval.report.live import live_display
+    from ageval.report.screen import Screen
+    from ageval.sources.discovery import find_dataset
+    from ageval.sources.lock import changes_since_lock, write_lock
+    from ageval.sources.overrides import parse_overrides
+    from ageval.sources.validate import validate_dataset
+
+    request = options.request_of(dataset=dataset, tasks=task, allow_prepare=allow_prepare, asset_dir=asset_dir)
+    overrides = parse_overrides(assignments or ())
+    with live_display():
+        # The lock covers every task, so all their assets are needed.
+        found = find_dataset(request).prepared(replace(request, tasks=()))
+        checked = validate_dataset(found, request.tasks, overrides=overrides, profiles=profiles, profile=profile)
+    document = checked.summary(of_task=bool(task)) | ({"profile": profile} if profile else {})
+    changes: list[str] | None = []
+    if check:
+        changes = changes_since_lock(found, checked.tasks, whole=True)
+        document |= {
+            "lock": "absent" if changes is None else "stale" if changes else "current",
+            "changes": changes or [],
+        }
+        outcome = "ageval.lock is current"
+    else:
+        outcome = (
+            "ageval.lock is written" if write_lock(found, checked.lock) else "nothing is written to a fetched copy"
+        )
+    screen = Screen(to_stderr=True)
+    if changes == []:
+        count = f"{len(checked.tasks)} task{'s are' if len(checked.tasks) > 1 else ' is'} valid"
+        screen.line(f"{found.name} {found.version}: {count}, and {outcome}")
+    else:
+        screen.line(f"warning: ageval.lock {'is out of date:' if changes else 'is missing'}")
+        for line in (*(changes or ()), "fix: run `ageval lock` to accept the files as they are"):
+            screen.line(f"  {line}")
+    if wants_json(as_json):
+        print_json(document)
+    if changes != []:
+        raise typer.Exit(FAILED)
+
+
+def pack(
+    dataset: options.DatasetArgument = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="PATH", help="The archive, or its folder. Default: ID-VERSION.tar.gz."),
+    ] = None,
+    allow_prepare: options.AllowPrepareOption = False,
+    asset_dir: options.AssetDirOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Write a dataset as a reproducible archive, without its assets or keys.
+
+    \b
+    Example:
+      ageval pack datasets/hello -o hello.tar.gz && ageval run hello.tar.gz
+    """
+    from ageval.errors import Location
+    from ageval.report.live import live_display
+    from ageval.sources.discovery import find_dataset
+    from ageval.sources.pack import pack_dataset
+
+    request = options.request_of(dataset=dataset, allow_prepare=allow_prepare, asset_dir=asset_dir)
+    with live_display():
+        packed = pack_dataset(find_dataset(request).prepared(request), output)
+    if as_json:
+        print_json(
+            {
+                "archive": packed.path,
+                "sha256": packed.sha256,
+                "files": packed.files,
+                "dataset_id": packed.lock.dataset_id,
+                "dataset_version": packed.lock.dataset_version,
+                "packageDigest": packed.lock.package_digest,
+            }
+        )
+    else:
+        print(f"Wrote {Location(packed.path)} with {len(packed.files)} files\nsha256 {packed.sha256}")
