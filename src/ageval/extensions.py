@@ -30,7 +30,7 @@ from ageval.records.models import Isolation, RefusedOutput
 from ageval.report.exports import Exporter
 from ageval.sources.overrides import Overrides
 from ageval.sources.source import TaskDefinition, TaskSource
-from ageval.transcript import Conversation, Message, ToolOutcome
+from ageval.transcript import Conversation, Message, ToolCall, ToolOutcome
 
 __all__ = [
     "Agent",
