@@ -20,6 +20,7 @@ from tests.support.commands import BIN
 from tests.support.datasets import make_dataset, refusal
 from tests.support.files import write_files
 from tests.support.model_server import ModelServer, Reply
+from tests.support.plugins import plugin, script, step
 
 LOCAL = "environment: local\nagent_profiles: {}\n"
 # Says where it runs, then waits for the gate to open.
@@ -257,3 +258,19 @@ def test_a_harbor_task_is_solved_and_graded_on_a_worker(tmp_path, cluster):
     root = write_files(tmp_path / "task", task)
     runs = [ageval.run(root, agent=agent, network="none", scheduler=cluster.address) for agent in ("oracle", "nop")]
     assert [result.status for run in runs for result in run.results()] == ["PASS", "FAIL"]
+
+
+def test_a_plugins_cases_run_on_workers_as_they_do_here(cluster, tmp_path):
+    cluster.keep("a")
+    case = step("python: {checker: 'check.py:check'}", head="context: {}\nresponse_script: s.yaml\n")
+    files = {
+        "__evals__/s.yaml": script("Hi"),
+        "__evals__/check.py": "from rules.words import WORD\ndef check(step_result, **_):\n    return WORD == 'Hi'",
+        "rules/words.py": "WORD = 'Hi'",
+        ".env": "PRIVATE=1",
+    }
+    root = plugin(tmp_path / "helper", case, files)
+    there, here = ageval.run(root, scheduler=cluster.address, attempts=2), ageval.run(root, attempts=2)
+    assert (there.summary.passed, verdicts(there)) == (2, verdicts(here))
+    shared = refusal(ageval.run, root, scheduler=cluster.address, response_script=root / "__evals__/s.yaml")
+    assert "in turn" in shared.cause
