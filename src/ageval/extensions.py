@@ -1,28 +1,24 @@
 """All that another package needs in order to add a check, an environment, an agent, an exporter or a loader.
 
-These names are public, and keep working in later releases. `ageval.testing` holds the tests that an environment must
-pass.
+These names are public, and keep working in later releases. docs/extending.md says which members of a loader are.
+`ageval.testing` holds the tests that an environment must pass.
 """
 
 from ageval.agents.protocol import Agent, AgentContext, Executor, Options, Turn
 from ageval.checks.base import Check, Evidence, Verdict
 from ageval.documents.spec import Invalid
-from ageval.documents.text import read_text
-from ageval.environments.archive import receive_files, send_files
+from ageval.environments.archive import TransferFailed, receive_files, send_files
 from ageval.environments.commands import run as run_command
 from ageval.environments.protocol import (
     Capabilities,
     Command,
     Container,
-    Diagnostic,
     Environment,
     EnvironmentProvider,
     EnvironmentSpec,
     Layout,
     Process,
-    Removable,
 )
-from ageval.environments.start import start_environment
 from ageval.errors import AgentFailure, AttemptError, InputError, Location, Problem, RunStopped
 from ageval.files import Entry
 from ageval.models.protocol import Request
@@ -30,7 +26,7 @@ from ageval.records.models import Isolation, RefusedOutput
 from ageval.report.exports import Exporter
 from ageval.sources.overrides import Overrides
 from ageval.sources.source import TaskDefinition, TaskSource
-from ageval.transcript import Conversation, Message, ToolCall, ToolOutcome
+from ageval.transcript import Message, ToolCall, ToolOutcome, ToolSchema
 
 __all__ = [
     "Agent",
@@ -41,8 +37,6 @@ __all__ = [
     "Check",
     "Command",
     "Container",
-    "Conversation",
-    "Diagnostic",
     "Entry",
     "Environment",
     "EnvironmentProvider",
@@ -61,18 +55,17 @@ __all__ = [
     "Problem",
     "Process",
     "RefusedOutput",
-    "Removable",
     "Request",
     "RunStopped",
     "TaskDefinition",
     "TaskSource",
     "ToolCall",
     "ToolOutcome",
+    "ToolSchema",
+    "TransferFailed",
     "Turn",
     "Verdict",
-    "read_text",
     "receive_files",
     "run_command",
     "send_files",
-    "start_environment",
 ]

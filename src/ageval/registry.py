@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 _refusal: ContextVar[Problem | None] = ContextVar("extensions refused", default=None)
+_import_folders: dict[str, None] = {}
 _log = logging.getLogger(__name__)
 
 
@@ -33,13 +34,17 @@ class Registry(Generic[T]):
     So an extension cannot replace a built-in, and a broken one harms only the commands that use it.
     """
 
-    def __init__(self, kind: str, *, group: str, expects: str, built_ins: Mapping[str, str]) -> None:
-        """`expects` is the `module:attribute` of the class that each entry must be an instance or a subclass of."""
+    def __init__(
+        self, kind: str, *, group: str, expects: str, built_ins: Mapping[str, str], holds_classes: bool = False
+    ) -> None:
+        """`expects` is the `module:attribute` of a class. Entries are its instances, or else its subclasses."""
         self.kind = kind
         self.group = group
         self.built_ins = built_ins
         self._expects = expects
+        self._holds_classes = holds_classes
         self._loaded: dict[str, T] = {}
+        self._module_hashes: dict[str, str] = {}
 
     def __contains__(self, name: object) -> bool:
         """Say whether the name refers to something. Nothing is imported to find out."""
@@ -69,8 +74,23 @@ class Registry(Generic[T]):
         if points := self._entry_points.get(name):
             return _release_of(points[0])
         self.get(name)
-        file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
-        return f"sha256:{sha256_of(Path(file))}" if file else "unknown"
+        return self._module_hashes[name]
+
+    @contextmanager
+    def calling(self, name: str) -> Iterator[None]:
+        """Turn whatever an extension raises in the block into an `InputError` that names it.
+
+        A built-in's exceptions pass through, because they are faults in ageval.
+        """
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            if name in self.built_ins or isinstance(error, InputError):
+                raise
+            _log.debug("the %s %s failed", self.kind, name, exc_info=True)
+            cause = f"the {self.kind} {name!r} failed: {type(error).__name__}: {error}"
+            fix = f"correct the {self.kind}, or tell its author; --verbose shows the traceback"
+            raise InputError.of(cause, fix=fix, code="extension_broken") from None
 
     @functools.cached_property
     def _entry_points(self) -> dict[str, list[EntryPoint]]:
@@ -91,7 +111,7 @@ class Registry(Generic[T]):
         reference = points[0].value if points else name
         subject = f"the {self.kind} {name!r}" + (f" from {_release_of(points[0])}" if points else "")
         if not points:
-            add_import_folder(Path.cwd())
+            sys.path += [folder for folder in _import_folders | {str(Path.cwd()): None} if folder not in sys.path]
         _log.debug("importing %s for %s", reference, subject)
         try:
             loaded: T = points[0].load() if points else pkgutil.resolve_name(reference)
@@ -100,17 +120,32 @@ class Registry(Generic[T]):
             cause = f"{subject} cannot be loaded: {type(error).__name__}: {error}"
             fix = f"install or fix {reference.partition(':')[0]}; --verbose shows the traceback"
             raise InputError.of(cause, fix=fix, code="extension_broken") from None
-        expected = pkgutil.resolve_name(self._expects)
-        if not (isinstance(loaded, expected) or (isinstance(loaded, type) and issubclass(loaded, expected))):
-            cause = f"{subject} is a {type(loaded).__name__}, not ageval.extensions.{expected.__name__}"
+        if mismatch := self._wrong_type(loaded):
+            cause = f"{subject} cannot be used: it is {mismatch}"
             raise InputError.of(cause, fix=f"correct {reference}", code="extension_broken")
+        if not points:  # The file may be edited or deleted later, while the code that was imported goes on running.
+            self._module_hashes[name] = _hash_of_module(name.partition(":")[0])
         return loaded
+
+    def _wrong_type(self, loaded: object) -> str | None:
+        """Say what was loaded and what was expected, if they differ."""
+        expected = pkgutil.resolve_name(self._expects)
+        if isinstance(loaded, expected):
+            return "an instance, where its class is needed" if self._holds_classes else None
+        if isinstance(loaded, type) and issubclass(loaded, expected):
+            return None if self._holds_classes else "a class, where an instance of it is needed"
+        found = f"the class {loaded.__name__}" if isinstance(loaded, type) else f"a {type(loaded).__name__}"
+        return f"{found}, not ageval.extensions.{expected.__name__}"
 
 
 def add_import_folder(folder: Path) -> None:
-    """Let `module:attribute` find modules in this folder. Installed packages come first."""
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    """Let `module:attribute` find modules in this folder. Installed packages come first.
+
+    The folder joins `sys.path` only when such a name is loaded. Otherwise a library that tries an optional import
+    could run a file of that name from a source that was only meant to be read.
+    """
+    if not _refusal.get():
+        _import_folders[str(folder)] = None
 
 
 @contextmanager
@@ -121,6 +156,11 @@ def extensions_refused(cause: str, fix: str) -> Iterator[None]:
         yield
     finally:
         _refusal.reset(token)
+
+
+def _hash_of_module(name: str) -> str:
+    file = getattr(sys.modules.get(name), "__file__", None)
+    return f"sha256:{sha256_of(Path(file))}" if file and Path(file).is_file() else "unknown"
 
 
 def _release_of(point: EntryPoint) -> str:

@@ -50,6 +50,7 @@ CHECKS: Registry[type[Check]] = Registry(
     group="ageval.checks",
     expects="ageval.checks.base:Check",
     built_ins={check.type: f"{check.__module__}:{check.__name__}" for check in _BUILT_INS},
+    holds_classes=True,
 )
 
 Tag = Literal["must_pass", "high_confidence", "tolerant", "informational"]
@@ -118,8 +119,6 @@ def _parse_extension(name: str, settings: Any, info: ValidationInfo) -> Check:
     """Load the check and validate its settings. Every error is placed at or below the key `name`."""
     try:
         check: Any = info.context.load_check(name) if info.context else CHECKS.get(name)
-        if isinstance(check, Check):
-            raise TypeError("it is an instance, where its class is needed")
         if check.grade is Check.grade and check.run is Check.run:
             raise TypeError("it defines neither `grade` nor `run`")
         return _parser_for(check).validate_python({name: settings}, context=info.context)[name]

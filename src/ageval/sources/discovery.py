@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from ageval.sources.folders import TaskFolders
 from ageval.sources.source import LOADERS, TaskSource
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
+_ARCHIVE_SUFFIXES = (".gz", ".tgz", ".tar", ".zip")
 _ALLOW = "read it first, and if you trust it, pass --allow-prepare; that is remembered until it changes"
 
 
@@ -31,16 +33,18 @@ def find_source(request: RunRequest) -> tuple[str, TaskSource]:
         from ageval.sources.plugin import PluginSource
 
         return "plugin", PluginSource(request.folder, request=request)
-    return _open(*_locate(request, runs_code=True), request.loader)
+    path, origin, _ = _locate(request, runs_code=True)
+    return _open(path, origin, request.loader)
 
 
 @contextmanager
 def reading_source(request: RunRequest) -> Iterator[TaskSource]:
     """Open a source only to read it. One from a URL then needs no consent, but loads no extension without it."""
-    path, origin = _locate(request, runs_code=False)
+    path, origin, may_run = _locate(request, runs_code=False)
     with ExitStack() as stack:
-        if origin and _URL.match(origin) and not (request.allow_prepare or trust.is_trusted(origin)):
-            stack.enter_context(extensions_refused(f"{origin} is not allowed to run code", _ALLOW))
+        if not may_run:
+            fix = f"read it in {path}, and if you trust it, allow it with `ageval run URL --probe --allow-prepare`"
+            stack.enter_context(extensions_refused(f"{origin} is not allowed to run code", fix))
         yield _open(path, origin, request.loader)[1]
 
 
@@ -55,26 +59,34 @@ def find_dataset(request: RunRequest) -> TaskFolders:
     return source
 
 
-def _locate(request: RunRequest, *, runs_code: bool) -> tuple[Path, str | None]:
-    """Return the source's path on this machine, and the archive or URL that it is a copy of, if it is one."""
+def _locate(request: RunRequest, *, runs_code: bool) -> tuple[Path, str | None, bool]:
+    """Return the source's local path, the archive or URL that it is a copy of, and whether its code may run."""
     if request.dataset is None:
-        return _nearest(request.tasks), None
+        return _nearest(request.tasks), None, True
     if _URL.match(request.dataset):
         return _from_url(request.dataset, request.allow_prepare, runs_code)
     path = Path(request.dataset)
     if path.name in (MANIFEST, layout.HARBOR_TASK, "yama.toml"):
-        return path.parent, None
+        return path.parent, None, True
     if not path.exists():
         fix = "give a dataset's or a plugin's folder, an archive or a URL"
         raise InputError.of("there is no such file or folder", fix=fix, at=Location(path), code="invalid_package")
-    if path.is_file() and not request.loader and (is_our_archive(path) or not _recognizing_loader(path)):
+    if path.is_file() and (is_our_archive(path) or not (request.loader or _recognizing_loader(path))):
         from ageval.sources.fetch import from_archive
 
-        return from_archive(path, str(Location(path))).root, str(path.absolute())
+        if path.suffix not in _ARCHIVE_SUFFIXES and not _is_gzip(path):
+            fix = "give a folder or an archive; for another format, install its loader or name one with --loader"
+            raise InputError.of("no loader recognizes this file", fix=fix, at=Location(path), code="invalid_package")
+        return from_archive(path, str(Location(path))).root, str(path.absolute()), True
     if (path / "task.yaml").is_file() and (root := _enclosing_root(path.resolve())):
         fix = f"give its dataset, and pick the task: {Location(root)} --task {path.resolve().name}"
         raise InputError.of("this is one task, not a dataset", fix=fix, at=Location(path), code="invalid_package")
-    return path, None
+    return path, None, True
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
 
 
 def _open(path: Path, origin: str | None, loader: str | None) -> tuple[str, TaskSource]:
@@ -86,9 +98,25 @@ def _open(path: Path, origin: str | None, loader: str | None) -> tuple[str, Task
         cause = f"there is no {MANIFEST} here, nor a Harbor task or a plugin"
         fix = "give the folder that holds it, or start a dataset with `ageval init DIR`"
         raise InputError.of(cause, fix=fix, at=Location(path), code="invalid_package")
-    source = LOADERS.get(loader)(path, origin)
+    source = LOADERS.get(loader)(path, origin) if loader in LOADERS.built_ins else _open_extension(loader, path, origin)
     add_import_folder(source.root)
     return loader, source
+
+
+def _open_extension(loader: str, path: Path, origin: str | None) -> TaskSource:
+    """Make the source and check its ids at once, so that a fault in the loader is reported as one."""
+    add_import_folder((path if path.is_dir() else path.parent).resolve())
+    with LOADERS.calling(loader):
+        source = LOADERS.get(loader)(path, origin)
+        source.extension_name = loader
+        ids: object = source.task_ids
+        if not isinstance(ids, list | tuple) or not all(isinstance(task_id, str) and task_id for task_id in ids):
+            raise TypeError("`task_ids` must be a list of strings, none of them empty")
+        if repeated := [task_id for task_id, count in Counter(ids).items() if count > 1]:
+            raise ValueError(f"`task_ids` holds {repeated[0]!r} more than once")
+        if not (isinstance(source.name, str) and isinstance(source.version, str | None)):
+            raise TypeError("`name` and `version` must be strings")
+    return source
 
 
 def _recognizing_loader(path: Path) -> str | None:
@@ -96,14 +124,17 @@ def _recognizing_loader(path: Path) -> str | None:
         return built_in
     for name in LOADERS.names():
         try:
-            if LOADERS.get(name).recognizes(path):
-                return name
-        except InputError as error:  # One loader that cannot be used must not keep the others from being asked.
-            reporter().warn(str(error))
+            with LOADERS.calling(name):
+                if name not in LOADERS.built_ins and LOADERS.get(name).recognizes(path.resolve()):
+                    return name
+        except InputError as error:
+            if error.problems[0].code == "prepare_not_allowed":
+                raise
+            reporter().warn(str(error))  # One broken loader must not keep the others from being asked.
     return None
 
 
-def _from_url(url: str, allow_code: bool, runs_code: bool) -> tuple[Path, str]:
+def _from_url(url: str, allow_code: bool, runs_code: bool) -> tuple[Path, str, bool]:
     from ageval.sources.fetch import fetch
 
     place = without_credentials(url)
@@ -121,7 +152,7 @@ def _from_url(url: str, allow_code: bool, runs_code: bool) -> tuple[Path, str]:
         raise InputError.of(cause, fix=_ALLOW, code="prepare_not_allowed")
     if allow_code:
         trust.remember_consent(place, fetched.version)
-    return fetched.root, place
+    return fetched.root, place, may_run or before == fetched.version
 
 
 def _enclosing_root(start: Path) -> Path | None:

@@ -9,12 +9,15 @@ import fnmatch
 import functools
 import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
+from ageval.agents.protocol import AGENTS
 from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
 from ageval.case.case import with_skill, without_skill
@@ -40,6 +43,8 @@ if TYPE_CHECKING:
 
 DEFAULT_ROLE = "solver"
 DEFAULT_CONCURRENCY = 4
+_AFTER_THE_NAME = re.compile(r"(\.tar\.gz|\.tgz|\.git)?(@[^/]*|(?<=\.git)@.*)?([?#].*)?$")
+"""In an archive's path or a URL: the suffix, a git revision, the query and the fragment."""
 LOADERS: Registry[type[TaskSource]] = Registry(
     "loader",
     group="ageval.loaders",
@@ -49,6 +54,7 @@ LOADERS: Registry[type[TaskSource]] = Registry(
         "harbor": "ageval.sources.harbor:HarborDataset",
         "plugin": "ageval.sources.plugin:PluginSource",
     },
+    holds_classes=True,
 )
 """They are asked in this order whether they recognize a path, and extensions after them."""
 
@@ -86,7 +92,10 @@ class TaskChoices:
     @property
     def installs(self) -> tuple[str, ...]:
         """Return the scripts that put the agents into the image."""
-        scripts = (agent.executor.install(agent.options) for agent in self.roles.values())
+        scripts = []
+        for agent in self.roles.values():
+            with AGENTS.calling(agent.executor_name):
+                scripts.append(agent.executor.install(agent.options))
         return tuple(dict.fromkeys(filter(None, scripts)))
 
     def kind(self) -> str:
@@ -97,7 +106,10 @@ class TaskChoices:
 
 @dataclass(frozen=True, kw_only=True)
 class TaskDefinition:
-    """One task, read, checked and hashed. As it stands it runs `case` in a workspace that holds its `data/`."""
+    """One task, read, checked and hashed. As it stands it runs `case` in a workspace that holds its `data/`.
+
+    Only `from_case` is public.
+    """
 
     id: str
     digest: str
@@ -127,10 +139,22 @@ class TaskDefinition:
 
         `path` is the file that it was read from. `workspace` holds the agent's files, by their paths in its workspace.
         """
-        loaded = case_from_data(dict(case), path, key=task_id)
-        data = [Entry(f"data/{name}", "file", content) for name, content in sorted((workspace or {}).items())]
-        named = [Entry(os.path.relpath(file, path.parent), "file", file) for file in files_of_case(loaded)]
-        digest = tree_digest([Entry("case", "file", json.dumps(case, sort_keys=True).encode()), *data, *named])
+        path = path.resolve()
+
+        def in_task(problem: Problem) -> Problem:
+            """Name the task, because the case has no line of its own in the file."""
+            at = Location(path) if problem.at is None or problem.at.path == path else problem.at
+            return replace(problem, cause=f"task {task_id!r}: {problem.cause}", at=at)
+
+        try:
+            loaded = case_from_data(dict(case), path, key=task_id)
+            data = [_workspace_file(name, content) for name, content in sorted((workspace or {}).items())]
+        except InputError as error:
+            raise InputError(*map(in_task, error.problems)) from None
+        # With this prefix, a checker that lies in a folder named `data` is not given to the agent.
+        named = [Entry(f"named/{os.path.relpath(file, path.parent)}", "file", file) for file in files_of_case(loaded)]
+        text = json.dumps(dict(case), sort_keys=True, default=str)
+        digest = tree_digest([Entry("case", "file", text.encode()), *data, *named])
         return cls(
             id=task_id,
             digest=digest,
@@ -139,7 +163,7 @@ class TaskDefinition:
             case=loaded,
             description=loaded.spec.description,
             entries=(Entry(path.name, "file", path), *data, *named),
-            warnings=loaded.warnings,
+            warnings=tuple(map(in_task, loaded.warnings)),
         )
 
     @property
@@ -212,6 +236,18 @@ class TaskDefinition:
         return setup
 
 
+def _workspace_file(name: str, content: Path | bytes) -> Entry:
+    relative = PurePosixPath(name)
+    if not relative.parts or relative.is_absolute() or ".." in relative.parts:
+        raise InputError.of(f"{name!r} is not a path inside the workspace", fix="give a relative path without `..`")
+    if isinstance(content, bytes):
+        return Entry(f"data/{relative}", "file", content)
+    if not (isinstance(content, Path) and content.is_file()):
+        cause = f"the workspace's {name!r} is neither bytes nor the `Path` of a file"
+        raise InputError.of(cause, fix="encode text, or correct the path")
+    return Entry(f"data/{relative}", "file", content.resolve(), executable=os.access(content, os.X_OK))
+
+
 def files_of_case(case: Case) -> list[Path]:
     """Return every file that the case reads, but its own and its response script."""
     skills = (entry.source for skill in case.skills for entry in case.home.once(_files_below, skill.folder))
@@ -225,8 +261,14 @@ def _files_below(folder: Path) -> list[Entry]:
 
 
 class TaskSource(ABC):
-    """A loader. It is made for a path that it recognizes, and reads nothing before it is asked for."""
+    """A loader. It is made for a path that it recognizes, and reads nothing before it is asked for.
 
+    The public members are `recognizes`, `task_ids` and `load_task`, the attributes `path`, `name` and `version`, and
+    the constructor's arguments.
+    """
+
+    extension_name: str | None = None
+    """The name under which the loader was found, unless it is built in."""
     noun: ClassVar[str] = "task"
     shares_response_script: ClassVar[bool] = False
     """All attempts read the script of `--response-script` in turn."""
@@ -237,6 +279,8 @@ class TaskSource(ABC):
         self.origin = origin
         """The archive or URL that `root` is a cached copy of."""
         self.name = self.path.stem if self.path.is_file() else self.root.name
+        if origin:  # The copy's folder is named after a hash.
+            self.name = PurePosixPath(_AFTER_THE_NAME.sub("", origin)).name
         self.version: str | None = None
         self.concurrency = DEFAULT_CONCURRENCY
 
@@ -321,8 +365,11 @@ class TaskSource(ABC):
         with problems.gathering():
             _ = self.common_files
         for task_id in ids:
-            with problems.gathering():
-                tasks.append(self.load_task(task_id, overrides))
+            with problems.gathering(), LOADERS.calling(self.extension_name) if self.extension_name else nullcontext():
+                task = self.load_task(task_id, overrides)
+                if self.extension_name and not (isinstance(task, TaskDefinition) and task.id == task_id):
+                    raise TypeError(f"`load_task` must return a TaskDefinition with the id {task_id!r}")
+                tasks.append(task)
         if len(tasks) == len(ids):
             problems.add(*overrides.unused([task.parameters for task in tasks]))
         reporter().warn_all([str(warning) for task in tasks for warning in task.warnings])

@@ -1,0 +1,1 @@
+"""One extension of each kind, written as another package would write it."""
