@@ -83,7 +83,7 @@ def test_a_stale_lock_is_refused_by_locked_and_otherwise_warned_of_and_recorded(
         "tasks/one/data/new.txt: added" in text for text in (refused.stderr, warned.stderr, *warned.json["warnings"])
     )
     assert json.loads((root / warned.json["summary_path"]).read_text())["source"]["lock"] == "stale"
-    assert warned.stderr.lower().count("! the dataset has changed") == 1
+    assert warned.stderr.lower().count("the dataset has changed") == 1
 
 
 @pytest.mark.docker

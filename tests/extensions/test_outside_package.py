@@ -71,7 +71,8 @@ def test_all_five_kinds_work_together(work):
     assert (done.code, statuses(done)) == (1, ["PASS", "FAIL"])
     first = open_run()
     assert (first.header.source.kind, first.folder.parent) == ("quiz", work / ".ageval" / "runs")
-    assert recorded_extensions() == dict.fromkeys(["quiz", "reader", "folder", "at_most_words"], "ageval-quiz 1.0")
+    used = ["loader quiz", "agent reader", "environment folder", "check at_most_words"]
+    assert recorded_extensions() == dict.fromkeys(used, "ageval-quiz 1.0")
     assert "Notes: It is Paris." in [
         message.text for message in first.details(next(first.results())).transcript.messages
     ]
@@ -141,7 +142,7 @@ def test_a_module_that_is_deleted_after_its_import_keeps_its_hash(work):
     code = "from ageval_quiz.loader import Quiz\nimport os\nclass Own(Quiz):\n  def load_task(self, *given):\n    os.path.exists(__file__) and os.remove(__file__)\n    return super().load_task(*given)"
     write_files(work, {"vanishing.py": code})
     assert statuses(run("--loader", "vanishing:Own")) == ["PASS", "FAIL"]
-    assert recorded_extensions()["vanishing:Own"].startswith("sha256:")
+    assert recorded_extensions()["check vanishing:Own"].startswith("sha256:")
 
 
 BROKEN = """
@@ -209,9 +210,6 @@ def use(kind, name):
     return run("--task", "france", "--loader", loader, **({kind: name} if kind in ("agent", "environment") else {}))
 
 
-HOOKS_ARE_UNGUARDED = pytest.mark.xfail(strict=True, reason="the planner calls this hook without `Registry.calling`")
-
-
 @pytest.mark.usefixtures("broken")
 @pytest.mark.parametrize(
     ("kind", "name", "words"),
@@ -229,9 +227,9 @@ HOOKS_ARE_UNGUARDED = pytest.mark.xfail(strict=True, reason="the planner calls t
         ("loader", "broken:Nothing", "must return a TaskDefinition"),
         ("agent", "broken:INSTALL", "LookupError: out of order"),
         ("format", "broken:EXPORT", "LookupError: out of order"),
-        pytest.param("agent", "broken:CHECK", "LookupError: out of order", marks=HOOKS_ARE_UNGUARDED),
-        pytest.param("agent", "broken:OPTIONS", "LookupError: out of order", marks=HOOKS_ARE_UNGUARDED),
-        pytest.param("environment", "broken:PROBLEM", "LookupError: out of order", marks=HOOKS_ARE_UNGUARDED),
+        ("agent", "broken:CHECK", "LookupError: out of order"),
+        ("agent", "broken:OPTIONS", "LookupError: out of order"),
+        ("environment", "broken:PROBLEM", "LookupError: out of order"),
     ],
 )
 def test_a_broken_extension_is_refused_by_name(kind, name, words):

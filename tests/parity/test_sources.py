@@ -215,7 +215,7 @@ def test_replay_acts_again_from_the_recorded_replies(source):
 def test_a_failed_clean_up_keeps_the_attempts_and_is_a_stored_warning(source, tmp_path):
     write(tmp_path, {"patch/sitecustomize.py": FAILING_REMOVAL[source.environment]})
     (tmp_path / "scratch").mkdir()
-    source.set_scripted_command(f'{SOLUTION}; touch "$HOME/undeletable"')
+    source.set_scripted_command(f'{SOLUTION}; echo > "$HOME/undeletable"')
     variables = {"PYTHONPATH": str(tmp_path / "patch"), "TMPDIR": str(tmp_path / "scratch")}
 
     done = source.run_scripted(source.attempts_flag, 2, *source.one_at_a_time, env=variables)

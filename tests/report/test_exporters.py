@@ -88,5 +88,5 @@ def test_the_help_names_the_built_ins_without_importing_them():
     printed = [name for name in EXPORTERS.built_ins if EXPORTERS.get(name).goes_to == "stdout"]
     assert f"One of: {', '.join(EXPORTERS.built_ins)}." in text
     assert f"stdout for {', '.join(printed)};" in text
-    code = "import sys, ageval.cli.export; print({'ageval.registry', 'ageval.report', 'pydantic'} & set(sys.modules))"
+    code = "import sys, ageval.cli.records; print({'ageval.registry', 'ageval.report', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

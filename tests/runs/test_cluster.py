@@ -148,7 +148,7 @@ def test_workers_get_the_prepared_dataset_once_and_give_what_a_local_run_gives(c
 
     # Were it sent again, this would go unseen.
     for copy in copies:
-        (copy / "dataset/tasks/one/evaluator.py").write_text("def evaluate(inputs): ...\n")
+        next(copy.glob("source/*/tasks/one/evaluator.py")).write_text("def evaluate(inputs): ...\n")
     problem = refusal(ageval.run, root, scheduler=cluster.address, **asked)
     assert problem.cause.startswith("on the workers tls://")
     assert problem.cause.endswith("differs from the one that was sent, in one")

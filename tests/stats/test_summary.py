@@ -103,7 +103,7 @@ def test_the_json_of_one_attempt_keeps_its_keys_when_the_run_stops_first(tmp_pat
 
 
 def test_the_statistics_need_no_numerical_library():
-    code = "import sys, ageval.stats.comparison, ageval.stats.run_json; print({'numpy', 'scipy'} & set(sys.modules))"
+    code = "import sys, ageval.stats.comparison, ageval.compat.ageval_cli_json; print({'numpy', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

@@ -50,6 +50,7 @@ def tasks(
     dataset: options.SourceArgument = None,
     task: options.TasksOption = None,
     loader: options.LoaderOption = None,
+    allow_prepare: options.AllowPrepareOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List the tasks of a dataset, or the cases of a plugin.
@@ -61,7 +62,7 @@ def tasks(
     from ageval.report.live import live_display
     from ageval.sources.discovery import reading_source
 
-    request = options.request_of(dataset=dataset, tasks=task, loader=loader)
+    request = options.request_of(dataset=dataset, tasks=task, loader=loader, allow_prepare=allow_prepare)
     with live_display(), reading_source(request) as source:
         ids = source.select(request.tasks)
         source.check_ids(ids)

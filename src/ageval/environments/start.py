@@ -35,7 +35,8 @@ async def start_environment(spec: EnvironmentSpec) -> Environment:
 
 def problem_with(kind: str) -> Problem | None:
     """Say why this machine cannot start that kind of environment, if it cannot."""
-    return ENVIRONMENTS.get(kind).problem()
+    with ENVIRONMENTS.calling(kind):
+        return ENVIRONMENTS.get(kind).problem()
 
 
 def capabilities_of(kind: str) -> Capabilities:

@@ -32,7 +32,8 @@ def resume_command(header: RunHeader, reference: str) -> str:
     request = RunRequest.from_options(header.options)
     if _shares_a_script(header, request):
         return rerun_command(header)
-    return shlex.join([*_program(request), "--resume", reference])
+    is_of_yama = header.source.kind == "plugin" and not request.dataset
+    return shlex.join([*(["yama"] if is_of_yama else ["ageval", "run"]), "--resume", reference])
 
 
 def rerun_command(header: RunHeader, task: PlannedTask | None = None) -> str:
@@ -45,12 +46,11 @@ def rerun_command(header: RunHeader, task: PlannedTask | None = None) -> str:
     if task and not _shares_a_script(header, request):
         request = _only(task.id, request)
     base = request.folder or Path.cwd()
-    words = [*_program(request), *_arguments(request.with_paths(lambda _, path: Path(_nearby(path, base))))]
+    words = [
+        *(["yama"] if request.folder else ["ageval", "run"]),
+        *_arguments(request.with_paths(lambda _, path: Path(_nearby(path, base)))),
+    ]
     return ("" if base == Path.cwd() else f"cd {shlex.quote(_nearby(base))} && ") + shlex.join(words)
-
-
-def _program(request: RunRequest) -> list[str]:
-    return ["yama"] if request.folder else ["ageval", "run"]
 
 
 def _shares_a_script(header: RunHeader, request: RunRequest) -> bool:

@@ -48,11 +48,9 @@ def stored_request(store: RunStore) -> RunRequest:
 
     moved = request.with_paths(follow)
     # Runs that are kept elsewhere lie in a folder that is no source.
-    return (
-        moved
-        if LOADERS.get(source.kind).recognizes(new if request.folder else follow("", Path(request.dataset or old)))
-        else request
-    )
+    with LOADERS.calling(source.kind):
+        is_source = LOADERS.get(source.kind).recognizes(Path(moved.dataset or new))
+    return moved if is_source else request
 
 
 def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:

@@ -69,21 +69,26 @@ async def start_run(request: RunRequest, observer: Observer, listener: RunListen
 
 
 @asynccontextmanager
-async def checked_arms(request: RunRequest) -> AsyncIterator[list[Arm]]:
+async def checked_arms(request: RunRequest, *, try_environments: bool = False) -> AsyncIterator[list[Arm]]:
     """Plan and check each run that the request asks for. Raises `InputError` if any of them could not start."""
     request.check()
     async with AsyncExitStack() as stack:
         # Arms mostly have the same warnings. Each keeps its own, and the user sees them once.
         stack.enter_context(reporting_to(WarningLog(reporter())))
-        yield [await _check_arm(arm, stack) for arm in request.arms()]
+        arms, problems = [await _plan_arm(arm, stack) for arm in request.arms()], Problems()
+        for arm in arms:
+            with problems.gathering():
+                _check_models(arm)
+        if try_environments:
+            await _try_environments(arms, problems)
+        problems.raise_if_any()
+        yield arms
 
 
 async def probe_run(request: RunRequest) -> dict[str, object]:
     """Make the checks of `start_run`, start each distinct environment once, and return what the run would use."""
-    async with checked_arms(request) as arms:
-        if not request.scheduler:
-            await _try_environments(arms)
-    plan = arms[-1].plan
+    async with checked_arms(request, try_environments=not request.scheduler) as arms:
+        plan = arms[-1].plan
     setups = [task.setup for task in plan.recorded_tasks]
     return {
         "dataset": plan.source.name,
@@ -102,7 +107,7 @@ def new_header(plan: RunPlan, **fields: object) -> RunHeader:
     return RunHeader.model_validate({"id": new_run_id(), **planned, **fields})
 
 
-async def _check_arm(request: RunRequest, stack: AsyncExitStack) -> Arm:
+async def _plan_arm(request: RunRequest, stack: AsyncExitStack) -> Arm:
     warnings, store = WarningLog(reporter()), None
     with reporting_to(warnings):
         if request.resume:
@@ -122,11 +127,15 @@ async def _check_arm(request: RunRequest, stack: AsyncExitStack) -> Arm:
         arm = Arm(plan, runner, warnings, store)
         if store:
             arm.finished = {r.slot for r in store.results() if not (request.retry_errors and r.status == "ERROR")}
-        if store is None or len(arm.finished) < store.header.planned:
-            runner.check_models(
-                has_budget=request.budget is not None or bool(store and store.header.budget_usd is not None)
-            )
     return arm
+
+
+def _check_models(arm: Arm) -> None:
+    """Check keys and prices, unless a resumed run has no attempt left to make."""
+    header = arm.resumed.header if arm.resumed else None
+    if header is None or len(arm.finished) < header.planned:
+        budgets = (arm.plan.request.budget, header and header.budget_usd)
+        arm.runner.check_models(has_budget=any(budget is not None for budget in budgets))
 
 
 async def _run_arm(arm: Arm, budget: float | None, observer: Observer, listener: RunListener) -> RunStore:
@@ -192,7 +201,7 @@ class _SharedScript:
         return Problem(cause, fix, Location(self._script.path))
 
 
-async def _try_environments(arms: Sequence[Arm]) -> None:
+async def _try_environments(arms: Sequence[Arm], problems: Problems) -> None:
     """Start one environment for each image, which builds it. In a run, one that cannot start is an attempt's ERROR."""
     distinct = {
         (spec.kind, spec.image, spec.installs): (spec, arm.plan.definitions[task.id].folder)
@@ -200,7 +209,7 @@ async def _try_environments(arms: Sequence[Arm]) -> None:
         for task in arm.plan.tasks.values()
         for spec in task.procedure.environments()
     }
-    problems, resources = Problems(), RunResources(new_run_id())
+    resources = RunResources(new_run_id())
     turns = asyncio.Semaphore(arms[0].runner.capacity)
 
     async def try_one(spec: EnvironmentSpec, folder: Path) -> None:
@@ -215,4 +224,3 @@ async def _try_environments(arms: Sequence[Arm]) -> None:
         await asyncio.gather(*itertools.starmap(try_one, distinct.values()))
     finally:
         await resources.close()
-    problems.raise_if_any()

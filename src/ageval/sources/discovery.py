@@ -43,7 +43,7 @@ def reading_source(request: RunRequest) -> Iterator[TaskSource]:
     path, origin, may_run = _locate(request, runs_code=False)
     with ExitStack() as stack:
         if not may_run:
-            fix = f"read it in {path}, and if you trust it, allow it with `ageval run URL --probe --allow-prepare`"
+            fix = f"read it in {path}, and if you trust it, pass --allow-prepare"
             stack.enter_context(extensions_refused(f"{origin} is not allowed to run code", fix))
         yield _open(path, origin, request.loader)[1]
 

@@ -266,13 +266,15 @@ class Planner:
             yield f"{role}.overlays", agent.overlays and tree_digest(agent.overlays)
         used: list[tuple[Registry[Any], str]] = [(LOADERS, self.loader), *([(ENVIRONMENTS, spec.kind)] if spec else [])]
         used += [(AGENTS, agent.executor_name) for agent in roles.values()]
-        versions = {name: version for registry, name in used if (version := registry.version_of(name))}
-        yield "extensions", versions | (plan.case.extensions if plan.case else {})
+        versions = {f"{registry.kind} {name}": registry.version_of(name) for registry, name in used}
+        versions |= {f"check {name}": version for name, version in (plan.case.extensions if plan.case else {}).items()}
+        yield "extensions", {name: version for name, version in versions.items() if version}
 
 
 def _check_can_run(agent: AgentConfig, case: Case | None) -> None:
     executor = agent.executor
-    executor.check(agent.options)
+    with AGENTS.calling(agent.executor_name):
+        executor.check(agent.options)
     if case is None or not executor.calls_model or agent.executor_name == TOOL_LOOP:
         return
     if executor.runs_commands and (problems := beyond_outside_agents(case, shows_calls=executor.shows_calls)):

@@ -244,7 +244,8 @@ class RoleResolver:
         def at(*keys: str | int) -> Location | None:
             return self.document.at("agent_profiles", key, *keys) if self.document else None
 
-        options = self._options(profile, key, role)
+        with AGENTS.calling(profile.executor):
+            options = self._options(profile, key, role)
         calls_model = AGENTS.get(profile.executor).calls_model
         if not calls_model and flags.choose_replies:
             cause = f"the agent {profile.executor!r} calls no model"
