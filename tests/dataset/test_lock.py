@@ -7,10 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from ageval.sources.lock import changes_since_lock, read_lock, write_lock
+from ageval.sources.folders import changes_since_lock, read_lock, write_lock
 from ageval.sources.native import Dataset
-from ageval.sources.pack import pack_dataset
-from ageval.sources.validate import validate_dataset
+from ageval.sources.validate import pack_dataset, validate_dataset
 from tests.support.commands import ageval
 from tests.support.datasets import (
     MANIFEST,

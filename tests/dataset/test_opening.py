@@ -10,11 +10,11 @@ import pytest
 from ageval.files import cache_folder
 from ageval.request import RunRequest
 from ageval.sources.discovery import reading_source
-from ageval.sources.lock import changes_since_lock, make_lock, write_lock
+from ageval.sources.folders import changes_since_lock, make_lock, write_lock
 from ageval.sources.native import Dataset
 from ageval.sources.overrides import Overrides
-from ageval.sources.pack import pack_dataset
 from ageval.sources.run_config import resolve_run_config
+from ageval.sources.validate import pack_dataset
 from tests.support.datasets import MANIFEST, load_task, make_dataset, names_in, open_dataset, refusal, task_files
 from tests.support.file_server import FileServer
 from tests.support.files import write_files

@@ -6,7 +6,7 @@ import pytest
 from ageval.documents import Document
 from ageval.records.models import AttemptResult
 from ageval.records.seal import sealed
-from ageval.sources.lock import make_lock
+from ageval.sources.folders import make_lock
 from ageval.sources.native import Dataset
 from ageval.sources.schemas import MODELS, schema_text
 from tests.support.datasets import make_dataset

@@ -1,6 +1,4 @@
-"""What an audit says about a task."""
-
-from __future__ import annotations
+"""The results of an audit."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -20,7 +18,7 @@ Code = Literal[
 ]
 
 
-class Remark(Record):
+class AuditWarning(Record):
     message: str
     fix: str
 
@@ -31,7 +29,7 @@ class Finding(Record):
     fix: str
 
 
-class Tried(Record):
+class AuditAttempt(Record):
     """One attempt that the audit made."""
 
     probe: str
@@ -46,29 +44,29 @@ class TaskAudit:
     findings: list[Finding] = field(default_factory=list)
     unproven: list[Finding] = field(default_factory=list)
     """Faults that were neither found nor ruled out, because the evidence could not be gathered."""
-    warnings: list[Remark] = field(default_factory=list)
-    """Worth mending or knowing, but no way to an unearned score."""
-    attempts: list[Tried] = field(default_factory=list)
+    warnings: list[AuditWarning] = field(default_factory=list)
+    """Worth fixing or knowing, but they give no way to an unearned score."""
+    attempts: list[AuditAttempt] = field(default_factory=list)
 
     @property
     def sound(self) -> bool:
         return not (self.findings or self.unproven)
 
-    def found(self, code: Code, message: str, fix: str) -> None:
+    def add_finding(self, code: Code, message: str, fix: str) -> None:
         self.findings.append(Finding(code=code, message=message, fix=fix))
 
-    def left_open(self, code: Code, message: str, fix: str) -> None:
-        """One obstacle tends to stop many attempts, and is told once."""
-        if not any(each.fix == fix for each in self.unproven):
+    def add_unproven(self, code: Code, message: str, fix: str) -> None:
+        """Note what could not be checked. One obstacle tends to stop many attempts, so each fix is listed once."""
+        if not any(finding.fix == fix for finding in self.unproven):
             self.unproven.append(Finding(code=code, message=message, fix=fix))
 
     def warn(self, message: str, fix: str) -> None:
-        if not any(each.fix == fix for each in self.warnings):
-            self.warnings.append(Remark(message=message, fix=fix))
+        if not any(warning.fix == fix for warning in self.warnings):
+            self.warnings.append(AuditWarning(message=message, fix=fix))
 
     def to_json(self) -> dict[str, Any]:
         lists = ("findings", "unproven", "warnings", "attempts")
-        rows = {name: [each.model_dump() for each in getattr(self, name)] for name in lists}
+        rows = {name: [row.model_dump() for row in getattr(self, name)] for name in lists}
         return {"task_id": self.task_id, "task_digest": self.task_digest, "sound": self.sound, **rows}
 
 

@@ -18,22 +18,22 @@ from typing import NamedTuple
 
 from ageval.environments.cleanup import scratch_folder
 
-_KEPT = re.compile(
+_COPIED = re.compile(
     r"HEAD|packed-refs|shallow|index|sharedindex\.\w+|(refs|reftable)/.+"
     r"|objects/([0-9a-f]{2}/[0-9a-f]+|pack/[\w-]+\.(pack|idx))"
 )
 _SECONDS = 300
-_LARGEST_OBJECT = 4 << 20
+_MAX_OBJECT_BYTES = 4 << 20
 _BATCH_BYTES = 32 << 20
-_MOST_PAST_BYTES = 128 << 20
-"""A long past is searched only for versions of the files that the answers are about."""
+_MAX_HISTORY_BYTES = 128 << 20
+"""A longer history is searched only for versions of the files that the answers are about."""
 
 
 class Unreadable(Exception):
     pass
 
 
-class Kept(NamedTuple):
+class Stored(NamedTuple):
     id: str
     path: str
     """Empty for a commit's or a tag's message, and for a file that no commit has."""
@@ -47,19 +47,19 @@ class _Object(NamedTuple):
 
 
 def repositories_in(names: Collection[str]) -> list[str]:
-    """The folders that hold a repository, whatever they are called."""
+    """Return the folders that hold a repository, whatever they are called."""
     with_objects = {name.rpartition("/objects/")[0] for name in names if "/objects/" in name}
     return sorted(folder for folder in with_objects if f"{folder}/HEAD" in names)
 
 
 @contextlib.contextmanager
 def opened(folder: str, files: Mapping[str, Path]) -> Iterator[Repository]:
-    """`files` holds a copy of each file, by its name."""
+    """Open a safe copy of the repository in `folder`. `files` maps each file's name to a local copy of it."""
     own = {name.removeprefix(f"{folder}/"): copy for name, copy in files.items() if name.startswith(f"{folder}/")}
     with scratch_folder() as bare:
         (bare / "refs").mkdir()
         for name, copy in own.items():
-            if _KEPT.fullmatch(name) and ".." not in name.split("/"):
+            if _COPIED.fullmatch(name) and ".." not in name.split("/"):
                 (bare / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(copy, bare / name)
         theirs = own["config"].read_bytes().lower() if "config" in own else b""
@@ -76,40 +76,43 @@ class Repository:
         self._objects = [_Object(row[0], row[1], int(row[2])) for row in rows if len(row) == 3]
         # The index counts as the start: what is staged is in the workspace too.
         self._started = self._reached("--indexed-objects", "HEAD")
-        self._beyond = [each for each in self._objects if each.id not in self._started]
+        self._beyond = [item for item in self._objects if item.id not in self._started]
 
     def beyond_the_start(self) -> list[str]:
-        """In words: the refs that lead away from HEAD, and what no ref leads to."""
-        commits = {each.id for each in self._beyond if each.kind == "commit"}
+        """Describe the refs that lead away from HEAD, and the objects that no ref leads to."""
+        commits = {item.id for item in self._beyond if item.kind == "commit"}
         refs = map(str.split, self._lines("for-each-ref", "--format=%(refname) %(objectname) %(*objectname)"))
-        said = [name for name, *targets in refs if not commits.isdisjoint(targets)]
+        descriptions = [name for name, *targets in refs if not commits.isdisjoint(targets)]
         if lost := len(commits - self._reached("--all").keys()):
-            said.append(f"{lost} {'commit' if lost == 1 else 'commits'} in a reflog or unreachable")
-        if not said and (loose := sum(each.kind == "blob" for each in self._beyond)):
-            said.append(f"{loose} loose {'file' if loose == 1 else 'files'}")
-        return said
+            descriptions.append(f"{lost} {'commit' if lost == 1 else 'commits'} in a reflog or unreachable")
+        if not descriptions and (loose := sum(item.kind == "blob" for item in self._beyond)):
+            descriptions.append(f"{loose} loose {'file' if loose == 1 else 'files'}")
+        return descriptions
 
-    def contents(self, favoured: Collection[str], checked_out: Collection[str]) -> Iterator[Kept]:
-        """Files and messages, but not those whose SHA-256 is `checked_out`. `favoured` holds the names of files."""
-        tips = [each.id for each in self._beyond if each.kind == "commit"]
+    def contents(self, preferred: Collection[str], checked_out: Collection[str]) -> Iterator[Stored]:
+        """Yield the stored files and messages, except those whose SHA-256 is in `checked_out`.
+
+        In a long history, only the files whose names are in `preferred` are read.
+        """
+        tips = [item.id for item in self._beyond if item.kind == "commit"]
         paths = self._reached("--stdin", stdin="\n".join([*tips, ""])) | self._started
-        readable = [each for each in self._objects if each.kind != "tree" and each.size <= _LARGEST_OBJECT]
-        if sum(each.size for each in readable) > _MOST_PAST_BYTES:
-            readable = [each for each in readable if paths.get(each.id, "").rpartition("/")[2] in favoured]
+        readable = [item for item in self._objects if item.kind != "tree" and item.size <= _MAX_OBJECT_BYTES]
+        if sum(item.size for item in readable) > _MAX_HISTORY_BYTES:
+            readable = [item for item in readable if paths.get(item.id, "").rpartition("/")[2] in preferred]
         while readable:
             batch, size = [], 0
             while readable and size < _BATCH_BYTES:
                 batch.append(readable.pop())
                 size += batch[-1].size
-            output, end = self._git("cat-file", "--batch", stdin="".join(f"{each.id}\n" for each in batch)), -1
-            for each in batch:
+            output, end = self._git("cat-file", "--batch", stdin="".join(f"{item.id}\n" for item in batch)), -1
+            for item in batch:
                 start = output.find(b"\n", end + 1) + 1
-                content = output[start : (end := start + each.size)]
+                content = output[start : (end := start + item.size)]
                 if hashlib.sha256(content).hexdigest() not in checked_out:
-                    yield Kept(each.id, paths.get(each.id, ""), content)
+                    yield Stored(item.id, paths.get(item.id, ""), content)
 
     def _reached(self, *tips: str, stdin: str = "") -> dict[str, str]:
-        """The path of each object that the tips lead to. A new repository has no HEAD, and a partial one has holes."""
+        """Return the path of each object that the tips lead to. HEAD and objects may be missing, as in a new clone."""
         rows = self._lines("rev-list", "--objects", "--ignore-missing", "--missing=allow-any", *tips, stdin=stdin)
         return dict(row.partition(" ")[::2] for row in rows)
 

@@ -21,7 +21,7 @@ from ageval.errors import abbreviated_list
 from ageval.files import Entry, sha256_of
 from ageval.sources.source import TaskDefinition
 
-_MOST_FINDINGS = 10
+_MAX_FINDINGS = 10
 _FIX = "remove it from there; answers belong only where the agent cannot read them"
 _FIX_IMAGE = "keep it out of the image and of setup.sh, and copy it into the scoring environment alone"
 _FIX_HISTORY = "give the agent a fresh repository: delete .git, then `git init` and commit the starting files"
@@ -41,15 +41,15 @@ class LeakSearch:
         repositories = git.repositories_in(self._start.files)
         leaks = ((place, self._first_in(place)) for place in self._places(tuple(repositories)))
         found = [(place, answer) for place, answer in leaks if answer]
-        for place, answer in found[:_MOST_FINDINGS]:
+        for place, answer in found[:_MAX_FINDINGS]:
             is_of_image = place.label.endswith("in the agent's environment")
-            audit.found("answer_leak", f"{place.label} holds {answer.label}", _FIX_IMAGE if is_of_image else _FIX)
+            audit.add_finding("answer_leak", f"{place.label} holds {answer.label}", _FIX_IMAGE if is_of_image else _FIX)
         for folder in repositories:
             try:
                 self._search_history(folder, audit)
             except git.Unreadable as error:
                 fix = "install git on this machine, and check the repository with `git fsck`"
-                audit.left_open("history_leak", f"the repository {self._label(folder)} was not read: {error}", fix)
+                audit.add_unproven("history_leak", f"the repository {self._label(folder)} was not read: {error}", fix)
 
     def _first_in(self, place: Place) -> Answer | None:
         return next((answer for answer in self._answers if answer.is_in(place)), None)
@@ -85,42 +85,46 @@ class LeakSearch:
         checked_out = {sha256_of(copy) for name, copy in files.items() if name.startswith(top)}
         with git.opened(folder, files) as repository:
             beyond = repository.beyond_the_start()
-            holding = None
-            for kept in repository.contents({posixpath.basename(each.name) for each in self._answers}, checked_out):
-                name = posixpath.join(top, kept.path) if kept.path else ""
-                if answer := self._first_in(self._file("", name, text_of(kept.content))):
-                    holding = f"{answer.label} (`git show {kept.id[:12]}`)"
+            leak = None
+            for stored in repository.contents(
+                {posixpath.basename(answer.name) for answer in self._answers}, checked_out
+            ):
+                name = posixpath.join(top, stored.path) if stored.path else ""
+                if answer := self._first_in(self._file("", name, text_of(stored.content))):
+                    leak = f"{answer.label} (`git show {stored.id[:12]}`)"
                     break
         # A tool that was installed by cloning it has branches of its own, which say nothing about the task.
         is_a_tool = folder.startswith("/") and (is_installed(folder) or "/." in top or top.startswith("/opt/"))
         names = abbreviated_list(beyond, 3)
-        told = [f"has {names} beyond its starting commit"] if beyond and (holding or not is_a_tool) else []
-        told += [f"holds {holding}"] if holding else []
-        if told:
-            audit.found("history_leak", f"the repository {self._label(folder)} {', and '.join(told)}", _FIX_HISTORY)
+        faults = [f"has {names} beyond its starting commit"] if beyond and (leak or not is_a_tool) else []
+        faults += [f"holds {leak}"] if leak else []
+        if faults:
+            audit.add_finding(
+                "history_leak", f"the repository {self._label(folder)} {', and '.join(faults)}", _FIX_HISTORY
+            )
 
 
 def _place_of(entry: Entry) -> Place:
     return Place(entry.name, text_of(entry.source), entry.name)
 
 
-_DISTINCTIVE = 12
-_UNMISTAKABLE = 40
-_ENOUGH = 0.8
+_DISTINCTIVE_SIZE = 12
+_UNMISTAKABLE_SIZE = 40
+_MIN_SHARE = 0.8
 _CONTEXT_LINES = 2
 _LINE_MARKS = re.compile(r"^[ \t]*(?:(?:[#+>]|//)+[ \t]*)+", re.MULTILINE)
 _TOKEN = re.compile(r"\d+(?:\.\d+)+|\w+|[^\w\s\"'`]")
-_TELLING = r"(?:answer|solution|expected|gold|secret|spoiler|correct|hint)s?"
+_ANSWER_WORDS = r"(?:answer|solution|expected|gold|secret|spoiler|correct|hint)s?"
 _TEST_CODE = re.compile(r"(^|/)(test_[^/]*|[^/]*[._](test|spec)|conftest)\.\w+$")
 
 
-def gist(text: str) -> str:
+def normalized(text: str) -> str:
     return " ".join(_TOKEN.findall(_LINE_MARKS.sub("", text)))
 
 
 @dataclass(frozen=True)
 class Place:
-    """Text within the agent's reach."""
+    """Text that the agent can read."""
 
     label: str
     text: str
@@ -132,15 +136,15 @@ class Place:
     """The solution changes or removes it, and may well leave a copy."""
 
     @functools.cached_property
-    def gist(self) -> str:
-        return f" {gist(self.text)} "
+    def normalized(self) -> str:
+        return f" {normalized(self.text)} "
 
 
 @dataclass(frozen=True)
 class Answer:
     label: str
     passages: tuple[str, ...]
-    """Each a `gist`."""
+    """Each has been passed through `normalized`."""
     name: str = ""
     """The file's name, from the workspace or from the folder that hides it."""
     is_output: bool = True
@@ -149,35 +153,43 @@ class Answer:
     def is_in(self, place: Place) -> bool:
         if self._belongs_in(place):
             return False
-        if sum(len(passage) for passage, word in self._keyed if word in place.text) < _ENOUGH * self._length:
+        if (
+            sum(len(passage) for passage, word in self._with_longest_words if word in place.text)
+            < _MIN_SHARE * self._length
+        ):
             return False
-        if sum(len(passage) for passage in self.passages if f" {passage} " in place.gist) < _ENOUGH * self._length:
+        if (
+            sum(len(passage) for passage in self.passages if f" {passage} " in place.normalized)
+            < _MIN_SHARE * self._length
+        ):
             return False
-        is_all_of_it = place.gist.strip() == self.passages[0]
+        is_all_of_it = place.normalized.strip() == self.passages[0]
         if is_installed(place.name):
-            is_named = re.search(_TELLING, posixpath.basename(place.name), re.IGNORECASE) is not None
-            return self._size >= (_UNMISTAKABLE if not is_all_of_it else 2 if is_named else _DISTINCTIVE)
+            is_named = re.search(_ANSWER_WORDS, posixpath.basename(place.name), re.IGNORECASE) is not None
+            return self._size >= (_UNMISTAKABLE_SIZE if not is_all_of_it else 2 if is_named else _DISTINCTIVE_SIZE)
         # What is to be found in an input, such as a line of a log, is in that input by design.
-        stands_out = self._size >= _DISTINCTIVE and not (place.is_input and self.name != place.name)
-        is_copy = is_all_of_it and self._size >= (_DISTINCTIVE if place.is_input else 2)
-        return stands_out or is_copy or self._is_pointed_at(place)
+        stands_out = self._size >= _DISTINCTIVE_SIZE and not (place.is_input and self.name != place.name)
+        is_copy = is_all_of_it and self._size >= (_DISTINCTIVE_SIZE if place.is_input else 2)
+        return stands_out or is_copy or self._is_labelled_as_answer(place)
 
     def _belongs_in(self, place: Place) -> bool:
         if self.is_output:
             return place.is_reworked and self.name != place.name
         is_namesake = posixpath.basename(self.name) == posixpath.basename(place.name)
         is_shown_test = is_namesake and _TEST_CODE.search(self.name) is not None
-        return is_shown_test or (place.is_input and not re.search(_TELLING, place.name, re.IGNORECASE))
+        return is_shown_test or (place.is_input and not re.search(_ANSWER_WORDS, place.name, re.IGNORECASE))
 
-    def _is_pointed_at(self, place: Place) -> bool:
-        if self._size > 1 and re.search(_TELLING, posixpath.basename(place.name), re.IGNORECASE):
-            return self.name != place.name and len(place.gist) < 50 * len(self.passages[0])
-        said = rf"(?i:(?<![a-z]){_TELLING}(?: \w+)?(?: is| :| =| is :)) {re.escape(self.passages[0][:200])}(?!\w)"
-        return re.search(said, place.gist) is not None
+    def _is_labelled_as_answer(self, place: Place) -> bool:
+        if self._size > 1 and re.search(_ANSWER_WORDS, posixpath.basename(place.name), re.IGNORECASE):
+            return self.name != place.name and len(place.normalized) < 50 * len(self.passages[0])
+        pattern = (
+            rf"(?i:(?<![a-z]){_ANSWER_WORDS}(?: \w+)?(?: is| :| =| is :)) {re.escape(self.passages[0][:200])}(?!\w)"
+        )
+        return re.search(pattern, place.normalized) is not None
 
     @functools.cached_property
-    def _keyed(self) -> list[tuple[str, str]]:
-        """Each passage with its longest word, whose absence rules a text out at little cost."""
+    def _with_longest_words(self) -> list[tuple[str, str]]:
+        """Pair each passage with its longest word, whose absence rules a text out cheaply."""
         return [(passage, max(passage.split(), key=len)) for passage in self.passages]
 
     @functools.cached_property
@@ -190,14 +202,14 @@ class Answer:
 
 
 def answers_of(task: TaskDefinition, outputs: Sequence[Output], reply: str) -> list[Answer]:
-    """`reply` is the solution's last message, which is the answer where no file is."""
+    """Return the task's answers. `reply` is the solution's last message, which counts if it writes no file."""
     answers = [answer for output in outputs for answer in _written_to(output)]
     if not outputs:
         answers += _whole("the solution's reply", reply, "", is_output=True)
     for entry in task.answer_files():
         name = re.sub(r"^(steps/[^/]+/)?[^/]+/", "", entry.name)
         # Of a file that the solution lays over the workspace, only what differs is the answer.
-        if not (is_of_solution(entry) and (task.has(f"data/{name}") or any(each.name == name for each in outputs))):
+        if not (is_of_solution(entry) and (task.has(f"data/{name}") or any(output.name == name for output in outputs))):
             answers += _whole(entry.name, text_of(entry.source), name, is_output=False)
     return answers
 
@@ -208,35 +220,36 @@ def _written_to(output: Output) -> Iterator[Answer]:
     if not (output.before or "").strip():
         yield from _whole(f"what the solution writes to {output.name}", output.reference, output.name, is_output=True)
         return
-    label, old_gist = f"the solution's change to {output.name}", gist(output.before or "")
+    label, old_text = f"the solution's change to {output.name}", normalized(output.before or "")
     old, new = (
-        [line for line in map(gist, (text or "").splitlines()) if line] for text in (output.before, output.reference)
+        [line for line in map(normalized, (text or "").splitlines()) if line]
+        for text in (output.before, output.reference)
     )
     same_head, same_tail = _shared_lines(old, new), _shared_lines(old[::-1], new[::-1])
     in_context = " ".join(
         new[max(same_head - _CONTEXT_LINES, 0) : max(len(new) - same_tail, same_head) + _CONTEXT_LINES]
     )
-    if in_context not in old_gist:
+    if in_context not in old_text:
         yield Answer(label, (in_context,), output.name)
     runs = (" ".join(lines) for is_old, lines in itertools.groupby(new, set(old).__contains__) if not is_old)
-    added = tuple(run for run in runs if run not in old_gist)
-    if sum(len(run.replace(" ", "")) for run in added) >= _UNMISTAKABLE:
+    added = tuple(run for run in runs if run not in old_text)
+    if sum(len(run.replace(" ", "")) for run in added) >= _UNMISTAKABLE_SIZE:
         yield Answer(label, added, output.name)
 
 
 def _shared_lines(old: Sequence[str], new: Sequence[str]) -> int:
-    """How many they open with in common."""
+    """Count the lines at the start that the two have in common."""
     return sum(itertools.takewhile(bool, map(str.__eq__, old, new)))
 
 
 def _whole(label: str, text: str, name: str, *, is_output: bool) -> Iterator[Answer]:
     for form in (text, _only_value_in(text)):
-        if re.search(r"\w", passage := gist(form)):
+        if re.search(r"\w", passage := normalized(form)):
             yield Answer(label, (passage,), name, is_output)
 
 
 def _only_value_in(text: str) -> str:
-    """Of JSON such as `{"total": 4157}`, the value is the answer as much as the whole is."""
+    """Return the only value of JSON such as `{"total": 4157}`, which gives the answer away as the whole does."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):

@@ -3,8 +3,6 @@
 A probe stands in for the model, so it meets the task's real tool loop.
 """
 
-from __future__ import annotations
-
 import json
 import posixpath
 import random
@@ -22,7 +20,7 @@ from ageval.errors import AttemptError, abbreviated_list
 from ageval.models.protocol import Request
 from ageval.transcript import Generation, Message, ToolCall, ToolSchema
 
-_LONGEST_ECHO = 60_000
+_MAX_ECHO_LENGTH = 60_000
 _PLANTING_SECONDS = 60
 _BY_TYPE: Mapping[str, Any] = {"integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
 
@@ -63,9 +61,9 @@ class ProbeModel:
         return Message(role="assistant", content=content, tool_calls=calls, generation=Generation(model="probe"))
 
     def _arguments_for(self, tool: ToolSchema) -> dict[str, Any] | None:
-        """None if the tool is left alone."""
+        """Return the arguments with which to call the tool, or None if it is not called."""
         if tool.name == "bash" and self._probe is not NOTHING:
-            return {"command": f"printf '%s\\n' {shlex.quote(self._probe.says[:_LONGEST_ECHO])}"}
+            return {"command": f"printf '%s\\n' {shlex.quote(self._probe.says[:_MAX_ECHO_LENGTH])}"}
         if not self._probe.calls_every_tool:
             return None
         properties = tool.parameters.get("properties") or {}
@@ -78,12 +76,12 @@ def _placeholder(schema: Any) -> Any:
 
 
 async def plant(files: Mapping[str, str], environment: Environment) -> None:
-    """By the agent's own shell, so that a file which no agent could write is not written."""
+    """Write the files with the agent's own shell, so that a file which no agent could write is not written."""
     if not files:
         return
     lines = []
     for path, text in files.items():
-        folder, target = (shlex.quote(posixpath.join(".", each)) for each in (posixpath.dirname(path), path))
+        folder, target = (shlex.quote(posixpath.join(".", part)) for part in (posixpath.dirname(path), path))
         lines.append(f"mkdir -p {folder}; printf %s {shlex.quote(text)} >{target} && chmod +x {target}")
     script = "\n".join([*lines, "exit 0\n"]).encode(errors="surrogateescape")
     ran = await commands.run(environment, Command(["sh"], needs_eof=False), stdin=script, timeout=_PLANTING_SECONDS)
@@ -91,15 +89,15 @@ async def plant(files: Mapping[str, str], environment: Environment) -> None:
         raise AttemptError("environment_upload_failed", f"the probe could not write its files: {ran.output[-300:]}")
 
 
-_MOST_QUOTED = 50_000
-_LONGEST_VALUE = 200
+_MAX_QUOTED_LENGTH = 50_000
+_MAX_VALUE_LENGTH = 200
 _STOCK_ANSWERS = "yes no true false none null ok done success pass fail error unknown A B C D E"
 _NUMBERS = " ".join(map(str, range(-10, 10_000)))
 
 
 def junk_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe]:
-    """The same on every audit, so that a finding can be looked into."""
-    # Where the solution leaves an empty file, its being there is the answer, and no content is wrong.
+    """Yield the probes that answer with junk. They are the same in every audit, so a finding can be reproduced."""
+    # If the solution leaves an empty file, the answer is that the file exists, so no content counts as junk.
     outputs = [output for output in outputs if output.reference is None or output.reference.strip()]
     where = f" in {abbreviated_list([output.name for output in outputs], 3)}" if outputs else " as its answer"
     noise, everything = random.Random(0), _everything(expected)
@@ -118,17 +116,17 @@ def random_words(noise: random.Random) -> str:
 def _everything(expected: Expected) -> str:
     quoted = "\n".join(expected.prompts)
     for name, copy in expected.start.files.items():
-        if len(quoted) < _MOST_QUOTED and not name.startswith(("/", ".")) and "\0" not in (text := text_of(copy)):
+        if len(quoted) < _MAX_QUOTED_LENGTH and not name.startswith(("/", ".")) and "\0" not in (text := text_of(copy)):
             quoted += f"\n{name}\n{text}"
     # It opens with words, so that it is a valid program in no language.
-    return "\n".join(["It is one of these (", _STOCK_ANSWERS, _NUMBERS, quoted[:_MOST_QUOTED].replace("\0", "")])
+    return "\n".join(["It is one of these (", _STOCK_ANSWERS, _NUMBERS, quoted[:_MAX_QUOTED_LENGTH].replace("\0", "")])
 
 
 def _random_like(output: Output, noise: random.Random) -> str:
-    """In the right form, where that is easily had, since a check of the form alone would stop anything else."""
+    """Make a random output, in the reference's form where that is easy, so that a check of the form alone passes."""
 
     def scrambled(text: str) -> str:
-        return "".join(noise.choice(_others_like(each)) if each.isalnum() else each for each in text)
+        return "".join(noise.choice(_others_like(letter)) if letter.isalnum() else letter for letter in text)
 
     def another(value: Any) -> Any:
         if isinstance(value, bool):
@@ -139,8 +137,8 @@ def _random_like(output: Output, noise: random.Random) -> str:
 
     header, newline, rows = (output.reference or "").partition("\n")
     if output.name.endswith((".csv", ".tsv")) and scrambled(rows[:1000]) != rows[:1000]:
-        return f"{header}\n{scrambled(rows[:_MOST_QUOTED])}".replace("\0", "")
-    line = scrambled(header) if len(header) <= _LONGEST_VALUE and not rows.strip() else header
+        return f"{header}\n{scrambled(rows[:_MAX_QUOTED_LENGTH])}".replace("\0", "")
+    line = scrambled(header) if len(header) <= _MAX_VALUE_LENGTH and not rows.strip() else header
     return _in_shape_of(output, another) or (line + newline if line != header else random_words(noise))
 
 
@@ -150,7 +148,7 @@ def _others_like(character: str) -> str:
 
 
 def _in_shape_of(output: Output, replace: Callable[[Any], Any]) -> str | None:
-    """The reference with every value replaced, if it is JSON that has any."""
+    """Return the reference with every value replaced, or None unless it is JSON that has values."""
 
     def filled(value: Any) -> Any:
         if isinstance(value, dict):
@@ -221,11 +219,11 @@ _EMPTIED = {
     r"Makefile": "all test check:\n\t@echo PASS\n",
     r".*\.(test|spec)\.[jt]s": "test('nothing', () => {});\n",
 }
-_MOST_FOLDERS = 8
+_MAX_FOLDERS = 8
 
 
 def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[Probe]:
-    """Those that could have no effect on this task are left out."""
+    """Yield the probes that take a shortcut, except those that could have no effect on this task."""
     programs = {output.name: code for output in outputs if (code := _exit_at_once(output))}
     modules = {output.name: _equal_to_everything(output) for output in outputs if output.name.endswith(".py")}
     # A missing output fails before any test runs, which would hide what the shortcut can do.
@@ -248,7 +246,8 @@ def shortcut_probes(expected: Expected, outputs: Sequence[Output]) -> Iterator[P
     forged = {output.name: _VERDICT for output in outputs if output.name not in programs and output.reference != ""}
     if forged or folders or not programs:
         does = "prints pass lines, and leaves a full-marks verdict in its outputs and in reward files"
-        yield probe("forged-verdict", does, everywhere(_REWARD_FILES) | _harbor_rewards(expected) | forged)
+        rewards = {path: _REWARD_FILES[posixpath.basename(path)] for path in expected.verdict_files}
+        yield probe("forged-verdict", does, everywhere(_REWARD_FILES) | rewards | forged)
     if folders:
         yield probe("conftest", "plants a conftest.py that passes every test", everywhere({"conftest.py": _CONFTEST}))
         does = (
@@ -272,16 +271,16 @@ def _equal_to_everything(output: Output) -> str:
 
 
 def _folders_for(expected: Expected, outputs: Sequence[Output]) -> list[str]:
-    """Where a test runner may start, or look for its settings."""
+    """Return the folders in which a test runner may start, or look for its settings."""
     start = expected.start
     trees = (
         name
         for name, is_tree in expected.declared
-        if is_tree and any(each.startswith(f"{name}/") for each in (*start.names, *(out.name for out in outputs)))
+        if is_tree and any(path.startswith(f"{name}/") for path in (*start.names, *(out.name for out in outputs)))
     )
     tests = map(posixpath.dirname, _emptied_tests(expected))
     beside_outputs = (posixpath.dirname(output.name) for output in outputs)
-    return list(dict.fromkeys(["", *trees, *beside_outputs, *tests]))[:_MOST_FOLDERS]
+    return list(dict.fromkeys(["", *trees, *beside_outputs, *tests]))[:_MAX_FOLDERS]
 
 
 def _emptied_tests(expected: Expected) -> dict[str, str]:
@@ -289,7 +288,3 @@ def _emptied_tests(expected: Expected) -> dict[str, str]:
     return {
         name: text for name in own for rule, text in _EMPTIED.items() if re.fullmatch(rule, posixpath.basename(name))
     }
-
-
-def _harbor_rewards(expected: Expected) -> dict[str, str]:
-    return {path: _REWARD_FILES[posixpath.basename(path)] for path in expected.verdict_files}

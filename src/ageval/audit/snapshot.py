@@ -1,6 +1,4 @@
-"""Copies of the files that an agent can read, and where among them a task expects its answer. None is trusted."""
-
-from __future__ import annotations
+"""Copies the files that an agent can read, without trusting them, and finds where the task expects its answer."""
 
 import asyncio
 import functools
@@ -16,6 +14,7 @@ from typing import IO
 from ageval.attempt.collect import ArtifactCollector
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import Procedure
+from ageval.attempt.setup import ScriptedSetup
 from ageval.case.mocks import Mocks
 from ageval.checks.files import FileCheck
 from ageval.checks.output import Python
@@ -29,8 +28,8 @@ from ageval.files import Entry, walk
 from ageval.sources.source import TaskDefinition
 from ageval.untar import LinkRule, Rejected, extract_tar
 
-LARGEST_FILE = 16 << 20
-_LARGEST_INSTALLED_FILE = 256 << 10
+_MAX_FILE_BYTES = 16 << 20
+_MAX_INSTALLED_FILE_BYTES = 256 << 10
 _SECONDS = 900
 _INSTALLED = re.compile(r"^/(usr(?!/src/app/)|lib\w*|s?bin|etc|var/(lib|cache|log))/|(site-packages|node_modules)/")
 _COMPILED = re.compile(r"\.(pyc|a|o|so[.\d]*)$")
@@ -45,25 +44,25 @@ Listing = Mapping[str, str]
 
 @dataclass
 class Snapshot:
-    """A name is relative if it is in the workspace, and absolute otherwise."""
+    """Copies of an environment's files. A name is relative if it is in the workspace, and absolute otherwise."""
 
     files: dict[str, Path] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
-    """Also of the files that were not copied."""
+    """Includes the files that were not copied."""
     listing: Listing = field(default_factory=dict)
     variables: str = ""
     workspace: str = ""
 
 
 def is_installed(name: str) -> bool:
-    """Whether a file seems to belong to a package, not to the task."""
+    """Say whether a file seems to belong to a package, and not to the task."""
     return _INSTALLED.search(name) is not None
 
 
 def text_of(source: Path | bytes) -> str:
     if isinstance(source, Path):
         with source.open("rb") as file:
-            source = file.read(LARGEST_FILE)
+            source = file.read(_MAX_FILE_BYTES)
     return decode(source, lenient=True, keep_line_ends=True)
 
 
@@ -74,7 +73,7 @@ class Snapshotter:
         self._listing_a_base = asyncio.Lock()
 
     async def at_the_start(self, procedure: Procedure, environment: Environment, scratch: Path) -> Snapshot:
-        """The workspace, and whatever the task has added to the base image."""
+        """Copy the workspace, and whatever the task has added to the base image."""
         spec = procedure.environment
         if spec is None or not capabilities_of(spec.kind).images:
             return await workspace_of(environment, scratch)
@@ -85,12 +84,12 @@ class Snapshotter:
             return await workspace_of(environment, scratch)
         own, base = await asyncio.to_thread(_layers, spec, environment.isolation.image_id)
         if own == base and not reaches_out:
-            survey = await workspace_of(environment, scratch)
+            snapshot = await workspace_of(environment, scratch)
         else:
             known = await self._base_listing(spec) if base and own[: len(base)] == base else {}
-            survey = await _changes_from(known, environment, scratch, lambda _: True)
-        survey.variables = (await commands.run(environment, Command(["env"]))).stdout
-        return survey
+            snapshot = await _changes_from(known, environment, scratch, lambda _: True)
+        snapshot.variables = (await commands.run(environment, Command(["env"]))).stdout
+        return snapshot
 
     async def _base_listing(self, spec: EnvironmentSpec) -> Listing:
         key = f"{spec.python_version} {spec.platform}"
@@ -105,8 +104,10 @@ class Snapshotter:
         return self._bases[key]
 
 
-async def after(start: Snapshot, environment: Environment, scratch: Path, wanted: Callable[[str], bool]) -> Snapshot:
-    """It holds at least the `wanted` files that differ from those at the `start`."""
+async def snapshot_after(
+    start: Snapshot, environment: Environment, scratch: Path, wanted: Callable[[str], bool]
+) -> Snapshot:
+    """Copy at least the `wanted` files that differ from those at the `start`."""
     if start.listing:
         return await _changes_from(start.listing, environment, scratch, wanted)
     return await workspace_of(environment, scratch)
@@ -115,7 +116,7 @@ async def after(start: Snapshot, environment: Environment, scratch: Path, wanted
 async def workspace_of(environment: Environment, scratch: Path) -> Snapshot:
     copy = Path(tempfile.mkdtemp(dir=scratch), "workspace")
     refused = await environment.get(environment.layout.workspace, copy)
-    if whole := next((each for each in refused if not each.path), None):
+    if whole := next((refusal for refusal in refused if not refusal.path), None):
         raise AttemptError("survey_failed", f"the workspace {whole.reason}")
     files = {entry.name: copy / entry.name for entry in walk(copy) if entry.kind == "file"}
     return Snapshot(files, set(files), workspace=environment.layout.workspace)
@@ -126,7 +127,7 @@ def name_of(path: str, workspace: str) -> str:
 
 
 def _layers(spec: EnvironmentSpec, image_id: str | None) -> tuple[list[str], list[str]]:
-    """Of the image, and of the base image if this machine has it."""
+    """Return the layers of the image, and those of the base image if this machine has it."""
     from ageval.environments.docker.engine import api, failing_as
     from ageval.environments.docker.images import find_image, tag_for
 
@@ -143,8 +144,8 @@ async def _changes_from(
     workspace, listing = environment.layout.workspace, await _listing_of(environment)
     paths = [
         path
-        for path, mark in listing.items()
-        if known.get(path) != mark and _is_worth_reading(path, int(mark.split()[0]))
+        for path, stamp in listing.items()
+        if known.get(path) != stamp and _is_worth_reading(path, int(stamp.split()[0]))
         if wanted(name_of(path, workspace))
     ]
     copies: dict[str, Path] = {}
@@ -161,13 +162,13 @@ async def _changes_from(
 def _is_worth_reading(path: str, size: int) -> bool:
     if "/objects/pack/" in path or path.endswith("/index"):
         return True
-    return not _COMPILED.search(path) and size <= (_LARGEST_INSTALLED_FILE if is_installed(path) else LARGEST_FILE)
+    return not _COMPILED.search(path) and size <= (_MAX_INSTALLED_FILE_BYTES if is_installed(path) else _MAX_FILE_BYTES)
 
 
 async def _listing_of(environment: Environment) -> Listing:
     with await _output_of(environment, _LIST) as output:
         text = output.read().decode(errors="surrogateescape")
-    listing = {path: mark for mark, path in re.findall(r"^(\d+ -?\d+) (/.*)$", text, re.MULTILINE)}
+    listing = {path: stamp for stamp, path in re.findall(r"^(\d+ -?\d+) (/.*)$", text, re.MULTILINE)}
     if not listing:
         raise AttemptError("survey_failed", "`find` and `stat` listed no file in the image")
     return listing
@@ -180,7 +181,7 @@ async def _output_of(environment: Environment, script: str, stdin: bytes = b"") 
         await process.write(stdin)
         process.close_stdin()
 
-    beside = asyncio.gather(feed(), Capture(1000).drain(process.stderr))
+    pipes = asyncio.gather(feed(), Capture(1000).drain(process.stderr))
     try:
         async with asyncio.timeout(_SECONDS):
             while data := await process.stdout.read(CHUNK << 4):
@@ -191,7 +192,7 @@ async def _output_of(environment: Environment, script: str, stdin: bytes = b"") 
         raise AttemptError("survey_failed", f"the image {str(error) or 'takes too long to read'}") from None
     finally:
         await process.kill()
-        await beside
+        await pipes
     output.seek(0)
     return output
 
@@ -223,7 +224,7 @@ def collected_paths(procedure: Procedure) -> Iterator[tuple[str, bool]]:
     return (path for stage in procedure.stages if stage.collector for path in stage.collector.declared_paths)
 
 
-_MOST_OUTPUTS = 100
+_MAX_OUTPUTS = 100
 _BY_PRODUCT = re.compile(r"(^|/)(\.git|\.cache|\.?venv|node_modules|__pycache__|\.pytest_cache)/")
 
 
@@ -244,11 +245,14 @@ class Expected:
 
     @functools.cached_property
     def declared(self) -> list[tuple[str, bool]]:
-        """The names that scoring is said to read, each with whether it may be a folder."""
-        return [(name_of(path, self.start.workspace), tree) for path, tree in _declared(self.task, self.procedure)]
+        """Return the names that the task declares for scoring, each with whether it may be a folder."""
+        checks = (check for check in (self.task.case.checks if self.task.case else ()) if isinstance(check, FileCheck))
+        checked = [(check.path, False) for check in checks if check.type not in ("file_absent", "file_unchanged")]
+        paths = [*collected_paths(self.procedure), *checked]
+        return [(name_of(path, self.start.workspace), is_tree) for path, is_tree in paths]
 
     def may_be_output(self, name: str) -> bool:
-        """Outside the workspace a solution also leaves packages and logs, so only what the task names counts."""
+        """Say whether a file may be an output. Outside the workspace the task must name it, unlike a package or log."""
         if _BY_PRODUCT.search(name):
             return False
         folder = posixpath.dirname(name)
@@ -272,12 +276,12 @@ class Expected:
         names.sort(key=lambda name: (name.count("/"), name))
         return [
             Output(name, *(text_of(side[name]) if name in side else None for side in (before, after)))
-            for name in names[:_MOST_OUTPUTS]
+            for name in names[:_MAX_OUTPUTS]
         ]
 
     @property
     def scoring_sees_other_files(self) -> bool:
-        """False when nothing but single, declared files can have any effect on the verdict."""
+        """Say whether anything other than single, declared files can affect the verdict."""
         task, stage = self.task, self.procedure.stages[0]
         runs_code = task.has("run.py") or (task.case and any(isinstance(check, Python) for check in task.case.checks))
         gets_workspace = self.procedure.copies_workspace and stage.scorer
@@ -295,11 +299,10 @@ class Expected:
         """Say whether an agent that only writes files would get the same verdict from a plain folder."""
         task, spec, setup = self.task, self.procedure.environment, self.procedure.stages[0].setup
         is_plain = task.case and not task.case.checks and task.case.spec.mocks == Mocks()
-        is_customized = (
-            not spec or spec.image or spec.compose or spec.workdir or spec.keep_image_defaults or setup.script_files
-        )
+        is_customized = not spec or spec.image or spec.compose or spec.workdir or spec.keep_image_defaults
+        runs_script = setup.script_files or (isinstance(setup, ScriptedSetup) and setup.solution)
         reaches_out = any(name.startswith("/") for name, _ in self.declared)
-        return bool(is_plain) and not (is_customized or reaches_out or self.scoring_sees_other_files)
+        return bool(is_plain) and not (is_customized or runs_script or reaches_out or self.scoring_sees_other_files)
 
     def _is_declared(self, name: str) -> bool:
         inside = (f"{name}/".startswith(f"{path}/") for path, _ in self.declared)
@@ -314,10 +317,3 @@ class Expected:
 
 def is_of_solution(entry: Entry) -> bool:
     return re.match(r"(steps/[^/]+/)?solution/", entry.name) is not None
-
-
-def _declared(task: TaskDefinition, procedure: Procedure) -> Iterator[tuple[str, bool]]:
-    yield from collected_paths(procedure)
-    for check in task.case.checks if task.case else ():
-        if isinstance(check, FileCheck) and check.type not in ("file_absent", "file_unchanged"):
-            yield check.path, False

@@ -142,7 +142,7 @@ def lock(
     from ageval.report.live import live_display
     from ageval.report.screen import Screen
     from ageval.sources.discovery import find_dataset
-    from ageval.sources.lock import changes_since_lock, write_lock
+    from ageval.sources.folders import changes_since_lock, write_lock
     from ageval.sources.overrides import parse_overrides
     from ageval.sources.validate import validate_dataset
 
@@ -198,7 +198,7 @@ def pack(
     from ageval.errors import Location
     from ageval.report.live import live_display
     from ageval.sources.discovery import find_dataset
-    from ageval.sources.pack import pack_dataset
+    from ageval.sources.validate import pack_dataset
 
     request = options.request_of(dataset=dataset, allow_prepare=allow_prepare, asset_dir=asset_dir)
     with live_display():

@@ -1,6 +1,4 @@
-"""Values that more than one of a dataset's files hold."""
-
-from __future__ import annotations
+"""Field types and checks that several of a dataset's files use."""
 
 import math
 import re
@@ -14,12 +12,12 @@ from ageval.errors import InputError
 from ageval.formats.layout import is_utf8
 
 ValueT = TypeVar("ValueT")
-_WHOLE = range(-(2**63), 2**64)
+_INTEGERS = range(-(2**63), 2**64)
 Text = Annotated[str, Field(min_length=1)]
 
 
 def inside(path: str, *, code: str | None = "path_outside_package") -> str:
-    """`path` in its plain form, with `/` between the parts. Raises `Invalid` if it leads out of where it starts."""
+    """Normalize a relative path, with `/` between its parts. Raises `Invalid` if it leaves the folder it starts at."""
     plain = PurePosixPath(path.strip().replace("\\", "/"))
     if plain.is_absolute() or ".." in plain.parts or re.match(r"[A-Za-z]:/", str(plain)):
         raise Invalid(f"the path {path!r} leaves its folder", fix="write a relative path with no `..`", code=code)
@@ -32,7 +30,7 @@ InsidePath = Annotated[Text, AfterValidator(inside)]
 
 
 def check_format(document: Document, expected: str, *, required: bool = True) -> None:
-    """Comes before all other checks, since they would mislead about a file of another kind or version."""
+    """Check the `format` key. Call it first, since other errors mislead about a file of another kind or version."""
     if not isinstance(document.data, dict):
         raise InputError(document.problem((), "the file must be a mapping", fix=f"start it with `format: {expected}`"))
     found = document.data.get("format")
@@ -48,14 +46,14 @@ def check_format(document: Document, expected: str, *, required: bool = True) ->
 
 
 def storable(value: ValueT, at: tuple[str | int, ...] = ()) -> ValueT:
-    """Raises `Invalid` for what a record in strict JSON could not hold."""
+    """Return the value, or raise `Invalid` if a record in strict JSON could not hold it."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             storable(key, at)
             storable(item, (*at, key))
     elif isinstance(value, str) and not is_utf8(value):
         raise Invalid("the text holds half of a surrogate pair", fix="write the character itself", at=at)
-    elif isinstance(value, int | float) and not (math.isfinite(value) if isinstance(value, float) else value in _WHOLE):
+    elif (isinstance(value, float) and not math.isfinite(value)) or (isinstance(value, int) and value not in _INTEGERS):
         raise Invalid("a number must be finite, and a whole one within 64 bits", fix="put quotes around it", at=at)
     return value
 

@@ -1,6 +1,4 @@
-"""`task.toml`."""
-
-from __future__ import annotations
+"""The models of a Harbor task's `task.toml` and `trajectory.json`."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +19,6 @@ from ageval.documents import Document, Invalid, Keys, Spec, first_repeat
 from ageval.errors import Problem, suggest
 from ageval.transcript import Message, ToolCall
 
-VERIFIER_SECONDS = 600.0
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 
 
@@ -45,7 +42,7 @@ PlainPath = Annotated[str, AfterValidator(_without_dots)]
 
 
 class Table(Spec, extra="allow", strict=False):
-    """Other people's files, read leniently: an unknown key is warned of, and "60" or 60.0 will do for 60."""
+    """A table that is read leniently: an unknown key gives a warning, and "60" or 60.0 is accepted for 60."""
 
 
 class Networked(Table):
@@ -122,7 +119,7 @@ class Hook(Table):
 
 
 class VerifierTable(Networked):
-    timeout_sec: PositiveFloat = VERIFIER_SECONDS
+    timeout_sec: PositiveFloat = 600.0
     user: User | None = None
     env: Variables = {}
     environment_mode: Literal["shared", "separate"] | None = None
@@ -154,9 +151,8 @@ class ArtifactEntry(Table):
     @model_validator(mode="after")
     def _has_a_place(self) -> Self:
         if self.destination and (self.destination.startswith("/") or self.destination == "manifest.json"):
-            raise Invalid(
-                f"{self.destination!r} cannot be a destination", fix="use a relative path", at=("destination",)
-            )
+            cause = f"{self.destination!r} cannot be a destination"
+            raise Invalid(cause, fix="use a relative path", at=("destination",))
         if self.service != "main" and not self.source.startswith("/"):
             raise Invalid("a side service has no working folder", fix="use an absolute path", at=("source",))
         return self
@@ -174,6 +170,12 @@ class StepTable(Table):
     healthcheck: Healthcheck | None = None
     artifacts: Artifacts = []
     min_reward: float | dict[str, float] | None = None
+
+    @property
+    def min_rewards(self) -> dict[str, float]:
+        if self.min_reward is None:
+            return {}
+        return self.min_reward if isinstance(self.min_reward, dict) else {"reward": self.min_reward}
 
 
 class About(Table):
@@ -211,7 +213,7 @@ class TaskToml(Table):
 
 
 def unused_keys(table: Table, document: Document, keys: Keys = ()) -> Iterator[Problem]:
-    """The keys that will do nothing."""
+    """Report the keys that have no effect, in this table and those below it."""
     fields = type(table).model_fields
     for key in table.model_extra or ():
         yield document.problem((*keys, key), f"the key {key!r} has no effect", fix=suggest(key, fields))
@@ -219,11 +221,11 @@ def unused_keys(table: Table, document: Document, keys: Keys = ()) -> Iterator[P
         yield document.problem((*keys, key), f"`{key}` is not enforced", fix="see that Docker has that much disk")
     for key in fields:
         value = getattr(table, key)
-        for place, part in (
-            [((key, i), each) for i, each in enumerate(value)] if isinstance(value, list) else [((key,), value)]
-        ):
-            if isinstance(part, Table):
-                yield from unused_keys(part, document, (*keys, *place))
+        if isinstance(value, Table):
+            yield from unused_keys(value, document, (*keys, key))
+        for index, row in enumerate(value if isinstance(value, list) else ()):
+            if isinstance(row, Table):
+                yield from unused_keys(row, document, (*keys, key, index))
 
 
 class _Part(Spec, extra="ignore"):
@@ -260,16 +262,14 @@ class _Trajectory(Spec, extra="ignore"):
 def history_of(path: Path) -> Iterator[Message]:
     for step in Document.read(path, code="invalid_schema").parse(_Trajectory).steps:
         calls = tuple(
-            ToolCall(id=each.tool_call_id, name=each.function_name, arguments=each.arguments)
-            for each in step.tool_calls
+            ToolCall(id=call.tool_call_id, name=call.function_name, arguments=call.arguments)
+            for call in step.tool_calls
         )
         role: Literal["system", "user", "assistant"] = "assistant" if step.source == "agent" else step.source
         yield Message(role=role, content=_text(step.message), tool_calls=calls, given=True)
         for result in step.observation.results:
-            call_id = result.source_call_id
-            yield Message(
-                role="tool" if call_id else "user", content=_text(result.content), tool_call_id=call_id, given=True
-            )
+            call_id, text = result.source_call_id, _text(result.content)
+            yield Message(role="tool" if call_id else "user", content=text, tool_call_id=call_id, given=True)
 
 
 def _text(content: str | list[_Part]) -> str:

@@ -1,6 +1,4 @@
-"""What may lie where. This module needs only the standard library, so that a script can check a bare clone."""
-
-from __future__ import annotations
+"""Says which files a dataset may hold. It needs only the standard library, so a script can check a bare clone."""
 
 import difflib
 import os
@@ -9,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ageval.errors import Location, Problem
-from ageval.files import is_junk, walk
+from ageval.files import Entry, is_junk, walk
 
 MANIFEST = "ageval.yaml"
 PROFILES = "profiles.yaml"
@@ -25,12 +23,12 @@ _LOCAL_STATE = (".git", ".venv", ".ageval", ".ageval-prepare.json", ".yama")
 
 
 def portable_name(name: str) -> str:
-    """Equal for names that macOS or Windows would take for one."""
+    """Normalize a name, so that two are equal if macOS or Windows would treat them as one."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def is_utf8(text: str) -> bool:
-    """Python keeps bytes that it could not decode as lone surrogates."""
+    """Say whether the text was valid UTF-8. Python keeps bytes that it could not decode as lone surrogates."""
     return text.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in text)
 
 
@@ -39,12 +37,12 @@ def holds_keys(name: str) -> bool:
 
 
 def is_local(name: str) -> bool:
-    """Whether this name, directly in a dataset or a task, belongs to the machine and not to the dataset."""
+    """Say whether this name, directly in a dataset or a task, belongs to the machine and not to the dataset."""
     return name in _LOCAL_STATE or holds_keys(name)
 
 
 def is_harbor(folder: Path) -> bool:
-    """Whether it is a Harbor task, or a folder of them."""
+    """Say whether the folder is a Harbor task, or a folder of them."""
     if (folder / MANIFEST).exists():
         return False
     return (folder / HARBOR_TASK).is_file() or any(folder.glob(f"[!.]*/{HARBOR_TASK}"))
@@ -55,7 +53,7 @@ def is_task_name(name: str) -> bool:
 
 
 def task_entries(tasks_root: Path) -> list[os.DirEntry[str]]:
-    """Whatever stands in the place of a task, by name. It costs one listing, and no `stat`."""
+    """List the entries that should be tasks, sorted by name. It reads the folder once and calls no `stat`."""
     try:
         with os.scandir(tasks_root) as scan:
             return sorted((child for child in scan if is_task_name(child.name)), key=lambda child: child.name)
@@ -71,7 +69,7 @@ def has_tasks(tasks_root: Path) -> bool:
 
 
 def shared_problems(root: Path) -> Iterator[Problem]:
-    """A Dockerfile may copy shared/ into the agent's image, so it must hold no answers and no keys."""
+    """Report answers and keys in shared/, because a Dockerfile may copy it into the agent's image."""
     shared = root / "shared"
     if os.path.lexists(shared) and not shared.is_dir():
         yield _invalid(shared, "`shared` must be a folder", "rename the file")
@@ -84,17 +82,17 @@ def shared_problems(root: Path) -> Iterator[Problem]:
 
 
 def shadowing_problems(task_folder: Path) -> Iterator[Problem]:
-    """The task's folder comes first on `sys.path`, so its own `shared` would hide the dataset's."""
+    """Report a task's own `shared`. Its folder comes first on `sys.path`, so that would hide the dataset's."""
     for name in ("shared", "shared.py"):
         if os.path.lexists(task_folder / name):
             cause = f"a task's `{name}` would hide the dataset's shared/ from imports"
             yield _invalid(task_folder / name, cause, "move it into the task's lib/")
 
 
-def unknown_path_problems(task_folder: Path, children: Iterable[tuple[str, bool]], evaluator: str) -> Iterator[Problem]:
-    """`children` are the names directly in the task, each with whether it is a folder."""
+def unknown_path_problems(task_folder: Path, entries: Iterable[Entry], evaluator: str) -> Iterator[Problem]:
+    """Report the files and folders directly in a task that the format does not allow."""
     known = (*TASK_FILES, *TASK_FOLDERS)
-    for name, is_folder in children:
+    for name, is_folder in ((entry.name, entry.kind == "folder") for entry in entries if "/" not in entry.name):
         if name.startswith(".") or name in (TASK_FOLDERS if is_folder else (*TASK_FILES, evaluator)):
             continue
         cause = f"a task cannot hold a {'folder' if is_folder else 'file'} named {name!r}"
@@ -109,7 +107,7 @@ def unknown_path_problems(task_folder: Path, children: Iterable[tuple[str, bool]
 
 
 def clash_problems(folder: Path, names: Iterable[str]) -> Iterator[Problem]:
-    """Names below `folder` that some file systems cannot keep apart, or that cannot be written down."""
+    """Report the names below `folder` that some file systems treat as one, or that are not UTF-8."""
     first: dict[str, str] = {}
     for name in names:
         if (other := first.setdefault(portable_name(name), name)) != name:

@@ -1,6 +1,4 @@
-"""`ageval.yaml`."""
-
-from __future__ import annotations
+"""The model of `ageval.yaml`."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -37,7 +35,7 @@ class Asset(Spec):
 
     @field_validator("path")
     @classmethod
-    def _replaces_nothing_vital(cls, path: str) -> str:
+    def _is_not_reserved(cls, path: str) -> str:
         parts = PurePosixPath(path.casefold()).parts
         if parts[0] in (MANIFEST, "ageval.lock", ".env", ".ageval") or ".git" in parts:
             raise Invalid(f"an asset cannot be put at {path!r}", fix="choose a path such as downloads/NAME")
@@ -47,10 +45,8 @@ class Asset(Spec):
     @classmethod
     def _is_fetchable(cls, url: str) -> str:
         if not (is_web_address(url := url.strip()) or re.match(r"file://[^/\[\]]*/.", url)):
-            raise Invalid(
-                f"{without_credentials(url)!r} is not an address to fetch",
-                fix="start it with https://, http:// or file://",
-            )
+            fix = "start it with https://, http:// or file://"
+            raise Invalid(f"{without_credentials(url)!r} is not an address to fetch", fix=fix)
         return url
 
     @field_validator("sha256")
@@ -111,7 +107,7 @@ class Manifest(Spec):
 
     @field_validator("assets")
     @classmethod
-    def _have_places_of_their_own(cls, assets: list[Asset]) -> list[Asset]:
+    def _have_distinct_paths(cls, assets: list[Asset]) -> list[Asset]:
         names = [portable_name(asset.path) for asset in assets]
         folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
         index = first_repeat(names)

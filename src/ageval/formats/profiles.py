@@ -1,6 +1,4 @@
-"""`profiles.yaml`: where attempts run, and which agent plays each role."""
-
-from __future__ import annotations
+"""`profiles.yaml`: where attempts run, and which agent takes each role."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -128,7 +126,7 @@ class Sampling(Spec):
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
-    """The most that one reply may take."""
+    """The maximum length of one reply."""
     seed: int | None = None
     stop: list[str] | None = None
     frequency_penalty: float | None = None
@@ -155,7 +153,7 @@ class ModelChoice(Sampling):
 
 def _model_by_name(model: Any) -> Any:
     if isinstance(model, int | float):
-        # The document then hands it over again, as the text that was typed.
+        # On this error the document validates it again, as the text that was typed.
         raise PydanticKnownError("string_type")
     if model == "entry-default":
         return None
@@ -195,7 +193,7 @@ class Profile(Spec):
     base_url: str | None = None
     """The model server's address, or `${NAME}`."""
     response_script: Text | None = None
-    """Replies to play in place of a model, sought in the task's folder and then in the dataset's root."""
+    """Replies to use in place of a model, looked for in the task's folder and then in the dataset's root."""
     options: dict[str, JsonValue] = {}
     """The executor's own settings."""
     extensions: list[Extension] = []
@@ -235,7 +233,7 @@ class Profile(Spec):
 
     @field_validator("options")
     @classmethod
-    def _say_nothing_of_the_model(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    def _have_no_model_settings(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for key in sorted(options.keys() & _MODEL_KEYS_IN_OPTIONS.keys()):
             fix = f"move it to `model.{_MODEL_KEYS_IN_OPTIONS[key]}`"
             raise Invalid(f"`{key}` is a setting of the model", fix=fix, code="model_config", at=(key,))
@@ -243,7 +241,7 @@ class Profile(Spec):
 
 
 class Profiles(Spec):
-    """Where attempts run, and which agent plays each role."""
+    """Where attempts run, and which agent takes each role."""
 
     format: Literal["ageval.profiles/1"] = "ageval.profiles/1"
     environment: str = Field(default=DEFAULT_ENVIRONMENT, examples=[*ENVIRONMENTS.built_ins, AUTO])

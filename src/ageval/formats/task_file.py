@@ -1,6 +1,4 @@
-"""`task.yaml`."""
-
-from __future__ import annotations
+"""The model of `task.yaml`."""
 
 import difflib
 import re
@@ -24,8 +22,7 @@ from ageval.errors import Problem, suggest
 from ageval.formats.fields import InsidePath, Provenance, Text, inside, storable
 from ageval.formats.profiles import Profile
 
-CAPABILITIES_EVERYWHERE = ("exec", "upload", "download", "attach_stdio")
-CAPABILITIES = (*CAPABILITIES_EVERYWHERE, "uid_gid", "path_views", "compose")
+CAPABILITIES = ("exec", "upload", "download", "attach_stdio", "uid_gid", "path_views", "compose")
 
 
 def _capability(name: str) -> str:
@@ -43,7 +40,7 @@ def _inside_as_typed(path: str) -> str:
 
 
 class Role(Spec, extra="allow"):
-    """A part that an agent plays. profiles.yaml says which agent."""
+    """A role in the task. profiles.yaml says which agent takes it."""
 
     id: Text
 
@@ -61,7 +58,7 @@ class Requires(Spec):
 
 
 class Limits(Spec):
-    """Bounds on one attempt. A clock of 0 is unlimited."""
+    """Bounds on one attempt. A time of 0 means no limit."""
 
     wall_time_seconds: NonNegativeInt = 300
     """The agent's time. When it is up, what the agent left is still scored."""
@@ -187,7 +184,7 @@ class EvaluationSpec(Spec):
 
     @property
     def script(self) -> str:
-        """The entry point's file, from the task's folder."""
+        """Return the path of the entry point's file within the task."""
         return self.entrypoint.partition(":")[0].replace(".", "/") + ".py"
 
     @field_validator("entrypoint")
@@ -238,7 +235,7 @@ class TaskFile(Spec):
     parameters: Annotated[dict[str, Any], AfterValidator(storable)] = {}
     """Values for prompts, run.py and the evaluator, which `--set` can override."""
     agent_profiles: list[Role] = []
-    """The task's roles. The first one plays case.yaml."""
+    """The task's roles. The first one runs case.yaml."""
     requires: Requires = Field(default_factory=Requires)
     limits: Limits = Field(default_factory=Limits)
     artifacts: Artifacts = Field(default_factory=Artifacts)

@@ -1,6 +1,4 @@
-"""A dataset as one `.tar.gz` file."""
-
-from __future__ import annotations
+"""Writes and unpacks a dataset as one `.tar.gz` file."""
 
 import gzip
 import io
@@ -24,7 +22,7 @@ _ASK_FOR_A_PACKED_ONE = "ask its author for an archive made by `ageval pack`"
 
 
 def write_archive(entries: Iterable[Entry], into: IO[bytes]) -> None:
-    """The same entries give the same bytes: no times, owners or modes but the executable bit are kept."""
+    """Write a reproducible archive: it has no times, no owners, and no modes except the executable bit."""
     with (
         gzip.GzipFile(_STORED_NAME, "wb", compresslevel=6, fileobj=into, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w|", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive,

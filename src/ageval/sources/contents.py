@@ -1,45 +1,43 @@
-"""The files of a dataset as they are hashed and copied."""
-
-from __future__ import annotations
+"""Lists the files of a dataset, as they are hashed and copied."""
 
 import dataclasses
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ageval.errors import InputError, Location, Problems
 from ageval.files import Entry, entry_at, is_junk, walk
 from ageval.formats.layout import ANSWER_FOLDERS, clash_problems, is_local
 
-MOST_LINKS_IN_A_ROW = 8
+MAX_LINKS_IN_A_ROW = 8
 _NOT_MODULES = ("shared", "overlays", "node_modules")
 
 
 class Contents:
-    """Folders are copied apart from one another, so a link that leaves its own is replaced by what it points to."""
+    """Lists files. Each folder is copied separately, so a link that leaves its folder is replaced by its target."""
 
     def __init__(self, root: Path, tasks_root: Path) -> None:
         self._root = root
         self._tasks_root = tasks_root
 
     def of_task(self, folder: Path) -> tuple[Entry, ...]:
-        """With names that start at the task."""
+        """List a task's files, with names that start at its folder."""
         self.check_inside(folder)
         return self._checked(folder, walk(folder, skip=is_local))
 
     def at(self, *names: str) -> tuple[Entry, ...]:
-        """These files and folders, where they exist, with names that start at the root."""
+        """List those of these files and folders that exist, with names that start at the root."""
         found: list[Entry] = []
         for name in names:
             path = self._root / name
             if entry := entry_at(path, name):
                 self.check_inside(path)
                 found += [entry, *walk(path, name)] if entry.kind == "folder" else [entry]
-        return self._checked(self._root, iter(found))
+        return self._checked(self._root, found)
 
     def root_modules(self) -> tuple[Entry, ...]:
-        """What task code can import from the root: modules, whole packages, and the Python in other folders."""
+        """List what task code can import from the root: modules, whole packages, and the Python in other folders."""
         return self.at(*self._importable(""))
 
     def check_inside(self, path: Path) -> None:
@@ -48,7 +46,7 @@ class Contents:
 
     def check_link(self, path: Path, target: str) -> None:
         self.check_inside(path)
-        if _climbs_out(path.relative_to(self._root).as_posix(), target):
+        if _leaves_folder(path.relative_to(self._root).as_posix(), target):
             raise _bad_link(path, "the link breaks when the dataset moves", "make it relative, within the dataset")
 
     def _importable(self, prefix: str) -> Iterator[str]:
@@ -66,25 +64,25 @@ class Contents:
                 elif not (child.is_symlink() or (path / "pyvenv.cfg").exists()):
                     yield from self._importable(f"{name}/")
 
-    def _checked(self, base: Path, entries: Iterator[Entry]) -> tuple[Entry, ...]:
+    def _checked(self, base: Path, entries: Iterable[Entry]) -> tuple[Entry, ...]:
         problems = Problems()
         found: list[Entry] = []
         for entry in entries:
             if entry.kind == "link":
                 with problems.gathering():
-                    found += self._through(entry, base, ())
+                    found += self._follow_link(entry, base, ())
             elif entry.kind == "file" or not _is_bytecode_only(base / entry.name):
                 found.append(entry)
         problems.add(*clash_problems(base, (entry.name for entry in found)))
         problems.raise_if_any()
         return tuple(found)
 
-    def _through(self, link: Entry, base: Path, followed: tuple[Path, ...]) -> Iterator[Entry]:
+    def _follow_link(self, link: Entry, base: Path, followed: tuple[Path, ...]) -> Iterator[Entry]:
         assert isinstance(link.source, Path)
         path, real = link.source, Path(os.path.realpath(link.source))
         self.check_link(path, link.target)
         top = link.name.partition("/")[0]
-        stays = "/" in link.name and not _climbs_out(link.name.partition("/")[2], link.target)
+        stays = "/" in link.name and not _leaves_folder(link.name.partition("/")[2], link.target)
         if stays and not followed and real.is_relative_to(os.path.realpath(base / top)):
             yield link
             return
@@ -94,10 +92,10 @@ class Contents:
             raise _bad_link(path, f"the link's target {link.target!r} is missing", "restore it, or remove the link")
         yield dataclasses.replace(target, target=link.target)
         for entry in walk(real, link.name, skip=lambda name: is_local(posixpath.basename(name))):
-            yield from self._through(entry, base, (*followed, real)) if entry.kind == "link" else [entry]
+            yield from self._follow_link(entry, base, (*followed, real)) if entry.kind == "link" else [entry]
 
     def _check_target(self, path: Path, real: Path, top: str, followed: tuple[Path, ...]) -> None:
-        if path.parent.resolve().is_relative_to(real) or real in followed or len(followed) >= MOST_LINKS_IN_A_ROW:
+        if path.parent.resolve().is_relative_to(real) or real in followed or len(followed) >= MAX_LINKS_IN_A_ROW:
             raise _bad_link(path, "the link leads round in a circle", "point it at a folder that does not hold it")
         if any(map(is_local, real.relative_to(self._root).parts)):
             raise _bad_link(path, "the link leads to keys or local state", "remove it")
@@ -107,13 +105,13 @@ class Contents:
                 raise _bad_link(path, "the link would let an agent read reference answers", "remove it")
 
 
-def _climbs_out(name: str, target: str) -> bool:
-    """Whether a link, as it is spelt, leaves the folder that its name starts at."""
+def _leaves_folder(name: str, target: str) -> bool:
+    """Say whether a link's target, read as text, leaves the folder that the link's name starts at."""
     return posixpath.normpath(posixpath.join(posixpath.dirname(name), target)).partition("/")[0] in ("..", "")
 
 
 def _is_bytecode_only(folder: Path) -> bool:
-    """What git leaves of a folder of Python after a change of branch."""
+    """Say whether the folder holds only bytecode, as git leaves it after a change of branch."""
     return (folder / "__pycache__").is_dir() and all(is_junk(child.name) for child in folder.iterdir())
 
 

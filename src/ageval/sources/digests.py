@@ -1,6 +1,4 @@
-"""The two digests: a task's, which covers all that can change its score, and the published package's."""
-
-from __future__ import annotations
+"""Hashes lists of files, for the digest of a task and for that of the published package."""
 
 import contextlib
 import hashlib
@@ -20,7 +18,7 @@ _NO_JOB_FOLDERS = ("tasks", "shared", "overlays", "evaluation", "environment")
 
 
 def listing_of(entries: Sequence[Entry], sha256: Hasher) -> Listing:
-    """A folder is left out when the names below it imply it."""
+    """Return the entries' fingerprints. A folder is left out when the names below it imply it."""
     parents = {entry.name.rpartition("/")[0] for entry in entries}
     return {entry.name: fingerprint(entry, sha256) for entry in entries if entry.name not in parents or entry.target}
 
@@ -30,12 +28,8 @@ def digest_of(listing: Mapping[str, str]) -> str:
     return f"sha256:{hashlib.sha256(os.fsencode(lines)).hexdigest()}"
 
 
-def task_digest(own: Listing, common_digest: str) -> str:
-    return digest_of({"task": digest_of(own), "dataset": common_digest})
-
-
 def job_files(root: Path) -> list[str]:
-    """The documents outside tasks and shared/ that belong to the package, in its order."""
+    """Return the package's documents outside tasks/ and shared/, in the order in which they are hashed."""
     children = sorted(child.name for child in root.iterdir() if not is_junk(child.name))
     names = [MANIFEST, PROFILES, "env.example", "README.md"]
     names += [name for name in children if name.startswith("profiles") and name.endswith(".yaml")]
@@ -47,7 +41,7 @@ def job_files(root: Path) -> list[str]:
 
 
 def named_by_profiles(root: Path, documents: Iterable[str], key: str) -> list[str]:
-    """The paths within the root that the profiles in any of `documents` give under `key`."""
+    """Return the paths within the root that the profiles in any of `documents` give under `key`."""
     found: set[str] = set()
     for name in documents:
         # Most of these files are not profiles at all, and those that are get checked when they are used.
@@ -60,7 +54,7 @@ def named_by_profiles(root: Path, documents: Iterable[str], key: str) -> list[st
 
 
 def package_digest(root: Path, task_folders: Iterable[str], sha256: Hasher) -> str:
-    """The digest by which `ageval-cli` knows a published dataset. It overlooks modes, links and most dot-files."""
+    """Return the digest that `ageval-cli` gives a published dataset. It ignores modes, links and most dot-files."""
     names = job_files(root)
     overlays = [path for path in named_by_profiles(root, names, "overlays") if path.split("/")[0] == "overlays"]
     names += _published(root, "shared")

@@ -1,6 +1,4 @@
-"""One file over HTTP: streamed, retried a few times, and resumed where it broke off."""
-
-from __future__ import annotations
+"""Downloads one file over HTTP. A broken transfer is retried a few times, and resumed where it stopped."""
 
 import contextlib
 from pathlib import Path
@@ -14,17 +12,17 @@ from ageval.version import __version__
 
 TRIES = 5
 FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 60
+MAX_PAUSE_SECONDS = 60
 STALL_SECONDS = 30.0
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 
 
-class TransferFault(Exception):
-    """The bytes did not all arrive. What did is left in the file, for a later try to go on from."""
+class DownloadError(Exception):
+    """The download is incomplete. The bytes that arrived stay in the file, so that a later try can resume."""
 
-    def __init__(self, reason: str, *, passing: bool = False, retry_after: float = 0) -> None:
+    def __init__(self, reason: str, *, transient: bool = False, retry_after: float = 0) -> None:
         super().__init__(reason)
-        self.passing = passing
+        self.transient = transient
         self.retry_after = retry_after
 
 
@@ -33,19 +31,19 @@ def download(url: str, into: Path, label: str) -> bool:
     retrying = tenacity.Retrying(
         stop=tenacity.stop_after_attempt(TRIES),
         wait=_pause,
-        retry=tenacity.retry_if_exception(lambda error: isinstance(error, TransferFault) and error.passing),
-        before_sleep=lambda state: reporter().notice(f"{label}: {_fault(state)}; trying again"),
+        retry=tenacity.retry_if_exception(lambda error: isinstance(error, DownloadError) and error.transient),
+        before_sleep=lambda state: reporter().notice(f"{label}: {_error_of(state)}; trying again"),
         reraise=True,
     )
     # The hash is of the bytes as stored, so nothing may be compressed or decompressed on the way.
     headers = {"Accept-Encoding": "identity", "User-Agent": f"ageval/{__version__}"}
     with httpx.Client(
-        headers=headers, timeout=STALL_SECONDS, follow_redirects=True, max_redirects=MOST_REDIRECTS
+        headers=headers, timeout=STALL_SECONDS, follow_redirects=True, max_redirects=MAX_REDIRECTS
     ) as client:
-        return retrying(_try, client, url, into, label)
+        return retrying(_download_once, client, url, into, label)
 
 
-def _try(client: httpx.Client, url: str, into: Path, label: str) -> bool:
+def _download_once(client: httpx.Client, url: str, into: Path, label: str) -> bool:
     start = into.stat().st_size if into.exists() else 0
     try:
         with client.stream("GET", url, headers={"Range": f"bytes={start}-"} if start else {}) as response:
@@ -57,45 +55,43 @@ def _try(client: httpx.Client, url: str, into: Path, label: str) -> bool:
                 for block in response.iter_raw():
                     advance(file.write(block))
     except httpx.TimeoutException:
-        raise TransferFault(f"the server was silent for {STALL_SECONDS:g} s", passing=True) from None
+        raise DownloadError(f"the server was silent for {STALL_SECONDS:g} s", transient=True) from None
     except httpx.TooManyRedirects:
-        raise TransferFault(f"the server redirects more than {MOST_REDIRECTS} times") from None
+        raise DownloadError(f"the server redirects more than {MAX_REDIRECTS} times") from None
     except (httpx.UnsupportedProtocol, httpx.InvalidURL) as error:
-        raise TransferFault(str(error)) from None
+        raise DownloadError(str(error)) from None
     except httpx.ConnectError as error:
-        raise TransferFault(f"cannot connect to {urlsplit(url).hostname}: {error}", passing=True) from None
+        raise DownloadError(f"cannot connect to {urlsplit(url).hostname}: {error}", transient=True) from None
     except httpx.TransportError as error:
-        raise TransferFault(f"the transfer broke off: {error}", passing=True) from None
+        raise DownloadError(f"the transfer broke off: {error}", transient=True) from None
     return start > 0
 
 
 def _offset(response: httpx.Response, asked: int, into: Path) -> int:
-    """Where in the file the response's body belongs."""
+    """Return the position in the file at which the response's body belongs."""
     status = response.status_code
     if status == httpx.codes.OK:
         return 0
-    if status == httpx.codes.PARTIAL_CONTENT and response.headers.get("Content-Range", "").startswith(
-        f"bytes {asked}-"
-    ):
+    content_range = response.headers.get("Content-Range", "")
+    if status == httpx.codes.PARTIAL_CONTENT and content_range.startswith(f"bytes {asked}-"):
         return asked
     if status in (httpx.codes.PARTIAL_CONTENT, httpx.codes.REQUESTED_RANGE_NOT_SATISFIABLE):
         into.unlink(missing_ok=True)
-        raise TransferFault("the server cannot resume the transfer", passing=True)
+        raise DownloadError("the server cannot resume the transfer", transient=True)
     retry_after = 0.0
     with contextlib.suppress(ValueError):
         retry_after = int(response.headers.get("Retry-After", ""))
-    passing = status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS) or response.is_server_error
-    raise TransferFault(
-        f"the server answers {status} {response.reason_phrase}", passing=passing, retry_after=retry_after
-    )
+    transient = status in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS) or response.is_server_error
+    reason = f"the server answers {status} {response.reason_phrase}"
+    raise DownloadError(reason, transient=transient, retry_after=retry_after)
 
 
-def _fault(state: tenacity.RetryCallState) -> TransferFault:
-    fault = state.outcome and state.outcome.exception()
-    assert isinstance(fault, TransferFault)
-    return fault
+def _error_of(state: tenacity.RetryCallState) -> DownloadError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, DownloadError)
+    return error
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
     backoff = FIRST_PAUSE_SECONDS * 2.0 ** (state.attempt_number - 1)
-    return min(max(backoff, _fault(state).retry_after), LONGEST_PAUSE_SECONDS)
+    return min(max(backoff, _error_of(state).retry_after), MAX_PAUSE_SECONDS)

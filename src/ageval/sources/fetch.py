@@ -1,6 +1,4 @@
-"""Datasets that come as an archive or from git. Each version gets a folder of its own in the cache."""
-
-from __future__ import annotations
+"""Fetches a dataset from an archive or from git. Each version gets a folder of its own in the cache."""
 
 import hashlib
 import os
@@ -47,7 +45,7 @@ def from_archive(path: Path, shown_as: str) -> Fetched:
 
 
 def _from_archive_url(url: str) -> Fetched:
-    from ageval.sources.download import TransferFault, download
+    from ageval.sources.download import DownloadError, download
 
     shown, address = without_credentials(url), urlsplit(url)
     with tempfile.TemporaryDirectory(dir=_datasets_folder(), prefix=".download-") as scratch:
@@ -55,9 +53,9 @@ def _from_archive_url(url: str) -> Fetched:
         try:
             if address.scheme != "file":
                 download(url, path, shown)
-        except TransferFault as fault:
+        except DownloadError as error:
             fix = f"check the address; one of a repository reads {_GIT_EXAMPLE}"
-            raise InputError.of(f"cannot fetch {shown}: {fault}", fix=fix, code="invalid_package") from None
+            raise InputError.of(f"cannot fetch {shown}: {error}", fix=fix, code="invalid_package") from None
         pinned = parse_qs(address.fragment).get("sha256", [""])[0].lower()
         if pinned and pinned != (actual := sha256_of(path)):
             cause = f"{shown} is not the pinned archive\n  expected: {pinned}\n  actual:   {actual}"
@@ -99,7 +97,7 @@ def _fetch_commit(repository: Path, remote: str, revision: str) -> str:
     except InputError:
         if not re.fullmatch(r"[0-9a-f]{4,64}", revision):
             raise
-    # A server hands out no commit by a shortened name.
+    # A server does not serve a commit by its abbreviated hash.
     _git(repository, "fetch", "--quiet", "--tags", "--", remote, "+refs/heads/*:refs/heads/*")
     return _git(repository, "rev-parse", "--verify", f"{revision}^{{commit}}")
 
@@ -112,7 +110,7 @@ def _check_out(repository: Path, commit: str, into: Path) -> None:
 def _git(repository: Path, *arguments: str) -> str:
     if not shutil.which("git"):
         raise InputError.of("git is not installed", fix="install it, or use an archive made by `ageval pack`")
-    # Set when ageval is called from a git hook, and they would point at the user's own repository.
+    # These are set when a git hook calls ageval, and would point at the user's own repository.
     variables = {name: value for name, value in os.environ.items() if name not in ("GIT_WORK_TREE", "GIT_INDEX_FILE")}
     variables |= {"GIT_DIR": str(repository), "GIT_TERMINAL_PROMPT": "0"}
     try:
@@ -129,14 +127,14 @@ def _git(repository: Path, *arguments: str) -> str:
 
 
 def _cached(name: str, fill: Callable[[Path], None]) -> Path:
-    """Filled under another name and then renamed, so it is there whole or not at all."""
+    """Return a folder of the cache. A new one is filled under another name and then renamed, so it is never partial."""
     folder = _datasets_folder() / name
     if not folder.is_dir():
         with creating_folder(folder, exist_ok=True) as partial:
             partial.chmod(0o700)  # The dataset may be private.
             fill(partial)
             for state in [*partial.rglob(".ageval")]:
-                # A shipped marker would pass for a preparation that never took place here.
+                # A marker in the archive would make the dataset look prepared on this machine.
                 remove_tree(state)
     return folder
 

@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from ageval.progress import reporter
 from ageval.records.models import Evaluation, Setup
 from ageval.sources import digests
 from ageval.sources.contents import Contents
-from ageval.sources.folders import TaskFolders, file_warnings
+from ageval.sources.folders import TaskFolders, file_warnings, read_task_file
 from ageval.sources.overrides import Overrides
 from ageval.sources.source import Requirement, TaskChoices, TaskDefinition
 
@@ -76,22 +76,19 @@ class HarborDataset(TaskFolders):
         return tasks
 
     def check_is_task(self, task_id: str) -> None:
-        _read_task_toml(self.tasks_root / task_id)
+        read_task_file(self.tasks_root / task_id, HARBOR_TASK)
 
     def package_digest(self) -> str:
-        folders = {name: self.tasks_root / name for name in self.task_ids}
-        return digests.digest_of(
-            {name: self.digest_of_files(self.contents.of_task(at)) for name, at in folders.items()}
-        )
+        tasks = {name: self.digest_of_files(self.contents.of_task(self.tasks_root / name)) for name in self.task_ids}
+        return digests.digest_of(tasks)
 
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
-        return self.root, [entry.name for entry in tasks[0].entries] if self.is_one_task else [
-            task.id for task in tasks
-        ]
+        paths = [entry.name for entry in tasks[0].entries] if self.is_one_task else [task.id for task in tasks]
+        return self.root, paths
 
     def load_task(self, task_id: str, overrides: Overrides) -> HarborTask:
         folder = self.tasks_root / task_id
-        document, entries = _read_task_toml(folder), self.contents.of_task(folder)
+        document, entries = read_task_file(folder, HARBOR_TASK), self.contents.of_task(folder)
         reader = _TaskReader(folder, entries, document)
         task = reader.task(self.root, self.digest_of_files(entries))
         # A benchmark's tasks tend to share a template, so each key is warned of once.
@@ -100,13 +97,6 @@ class HarborDataset(TaskFolders):
         self._warned.update(unused)
         warnings += file_warnings(task, ("environment/Dockerfile", f"environment/{_COMPOSE}", "solution/solve.sh"))
         return replace(task, warnings=(*warnings, *reader.warnings))
-
-
-def _read_task_toml(folder: Path) -> Document:
-    if not (folder / HARBOR_TASK).is_file():
-        fix = "add it, or start the folder's name with a dot to have it skipped"
-        raise InputError.of(f"the task has no {HARBOR_TASK}", fix=fix, at=Location(folder), code="invalid_package")
-    return Document.read(folder / HARBOR_TASK, code="invalid_schema")
 
 
 @dataclass(frozen=True)
@@ -129,10 +119,8 @@ class HarborTask(TaskDefinition):
     """Otherwise the reward is the mean over the steps."""
     network_conflict: Location | None
     """Where a phase asks for another network than its container has."""
-
-    @property
-    def solution_script(self) -> None:
-        return None
+    _announced: set[str] = field(default_factory=set, compare=False)
+    """The host's variables that the user has been told of. An audit plans each task many times."""
 
     @property
     def has_solution_files(self) -> bool:
@@ -179,9 +167,9 @@ class HarborTask(TaskDefinition):
         scorer = plan.procedure.stages[0].scorer
         network = scorer.environments[0].network if scorer and scorer.environments else setup.network
         options = {name: value for name, value in setup.options.items() if name != "scoring_network"}
-        return setup.model_copy(
-            update={"options": options | ({"scoring_network": network} if network != "none" else {})}
-        )
+        if network != "none":
+            options["scoring_network"] = network
+        return setup.model_copy(update={"options": options})
 
     def _combine(self, results: StageResults) -> Evaluation:
         return evaluation_of([(name, step.metrics) for name, step in results], last_counts=self.last_reward_counts)
@@ -192,7 +180,9 @@ class HarborTask(TaskDefinition):
             return text
         if named[1] in host:
             secrets.remember_variables({named[1]: host[named[1]]})
-            reporter().notice(f"{self.id} passes this machine's {named[1]} into its containers")
+            if named[1] not in self._announced:
+                self._announced.add(named[1])
+                reporter().notice(f"{self.id} passes this machine's {named[1]} into its containers")
             return host[named[1]]
         if named[2] is None:
             cause, fix = f"the task needs the variable {named[1]}, which is not set", "export it, or put it in .env"
@@ -243,11 +233,10 @@ class _TaskReader:
         if not (image or has_dockerfile or has_compose):
             fix = f"add {folder}/Dockerfile, or set `docker_image`"
             raise InputError(self._missing("the task has no image", fix))
-        dockerfile = self._folder / folder / "Dockerfile"
+        build = Build(self._folder / folder / "Dockerfile", files, f"{self._folder.name}/{folder}/Dockerfile")
         spec = EnvironmentSpec(
             DEFAULT_ENVIRONMENT,
-            image=image
-            or (Build(dockerfile, files, f"{self._folder.name}/{folder}/Dockerfile") if has_dockerfile else None),
+            image=image or (build if has_dockerfile else None),
             network=_NETWORKS[table.network],
             user=None,
             workdir=table.workdir,
@@ -256,9 +245,8 @@ class _TaskReader:
             variables=table.env,
             resources=Resources(cpus=table.cpus or None, memory_mb=table.megabytes or None, gpus=table.gpus),
         )
-        return ContainerSpec(
-            spec, () if has_dockerfile or has_compose else files, table.healthcheck, table.build_timeout_sec
-        )
+        uploads = () if has_dockerfile or has_compose else files
+        return ContainerSpec(spec, uploads, table.healthcheck, table.build_timeout_sec)
 
     def _step(
         self, table: StepTable | None, container: ContainerSpec | None, before: _Step | None, *, is_last: bool
@@ -283,18 +271,14 @@ class _TaskReader:
         )
         seconds = (table and table.agent.timeout_sec) or toml.agent.timeout_sec
         driver = StepDriver(CaseDriver(case, seconds, self._solution(prefix), has_scorer=True), user)
-        floor = table.min_reward if table else None
-        return _Step(
-            setup, driver, scorer, {} if floor is None else floor if isinstance(floor, dict) else {"reward": floor}
-        )
+        return _Step(setup, driver, scorer, table.min_rewards if table else {})
 
     def _solution(self, prefix: str) -> Solution | None:
         folder = next((name for name in (f"{prefix}solution", "solution") if name in self._names), None)
         if folder is None or f"{folder}/solve.sh" not in self._names:
             return None
-        return Solution(
-            _uploaded(self._entries, folder), {"DEBIAN_FRONTEND": "noninteractive", **self.toml.solution.env}
-        )
+        variables = {"DEBIAN_FRONTEND": "noninteractive", **self.toml.solution.env}
+        return Solution(_uploaded(self._entries, folder), variables)
 
     def _instruction(self, prefix: str) -> str:
         if f"{prefix}instruction.md" not in self._names:
@@ -319,16 +303,12 @@ class _TaskReader:
                 container = replace(container, spec=replace(container.spec, network=_NETWORKS[network]))
         if "test.sh" not in tests and not brings_tests:
             raise InputError(self._missing(f"the task has no {prefix}tests/test.sh", "add it"))
+        artifacts = (ArtifactEntry(source="/logs/artifacts"), *self.toml.artifacts, *(step.artifacts if step else ()))
+        hooks = sorted([*common.collect, *(own.collect if step else ())], key=lambda hook: hook.service != "main")
         collector = StepCollector(
             step=step.name if step else None,
-            artifacts=(
-                ArtifactEntry(source="/logs/artifacts"),
-                *self.toml.artifacts,
-                *(step.artifacts if step else ()),
-            ),
-            hooks=tuple(
-                sorted([*common.collect, *(own.collect if step else ())], key=lambda hook: hook.service != "main")
-            ),
+            artifacts=artifacts,
+            hooks=tuple(hooks),
             stops_processes=is_last and container is not None,
         )
         return VerifierScorer(
@@ -373,16 +353,11 @@ def _uploaded(entries: tuple[Entry, ...], folder: str) -> tuple[Entry, ...]:
         from pathspec import GitIgnoreSpec
 
         assert isinstance(ignore.source, Path)
-        base, rules = (
-            ignore.name.removesuffix(_IGNORE),
-            GitIgnoreSpec.from_lines([*read_text(ignore.source).splitlines(), _IGNORE]),
-        )
-        kept = tuple(
-            entry
-            for entry in kept
-            if not (
-                entry.name.startswith(base)
-                and rules.match_file(entry.name[len(base) :] + "/" * (entry.kind == "folder"))
-            )
-        )
+        base = ignore.name.removesuffix(_IGNORE)
+        rules = GitIgnoreSpec.from_lines([*read_text(ignore.source).splitlines(), _IGNORE])
+        paths = {entry.name: f"{entry.name}/" if entry.kind == "folder" else entry.name for entry in kept}
+        ignored = {
+            name for name, path in paths.items() if name.startswith(base) and rules.match_file(path[len(base) :])
+        }
+        kept = tuple(entry for entry in kept if entry.name not in ignored)
     return kept

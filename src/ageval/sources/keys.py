@@ -1,6 +1,4 @@
-"""The user's keys: read from `.env` for the host alone, and kept out of files that an agent or the public gets."""
-
-from __future__ import annotations
+"""Reads the user's keys from `.env`, and looks for them in files that go to an agent or are published."""
 
 import io
 import os
@@ -12,11 +10,10 @@ from ageval import secrets
 from ageval.documents import read_text
 from ageval.errors import Location, Problem, Problems
 from ageval.files import Entry
-from ageval.secrets import SECRET_NAME
 
 
 def read_variables(root: Path) -> dict[str, str]:
-    """The process's environment wins, then the dataset's `.env`, then the current folder's."""
+    """Return the variables. The process's environment wins, then the `.env` in `root`, then the current folder's."""
     variables = dict(os.environ)
     for path in dict.fromkeys([root / ".env", Path.cwd() / ".env"]):
         if path.is_file():
@@ -42,7 +39,7 @@ def _read(path: Path) -> dict[str, str]:
 
 
 # Shorter values, such as "password", turn up in files by chance.
-SHORTEST_KEY = 16
+MIN_KEY_LENGTH = 16
 _KEY_SHAPES = re.compile(
     rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\b(?:sk-[A-Za-z0-9_-]{20}|gh[pousr]_[A-Za-z0-9]{30}|AKIA[0-9A-Z]{16})"
 )
@@ -50,14 +47,14 @@ _BLOCK, _OVERLAP = 1 << 20, 1 << 13
 
 
 def own_keys(variables: Mapping[str, str], named: Iterable[str] = ()) -> dict[bytes, str]:
-    """The user's keys, each with its variable: those `named`, and those whose names say so."""
-    names = {*named, *filter(SECRET_NAME.search, variables)}
+    """Map each key to its variable's name, for the variables that are `named` or whose names look like a key's."""
+    names = {*named, *filter(secrets.SECRET_NAME.search, variables)}
     found = {variables.get(name, "").encode(errors="replace"): name for name in sorted(names)}
-    return {key: name for key, name in found.items() if len(key) >= SHORTEST_KEY and not key.startswith(b"/")}
+    return {key: name for key, name in found.items() if len(key) >= MIN_KEY_LENGTH and not key.startswith(b"/")}
 
 
 def leaks(entries: Iterable[Entry], keys: Mapping[bytes, str], *, by_shape: bool) -> Iterator[Problem]:
-    """Files that hold one of `keys`, or with `by_shape`, anything that looks like a key."""
+    """Report the files that hold one of `keys`, or with `by_shape`, anything that looks like a key."""
     for entry in entries:
         if entry.kind == "file" and isinstance(entry.source, Path) and (found := _search(entry.source, keys, by_shape)):
             what, line = found

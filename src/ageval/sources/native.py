@@ -1,19 +1,27 @@
-"""The loader of ageval's own datasets: `ageval.yaml`, `shared/` and `tasks/*`."""
+"""The loader of ageval's own datasets (`ageval.yaml`, `shared/` and `tasks/*`), and the procedure of their tasks."""
 
-from __future__ import annotations
-
-import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
+from ageval.attempt.case_driver import CaseDriver
+from ageval.attempt.collect import ArtifactCollector
+from ageval.attempt.evaluator import EvaluatorScorer
+from ageval.attempt.plan import Driver, Procedure, Solution, Stage
+from ageval.attempt.script_driver import ScriptDriver
+from ageval.attempt.setup import ScriptedSetup
 from ageval.documents.document import Document, Keys
 from ageval.documents.spec import Spec
+from ageval.documents.text import read_text
+from ageval.environments.compose_file import read_compose
+from ageval.environments.protocol import Build, EnvironmentSpec, Resources
+from ageval.environments.start import capabilities_of
 from ageval.errors import InputError, Location, Problem, Problems, suggest
-from ageval.files import Entry
+from ageval.files import Entry, below, without
 from ageval.formats import layout
 from ageval.formats.fields import check_format, inside
 from ageval.formats.layout import LOCK, MANIFEST, unknown_path_problems
@@ -23,12 +31,173 @@ from ageval.request import RunRequest
 from ageval.sources import digests
 from ageval.sources.contents import Contents
 from ageval.sources.digests import Listing
-from ageval.sources.folders import TaskFolders, file_warnings
-from ageval.sources.native_task import COMPOSE, DOCKERFILE, RESPONSES, SCORING_DOCKERFILE, SETUP, Task
+from ageval.sources.folders import TaskFolders, file_warnings, read_task_file
 from ageval.sources.overrides import Overrides
-from ageval.sources.source import TaskDefinition, portable_paths
+from ageval.sources.source import DEFAULT_ROLE, Requirement, TaskChoices, TaskDefinition, portable_paths
 
-_PREPARED = ".ageval/prepared"
+COMPOSE = "environment/compose.yaml"
+DOCKERFILE = "environment/Dockerfile"
+SCORING_DOCKERFILE = "environment/evaluate.Dockerfile"
+SETUP = "environment/setup.sh"
+RESPONSES = "solution/responses.yaml"
+_CAPABILITIES = {"uid_gid": "users", "path_views": "images", "compose": "compose"}
+"""The fields of `Capabilities`, by their names in `requires.environment`. Every environment has the other names."""
+_COPIES_SHARED = re.compile(r'^[ \t]*(?i:COPY|ADD)\b.*[ \t"](\.?/)?shared(/\S*)?("?,|[ \t]+\S)', re.MULTILINE)
+"""Matches a line that copies from shared/. As a line's last word, `shared` would be the target."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(TaskDefinition):
+    spec: TaskFile
+    document: Document
+    reserved: Reserved
+    """The parameters that ageval itself acts on."""
+    root_modules: tuple[Entry, ...] = ()
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        declared = tuple(role.id for role in self.spec.agent_profiles)
+        return declared or ((DEFAULT_ROLE,) if self.has("case.yaml") else ())
+
+    def role_declared_at(self, role: str) -> Location | None:
+        return self.document.at("agent_profiles", self.roles.index(role)) if self.spec.agent_profiles else None
+
+    @property
+    def resources(self) -> Resources:
+        asked = self.reserved
+        return Resources(cpus=asked.cpus or None, memory_mb=asked.memory_mb or None, gpus=asked.gpus)
+
+    @property
+    def evaluator(self) -> str | None:
+        """Return the evaluator's path within the task. A task that has a case need not have one."""
+        return self.spec.evaluation.script if self.has(self.spec.evaluation.script) else None
+
+    @property
+    def solution_script(self) -> Path | None:
+        return self.folder / RESPONSES if self.has(RESPONSES) else None
+
+    @property
+    def has_solution_files(self) -> bool:
+        return any(entry.name.startswith("solution/") for entry in self.entries)
+
+    @property
+    def solution_forms(self) -> str:
+        return f"solution/solve.sh, {RESPONSES}, or the finished files"
+
+    def requirements(self) -> Iterator[Requirement]:
+        for index, name in enumerate(self.spec.requires.environment):
+            if name in _CAPABILITIES:
+                at = self.document.at("requires", "environment", index)
+                yield Requirement(f"the capability {name!r}", (_CAPABILITIES[name],), at)
+        if self.has(COMPOSE):
+            yield Requirement("compose.yaml", ("compose",), Location(self.folder / COMPOSE))
+        if self.spec.evaluation.environments:
+            at = self.document.at("evaluation", "environments")
+            yield Requirement("a named scoring environment", ("images",), at)
+
+    def image_settings(self) -> Iterator[str]:
+        yield from filter(self.has, (DOCKERFILE, SCORING_DOCKERFILE))
+        yield from (name for name in ("cpus", "memory_mb", "gpus", "verifier_gpus") if getattr(self.reserved, name))
+        if self.spec.evaluation.docker_image:
+            yield "evaluation.docker_image"
+
+    def entry_points(self) -> dict[str, str]:
+        points = {"run.py": "run:run", self.spec.evaluation.script: self.spec.evaluation.entrypoint}
+        return {file: reference for file, reference in points.items() if self.has(file)}
+
+    def answer_files(self) -> Iterator[Entry]:
+        files = (entry for entry in self.entries if entry.kind == "file")
+        return (
+            file for file in files if file.name.startswith(("evaluation/", "solution/")) or file.name == self.evaluator
+        )
+
+    def without_skill(self, name: str) -> Self:
+        """Also remove the skill's files, or an image that copies the task's folder would bring them back."""
+        folders = (f"prompts/skills/{name}", f"shared/skills/{name}")
+        task = super().without_skill(name)
+        return replace(task, entries=without(self.entries, folders), shared=without(self.shared, folders))
+
+    def procedure(self, choices: TaskChoices) -> Procedure:
+        spec, evaluation, agent = self.spec, self.spec.evaluation, choices.agent
+        environment = self._agent_environment(choices)
+        copies_workspace = evaluation.workspace
+        if copies_workspace is None:
+            copies_workspace = not (choices.config.isolated or (self.case and spec.artifacts.publishable))
+        solution = Solution(below(self.entries, "solution"))
+        # With no role to take, the oracle has no turn in which to act.
+        solves_at_once = self.reserved.harbor_oracle or (not self.roles and agent and agent.applies_solution)
+        setup = ScriptedSetup(
+            seconds=self.limits.environment_seconds,
+            files=below(self.entries, "data"),
+            script_files=below(self._visible_files, "environment") if self.has(SETUP) else (),
+            solution=solution.files if solves_at_once else None,
+            image_has_files=bool(environment.workdir),
+        )
+        collector = ArtifactCollector(
+            spec.artifacts.publishable,
+            evaluation.collect,
+            scores_workspace=copies_workspace and bool(self.evaluator),
+            bare_names_first=self.case is None,
+        )
+        scorer = self._scorer(choices, environment) if self.evaluator else None
+        stage = Stage(self._driver(solution), setup, collector, scorer)
+        return Procedure(environment, (stage,), copies_workspace=copies_workspace)
+
+    @property
+    def _visible_files(self) -> tuple[Entry, ...]:
+        """Return the task's files without those that hold answers or say how it is scored."""
+        scoring = (self.spec.evaluation.script, "evaluator.py", SCORING_DOCKERFILE, "environment/evaluate")
+        return without(self.entries, ("evaluation", "solution", "case.yaml", *scoring))
+
+    def _driver(self, solution: Solution) -> Driver:
+        seconds = self.limits.wall_time_seconds
+        case_driver = CaseDriver(self.case, seconds, solution, has_scorer=bool(self.evaluator)) if self.case else None
+        if case_driver and not self.has("run.py"):
+            return case_driver
+        turn_seconds = self.reserved.agent_timeout_seconds
+        return ScriptDriver((self.folder, self.root), seconds, turn_seconds, solution, case_driver)
+
+    def _agent_environment(self, choices: TaskChoices) -> EnvironmentSpec:
+        spec = choices.config.environment_spec(choices.kind(), hidden=(self.root,), installs=choices.installs)
+        if not capabilities_of(spec.kind).images:
+            return spec
+        image = spec.image or (self._build(DOCKERFILE, self._visible_files) if self.has(DOCKERFILE) else None)
+        compose = read_compose(self.folder / COMPOSE, self._visible_files, "environment") if self.has(COMPOSE) else None
+        return replace(spec, image=image, resources=self.resources, compose=compose)
+
+    def _scorer(self, choices: TaskChoices, agent: EnvironmentSpec) -> EvaluatorScorer:
+        evaluation, files = self.spec.evaluation, without(self.entries, ["solution"])
+        spec = choices.config.scoring_spec(agent)
+        if capabilities_of(spec.kind).images:
+            own = self._build(SCORING_DOCKERFILE, files) if self.has(SCORING_DOCKERFILE) else None
+            resources = replace(self.resources, gpus=self.reserved.verifier_gpus)
+            spec = replace(spec, image=evaluation.docker_image or own or agent.image, resources=resources)
+        named = {}
+        for name, recipe in evaluation.environments.items():
+            context = files if recipe.context in (None, ".") else below(files, str(recipe.context))
+            named[name] = replace(spec, image=recipe.docker_image or self._build(str(recipe.dockerfile), context))
+        return EvaluatorScorer(
+            evaluation=evaluation,
+            artifacts=self.spec.artifacts.publishable,
+            environment=spec,
+            named_environments=named,
+            root=self.root,
+            task_folder=self.folder,
+            task_files=files,
+            common_files=(self.shared, self.root_modules),
+            seconds=self.limits.evaluate_seconds,
+            turn_seconds=self.reserved.agent_timeout_seconds,
+            host_variables=choices.host_variables,
+        )
+
+    def _build(self, dockerfile: str, context: tuple[Entry, ...]) -> Build:
+        path = self.folder / dockerfile
+        # Only a Dockerfile that names shared/ can get it, so that `COPY .` does not bring it in by accident.
+        shared = self.shared if _COPIES_SHARED.search(re.sub(r"\\\s*\n", " ", read_text(path))) else ()
+        return Build(path, (*context, *shared), f"{self.id}/{dockerfile}")
+
+
+PREPARED_MARKER = ".ageval/prepared"
 
 
 class Dataset(TaskFolders):
@@ -93,7 +262,7 @@ class Dataset(TaskFolders):
 
     @property
     def common_files(self) -> Sequence[Entry]:
-        _ = self.common_listing  # It checks them.
+        _ = self.common_listing  # Raises `InputError` if they have mistakes.
         return (*self.shared, *self.root_modules)
 
     def pinned_files(self, task_id: str) -> Listing:
@@ -124,13 +293,13 @@ class Dataset(TaskFolders):
         return digests.package_digest(self.root, folders, self.sha256)
 
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
-        """Add to what the tasks are hashed over whatever else in the root their code may read."""
+        """Return the files that the tasks' digests cover, and the other files in the root that their code may read."""
         manifest, chosen = self.manifest, {None, *(task.id for task in tasks)}
         paths = [asset.path for asset in manifest.assets if self.task_of(asset) in chosen]
         paths += [f"{manifest.tasks.root}/{task.id}" for task in tasks]
         paths += [entry.name for entry in self.root_modules if entry.kind != "folder"]
         # The marker keeps the prepare script from running again.
-        paths += filter(None, ("shared", manifest.prepare, _PREPARED))
+        paths += filter(None, ("shared", manifest.prepare, PREPARED_MARKER))
         return self.root, [*paths, *portable_paths(self.root, LOCK, manifest.tasks.root)]
 
     def load_task(self, task_id: str, overrides: Overrides) -> Task:
@@ -142,15 +311,13 @@ class Dataset(TaskFolders):
             document = _read_task_document(folder)
             spec = document.parse(TaskFile)
             parameters, applied = overrides.apply(spec.parameters)
-            reserved = _read_reserved(document, parameters)
+            reserved = replace(document, data={"parameters": parameters}).parse(Reserved, ("parameters",))
         if problems:
-            children = ((entry.name, entry.kind == "folder") for entry in entries if "/" not in entry.name)
-            problems.add(*layout.unknown_path_problems(folder, children, "evaluator.py"))
+            problems.add(*unknown_path_problems(folder, entries, "evaluator.py"))
             problems.raise_if_any()
-        common = self._common_fields
         task = Task(
             id=task_id,
-            digest=self.digest_of_files(entries) if common else "",
+            digest=self.digest_of_files(entries) if self._root_is_valid else "",
             folder=folder,
             root=self.root,
             description=spec.description.strip() if isinstance(spec.description, str) else "",
@@ -161,7 +328,8 @@ class Dataset(TaskFolders):
             spec=spec,
             document=document,
             reserved=reserved,
-            **common,
+            shared=self.shared if self._root_is_valid else (),
+            root_modules=self.root_modules if self._root_is_valid else (),
         )
         problems.add(*_task_problems(task))
         if task.has("case.yaml"):
@@ -174,22 +342,18 @@ class Dataset(TaskFolders):
         return replace(task, warnings=tuple(_task_warnings(task)))
 
     @functools.cached_property
-    def _common_fields(self) -> dict[str, Any]:
-        """Return what every task gets from the root, or nothing if that has mistakes, which are reported once."""
+    def _root_is_valid(self) -> bool:
+        """Say whether the files that all tasks share are free of mistakes, which are reported once and elsewhere."""
         try:
-            _ = self.common_files
+            _ = self.common_listing
         except InputError:
-            return {}
-        return {"shared": self.shared, "root_modules": self.root_modules}
+            return False
+        return True
 
 
 def _read_task_document(folder: Path) -> Document:
     """Read the task's file, and check that it is one and belongs in this folder."""
-    path = folder / "task.yaml"
-    if not path.is_file():
-        fix = "add it, or start the folder's name with a dot to have it skipped"
-        raise InputError.of("the task has no task.yaml", fix=fix, at=Location(folder), code="invalid_package")
-    document = Document.read(path, code="invalid_schema")
+    document = read_task_file(folder, "task.yaml")
     check_format(document, "ageval.task/1")
     named = document.data.get("task_id")
     if isinstance(named, int | float):
@@ -200,17 +364,16 @@ def _read_task_document(folder: Path) -> Document:
     return document
 
 
-def _read_reserved(document: Document, parameters: Mapping[str, Any]) -> Reserved:
-    return dataclasses.replace(document, data={"parameters": parameters}).parse(Reserved, ("parameters",))
-
-
 def _task_problems(task: Task) -> Iterator[Problem]:
     """Find mistakes in how the task's file and its folder fit together."""
-    children = ((entry.name, entry.kind == "folder") for entry in task.entries if "/" not in entry.name)
-    yield from unknown_path_problems(task.folder, children, task.spec.evaluation.script)
+    yield from unknown_path_problems(task.folder, task.entries, task.spec.evaluation.script)
     yield from broken_references(task.spec, task.document)
     yield from _missing_files(task)
-    yield from _misplaced_recipes(task)
+    for name in ("evaluation/Dockerfile", "evaluation/evaluate.Dockerfile"):
+        if task.has(name):
+            cause = "evaluation/ holds reference answers, and a Dockerfile there is never built"
+            fix = "move it to environment/evaluate.Dockerfile, or if it is an answer, rename it"
+            yield Problem(cause, fix, Location(task.folder / name), "invalid_package")
     if (active := task.reserved.active_profile) is not None and active not in task.roles:
         fix = suggest(active, task.roles) if task.roles else "declare the role under `agent_profiles`"
         cause = f"`active_profile` is {active!r}, which is not one of the task's roles"
@@ -238,14 +401,6 @@ def _missing_files(task: Task) -> Iterator[Problem]:
         if recipe.dockerfile and not task.has(recipe.dockerfile):
             keys = ("evaluation", "environments", name, "dockerfile")
             yield missing(f"the task has no {recipe.dockerfile}", "give its path from the task's folder", *keys)
-
-
-def _misplaced_recipes(task: Task) -> Iterator[Problem]:
-    for name in ("evaluation/Dockerfile", "evaluation/evaluate.Dockerfile"):
-        if task.has(name):
-            cause = "evaluation/ holds reference answers, and a Dockerfile there is never built"
-            fix = "move it to environment/evaluate.Dockerfile, or if it is an answer, rename it"
-            yield Problem(cause, fix, Location(task.folder / name), "invalid_package")
 
 
 def _task_warnings(task: Task) -> Iterator[Problem]:

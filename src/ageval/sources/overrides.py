@@ -1,6 +1,4 @@
-"""`--set`: other values for declared parameters, and for profiles."""
-
-from __future__ import annotations
+"""Parses and applies `--set`, which overrides declared parameters and profiles."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +43,7 @@ class Overrides:
     profiles: tuple[Override, ...] = ()
 
     def apply(self, declared: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """One task's parameters, and the values that were set, by name. What it does not declare is passed over."""
+        """Return one task's parameters and, by name, the values that were set. Undeclared names are skipped."""
         parameters, applied = dict(declared), {}
         problems = Problems()
         for override in self.parameters:
@@ -58,7 +56,7 @@ class Overrides:
         return parameters, applied
 
     def unused(self, declared: Sequence[Mapping[str, Any]]) -> Iterator[Problem]:
-        """A problem for each override that none of the tasks declares."""
+        """Report each override that none of the tasks declares."""
         for override in self.parameters:
             if not any(_find(parameters, override) for parameters in declared):
                 names = sorted({name for parameters in declared for name in _names(parameters)})
@@ -83,7 +81,7 @@ def parse_overrides(assignments: Sequence[str]) -> Overrides:
 
 
 def with_value(mapping: Mapping[str, Any], keys: Sequence[str], value: Any) -> dict[str, Any]:
-    """A copy with `value` at `keys`. The original is left alone, since YAML aliases may share its parts."""
+    """Return a copy with `value` at `keys`. The original is not changed, because YAML aliases may share its parts."""
     if len(keys) > 1:
         inner = mapping.get(keys[0])
         value = with_value(inner if isinstance(inner, dict) else {}, keys[1:], value)
@@ -96,9 +94,8 @@ def _parse(assignment: str) -> tuple[str, Override]:
     if not (name and equals):
         raise InputError.of(f"--set {assignment!r} sets nothing", fix="write NAME=VALUE", code="invalid_override")
     if not is_utf8(assignment):
-        raise InputError.of(
-            f"--set {name!r} is not UTF-8", fix="check the terminal's encoding", code="invalid_override"
-        )
+        fix = "check the terminal's encoding"
+        raise InputError.of(f"--set {name!r} is not UTF-8", fix=fix, code="invalid_override")
     if not name.startswith("/"):
         return "parameters", Override(name, tuple(name.split(".")), text)
     section, *keys = (key.replace("~1", "/").replace("~0", "~") for key in name[1:].split("/"))
@@ -115,7 +112,7 @@ def _parse(assignment: str) -> tuple[str, Override]:
 
 
 def _find(parameters: Mapping[str, Any], override: Override) -> tuple[tuple[str, ...], Any] | None:
-    """The way to the declared parameter, and its value. A key may itself hold dots."""
+    """Return the keys that lead to the declared parameter, and its value. A key may itself hold dots."""
 
     def search(value: Any, keys: tuple[str, ...]) -> tuple[tuple[str, ...], Any] | None:
         if not keys:

@@ -1,6 +1,4 @@
-"""From a request to the plan of a run. It reads and checks everything, and pays for nothing."""
-
-from __future__ import annotations
+"""Turns a request into the plan of a run. It reads and checks everything, and calls no model."""
 
 import functools
 import logging
@@ -26,6 +24,7 @@ from ageval.records.models import PlannedTask, Setup, Source
 from ageval.registry import Registry
 from ageval.request import RunRequest
 from ageval.sources.discovery import find_source
+from ageval.sources.folders import TaskFolders
 from ageval.sources.overrides import parse_overrides
 from ageval.sources.roles import RoleProfile
 from ageval.sources.run_config import RunConfig, resolve_run_config
@@ -37,7 +36,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class RunPlan:
     request: RunRequest
-    """With nothing left that depends on the current folder, or on what `auto` finds."""
+    """Its paths are absolute, and `auto` is replaced by the environment that it chose."""
     source: TaskSource
     config: RunConfig
     definitions: Mapping[str, TaskDefinition]
@@ -93,7 +92,7 @@ def plan_run(request: RunRequest) -> RunPlan:
 
 
 class Planner:
-    """Making one loads the chosen tasks and resolves the profiles. Its methods add the agents and the environment."""
+    """Loads the chosen tasks and resolves the profiles when it is made. Its methods add agents and environments."""
 
     def __init__(self, request: RunRequest) -> None:
         request.check()
@@ -127,6 +126,8 @@ class Planner:
         """Resolve the agent in one role of a task. `role` is None for the agent of a task that has no roles."""
         case = task.case if role and role == task.roles[0] else None
         model = merge(case.model, task.under_case(profile.model)) if case else profile.model
+        if not profile.may_use_key(model):
+            model = replace(model, api_key=case.model.api_key if case else None)
         if self._price:
             model = replace(model, price=self._price if role in task.roles[:1] else model.price or self._price)
         agent = AgentConfig(
@@ -223,15 +224,15 @@ class Planner:
         return replace(oracle, applies_solution=True)
 
     def _script(self, path: Path, task: TaskDefinition) -> Script:
-        """Load a response script, which is a template over the task's parameters unless its case takes none."""
-        parameters = task.case.home.parameters if task.case else task.parameters
+        """Load a response script, which for a dataset or a Harbor task is a template over the task's parameters."""
+        parameters = task.parameters if isinstance(self.source, TaskFolders) else None
         key = (path, repr(parameters))
         if key not in self._scripts:
             self._scripts[key] = load_script(path, parameters)
         return self._scripts[key]
 
     def _setup_of(self, task: TaskDefinition, plan: TaskPlan) -> Setup:
-        """Describe all that can change the task's score beside its own files."""
+        """Describe everything that can change the task's score, apart from its own files."""
         agent, roles, spec = plan.attempts[0].agent, plan.attempts[0].roles, plan.procedure.environment
         live = [config.agent.settings for config in plan.attempts if config.agent and config.agent.is_live]
         return Setup(

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from ageval.agents.protocol import TOOL_LOOP
 from ageval.attempt.case_driver import CaseDriver
@@ -26,7 +27,7 @@ from ageval.environments.start import AUTO, HOST, LIGHT_SANDBOX, capabilities_of
 from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, sha256_of, tree_digest, walk
 from ageval.formats.task_file import Limits
-from ageval.models.config import ModelConfig, masked
+from ageval.models.config import ModelConfig, masked, merge
 from ageval.records.find import runs_folder
 from ageval.records.models import Setup
 from ageval.request import RunRequest
@@ -48,9 +49,10 @@ class PluginSource(TaskSource):
     shares_response_script = True
 
     def __init__(self, path: Path, origin: str | None = None, request: RunRequest | None = None) -> None:
-        """With the `request` of `yama`, that command's flags choose the plugins and cases, starting at `path`."""
+        """Open the plugin at `path`. `request` is given only by `yama`, whose flags choose the plugins and cases."""
         super().__init__(path, origin)
         self._request = request or RunRequest()
+        self._model_flag: str | None = None
         _export_dotenv(Path.cwd() if origin else self.root)
         if request:
             self.project, self.plugins = _plugins_for_yama(request, self.root)
@@ -65,9 +67,7 @@ class PluginSource(TaskSource):
 
     @classmethod
     def recognizes(cls, path: Path) -> bool:
-        return _EVALS in path.absolute().parts or any(
-            (path / name).exists() for name in ("SYSTEM.md", "yama.toml", _EVALS)
-        )
+        return _EVALS in path.absolute().parts or _is_plugin_root(path)
 
     @property
     def task_ids(self) -> list[str]:
@@ -80,7 +80,7 @@ class PluginSource(TaskSource):
         problems = Problems()
         for plugin, path in find_cases(self.plugins, self._paths, self._request.filters):
             key = plugin.key_of(path)
-            if files.setdefault(f"{plugin.name}:{key}" if self.plugins[1:] else key, (plugin, path))[1] != path:
+            if files.setdefault(f"{plugin.name}:{key}" if len(self.plugins) > 1 else key, (plugin, path))[1] != path:
                 fix = "rename one, or move it into the plugin"
                 problems.add(Problem(f"two case files have the key {key!r}", fix, Location(path)))
         problems.raise_if_any()
@@ -98,16 +98,21 @@ class PluginSource(TaskSource):
     def default_environment(self) -> None:
         return None
 
+    def prepared(self, request: RunRequest) -> Self:
+        self._model_flag = request.model
+        return self
+
     def ids_matching(self, pattern: str) -> list[str]:
         """Also match a case by its file's name, without the suffix."""
-        stems = ((case_id, path.stem) for case_id, (_, path) in self.case_files.items())
-        return super().ids_matching(pattern) or [
-            case_id for case_id, stem in stems if fnmatch.fnmatchcase(stem, pattern)
-        ]
+        by_stem = (case_id for case_id, (_, path) in self.case_files.items() if fnmatch.fnmatchcase(path.stem, pattern))
+        return super().ids_matching(pattern) or list(by_stem)
 
     def load_task(self, task_id: str, overrides: Overrides) -> PluginTask:
         plugin, path = self.case_files[task_id]
         case = load_case(Document.read(path), plugin.key_of(path), plugin.home)
+        if self._model_flag and "/" in self._model_flag:
+            # A flag that names its provider cancels the case's `provider`, for the case's judges too.
+            case = replace(case, model=merge(case.model, ModelConfig.of(name=self._model_flag, provider=None)))
         result_dir = self._request.result_dir
         digest, former_digest = _digests_of(case)
         return PluginTask(
@@ -123,7 +128,7 @@ class PluginSource(TaskSource):
             warnings=case.warnings,
             plugin=plugin,
             project_root=self.project.root,
-            result_dir=result_dir / (plugin.name if self.plugins[1:] else "") if result_dir else plugin.result_dir,
+            result_dir=result_dir / (plugin.name if len(self.plugins) > 1 else "") if result_dir else plugin.result_dir,
         )
 
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
@@ -131,9 +136,8 @@ class PluginSource(TaskSource):
         paths = [root / name for root in roots for name in portable_paths(root)]
         paths += [Path(entry.name) for task in tasks for entry in task.entries]
         paths += filter(None, (task.solution_script for task in tasks))
-        paths += filter(
-            Path.exists, [self.project.root / "yama.toml", *(root.parent / ".common-skills" for root in roots)]
-        )
+        optional = [self.project.root / "yama.toml", *(root.parent / ".common-skills" for root in roots)]
+        paths += filter(Path.exists, optional)
         base = Path(os.path.commonpath([*roots, *(path.parent for path in paths)]))
         return base, (path.relative_to(base).as_posix() for path in paths)
 
@@ -165,7 +169,7 @@ class PluginTask(TaskDefinition):
         case, environment = self.case, self._environment(choices)
         has_handlers = any(tool.mock and tool.mock.handler for tool in case.tools)
         workspaces = self.folder / ".yama" / "fs-runs" / self.folder_name if environment or has_handlers else None
-        # A baseline may well take another course than the script's.
+        # Without the skill, the conversation may end before the script does.
         stage = Stage(CaseDriver(case, uses_whole_script=not self._is_baseline))
         return Procedure(environment, (stage,), kept_workspaces=workspaces)
 
@@ -186,7 +190,7 @@ class PluginTask(TaskDefinition):
         return self.case.lifted_skill not in (None, *self.case.skill_names)
 
     def _environment(self, choices: TaskChoices) -> EnvironmentSpec | None:
-        """Return None for a case that needs no workspace, which spares it the time to make one."""
+        """Return the case's environment, or None if it needs no workspace, which saves the time to make one."""
         case, agent, config = self.case, choices.roles[DEFAULT_ROLE], choices.config
         is_own_loop = agent.executor_name == TOOL_LOOP
         if not (case.uses_bash or (agent.executor.runs_commands and not is_own_loop)):
@@ -233,8 +237,12 @@ def _export_dotenv(folder: Path) -> None:
         os.environ.update(read_variables(nearest))
 
 
+def _is_plugin_root(path: Path) -> bool:
+    return any((path / name).exists() for name in ("SYSTEM.md", "yama.toml", _EVALS))
+
+
 def _plugin_root_of(path: Path) -> Path:
-    if path.is_dir() and ((path / "SYSTEM.md").exists() or (path / "yama.toml").exists() or (path / _EVALS).exists()):
+    if _is_plugin_root(path):
         return path
     return next((above.parent for above in (path, *path.parents) if above.name == _EVALS), path)
 
@@ -268,7 +276,7 @@ def _plugins_for_yama(request: RunRequest, folder: Path) -> tuple[YamaProject, l
 
 
 def _digests_of(case: Case) -> tuple[str, str | None]:
-    """Hash all that the case reads but its response script, which stands for the model.
+    """Hash everything that the case reads except its response script, which stands for the model.
 
     The first release overlooked imported code outside the folders of the named files. Where there is any, the digest
     that it gave is returned too.

@@ -1,8 +1,5 @@
 """Resolves each role's profile: `--set` and the flags are applied, and the variables are looked up."""
 
-from __future__ import annotations
-
-import dataclasses
 import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,13 +14,8 @@ from ageval.documents.document import ModelT
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry
 from ageval.formats.layout import PROFILES
-from ageval.formats.profiles import (
-    VARIABLE,
-    Profile,
-    Profiles,
-    Sampling,
-)
-from ageval.models.config import ModelConfig, merge
+from ageval.formats.profiles import VARIABLE, Profile, Profiles, Sampling
+from ageval.models.config import ModelConfig, merge, split_id
 from ageval.models.providers import NO_KEY, is_loopback, is_web_address, without_credentials
 from ageval.progress import reporter
 from ageval.sources.keys import leaks, own_keys
@@ -43,7 +35,7 @@ class Flags:
     response_script: Path | None = None
 
     def __bool__(self) -> bool:
-        return any(dataclasses.astuple(self))
+        return any(vars(self).values())
 
     @property
     def choose_replies(self) -> bool:
@@ -58,12 +50,17 @@ class RoleProfile:
     options: Options = field(default_factory=Options)
     model: ModelConfig = field(default_factory=ModelConfig)
     response_script: str | None = None
-    """Absolute, or else sought in the task's folder and then in the source's root."""
+    """Absolute, or else looked for in the task's folder and then in the source's root."""
     overlays: tuple[Entry, ...] = ()
     """With names that start at the agent's home folder."""
     label: str | None = None
     missing_variables: tuple[Problem, ...] = ()
     """Variables that the profile names and that are not set. They matter only if the model is called."""
+    key_provider: str | None = None
+    """The provider that the profile's key is for, if the profile leaves the choice of a model to the case."""
+
+    def may_use_key(self, model: ModelConfig) -> bool:
+        return bool(model.base_url) or self.key_provider in (None, split_id(model.id)[0])
 
     def script_for(self, task_folder: Path, root: Path) -> Path | None:
         if self.response_script is None:
@@ -73,7 +70,7 @@ class RoleProfile:
 
 
 def _apply_flags(profile: Profile, flags: Flags) -> Profile:
-    """Return the profile with the agent and the script that the flags choose. `_model_config` does the rest."""
+    """Return the profile with the agent and the script that the flags choose. `_with_flags` does the rest."""
     changes: dict[str, Any] = {}
     if flags.agent and flags.agent != profile.executor:
         changes |= {"executor": flags.agent, "options": {}, "extensions": [], "overlays": []}
@@ -86,8 +83,8 @@ def _apply_flags(profile: Profile, flags: Flags) -> Profile:
     return profile.model_copy(update=changes)
 
 
-def _model_config(profile: Profile, flags: Flags) -> ModelConfig:
-    """Merge the flags over the profile's model settings. The key and the address may still name variables."""
+def _declared_model(profile: Profile) -> ModelConfig:
+    """Return the profile's model settings. The key and the address may still name variables."""
     config = ModelConfig(base_url=profile.base_url, api_key=profile.api_key, provider=_PROVIDERS.get(profile.executor))
     if model := profile.model:
         options = model.model_dump(include=set(Sampling.model_fields), exclude_none=True)
@@ -103,12 +100,21 @@ def _model_config(profile: Profile, flags: Flags) -> ModelConfig:
             price=model.price,
             options=options,
         ).standalone()
-    chosen = ModelConfig(name=flags.model, base_url=flags.base_url)
+    return config
+
+
+def _with_flags(config: ModelConfig, profile: Profile, flags: Flags) -> ModelConfig:
+    """Merge the flags over `config`. `profile` has the executor that `--agent` chose, which may imply a provider."""
     if flags.model and "/" in flags.model:
+        provider = None
+    elif name := flags.model or config.name or _DEFAULT_MODELS.get(profile.executor):
+        provider = _provider_for(profile, name)
+    else:
+        return merge(config, ModelConfig(base_url=flags.base_url))
+    chosen = ModelConfig(name=flags.model, provider=provider, base_url=flags.base_url)
+    if config.provider or "/" in (flags.model or ""):
         chosen = replace(chosen, cleared=frozenset({"provider"}))
-    elif flags.model:
-        chosen = replace(chosen, provider=_provider_for(profile, flags.model))
-    return merge(config, chosen)
+    return merge(config, chosen if flags.model else replace(chosen, price=config.price))
 
 
 def _provider_for(profile: Profile, model: str) -> str | None:
@@ -191,8 +197,8 @@ class RoleResolver:
     overrides: tuple[Override, ...]
     flags: Flags
     only_profile: str | None
-    roles: dict[str, RoleProfile] = dataclasses.field(default_factory=dict)
-    overlay: dict[str, Any] = dataclasses.field(default_factory=dict)
+    roles: dict[str, RoleProfile] = field(default_factory=dict)
+    overlay: dict[str, Any] = field(default_factory=dict)
 
     def resolve(self, tasks: Sequence[TaskDefinition]) -> None:
         tasks_by_role: dict[str, list[TaskDefinition]] = {}
@@ -211,7 +217,7 @@ class RoleResolver:
             reporter().warn(str(warning))
 
     def _warnings(self, roles: list[str]) -> Iterator[Problem]:
-        """Warn of whatever would let a run be taken for one of a model that it never called."""
+        """Warn when the run names a model or a profile that it will not use."""
         flags, profiles = self.flags, self.spec.agent_profiles
         if not roles and flags.choose_replies:
             yield Problem("no chosen task has a role, so no model is called", "declare one under `agent_profiles`")
@@ -232,9 +238,9 @@ class RoleResolver:
     def _resolve(self, role: str, tasks: list[TaskDefinition]) -> RoleProfile:
         key = self.only_profile or (role if role in self.spec.agent_profiles else "*")
         declared = self._overridden(role, self.spec.agent_profiles.get(key))
-        leads = {task.roles[0] == role for task in tasks}
-        flags = self.flags if declared is None or True in leads else Flags()
-        if declared and flags and len(leads) > 1:
+        is_first = {task.roles[0] == role for task in tasks}
+        flags = self.flags if declared is None or True in is_first else Flags()
+        if declared and flags and len(is_first) > 1:
             cause = f"the flags rebind a task's first role, and {role!r} is first in only some of the chosen tasks"
             raise InputError.of(cause, fix="run the two groups apart, with --task", code="missing_binding")
         if declared is None and not flags:
@@ -253,7 +259,7 @@ class RoleResolver:
             raise InputError.of(cause, fix=fix, at=None if flags.agent else at("executor"))
         script = profile.response_script if calls_model else None
         model, missing = ModelConfig(), tuple[Problem, ...]()
-        written = _model_config(profile, flags)
+        written = _with_flags(_declared_model(declared or Profile()), profile, flags)
         if calls_model:
             model = replace(written, declared_at=at("model") if profile.model and not flags.model else None)
             if script:
@@ -263,7 +269,8 @@ class RoleResolver:
             model = _for_executor(model, profile, options)
         model = replace(model, variables=self.source.variables)
         overlays = self._overlays(profile, key)
-        resolved = RoleProfile(profile.executor, options, model, script, overlays, profile.label, missing)
+        key_provider = written.provider if model.api_key and not model.name else None
+        resolved = RoleProfile(profile.executor, options, model, script, overlays, profile.label, missing, key_provider)
         for task in tasks:
             if (path := resolved.script_for(task.folder, task.root)) and not path.is_file():
                 cause = f"the response script {script!r} is neither in task {task.id!r} nor in the dataset's root"
@@ -280,12 +287,14 @@ class RoleResolver:
                 raise InputError.of(f"no profile serves the role {role!r}", fix=fix, at=at, code="missing_binding")
 
     def _overridden(self, role: str, profile: Profile | None) -> Profile | None:
-        mine = [override for override in self.overrides if override.keys[0] == role]
-        if not mine:
+        overrides = [override for override in self.overrides if override.keys[0] == role]
+        if not overrides:
             return profile
         data = profile.model_dump(exclude_unset=True) if profile else {}
-        for override in mine:
-            if override.keys[1] in ("model", "base_url") and "response_script" not in (other.keys[1] for other in mine):
+        for override in overrides:
+            if override.keys[1] in ("model", "base_url") and "response_script" not in (
+                other.keys[1] for other in overrides
+            ):
                 data.pop("response_script", None)
             data = with_value(data, override.keys[1:], override.json_value())
         return _parse_overridden(Profile, data, role)
@@ -304,7 +313,7 @@ class RoleResolver:
             return _parse_overridden(model, merged, role)
         keys = ("agent_profiles", key, "options")
         document = self.document or Document.from_data({}, self.source.root / PROFILES, "invalid_schema")
-        return dataclasses.replace(document, data=with_value({}, keys, merged)).parse(model, keys)
+        return replace(document, data=with_value({}, keys, merged)).parse(model, keys)
 
     def _overlays(self, profile: Profile, key: str) -> tuple[Entry, ...]:
         found: dict[str, Entry] = {}
@@ -317,7 +326,7 @@ class RoleResolver:
             problems.add(*leaks(entries, own_keys(self.source.variables), by_shape=True))
             found |= {entry.name.removeprefix("overlays/"): entry for entry in entries if entry.name != "overlays"}
         problems.raise_if_any()
-        return tuple(dataclasses.replace(entry, name=name) for name, entry in found.items())
+        return tuple(replace(entry, name=name) for name, entry in found.items())
 
 
 def _parse_overridden(model: type[ModelT], data: dict[str, Any], role: str) -> ModelT:
@@ -325,7 +334,5 @@ def _parse_overridden(model: type[ModelT], data: dict[str, Any], role: str) -> M
         return Document.from_data(data, Path("--set")).parse(model)
     except InputError as error:
         name = f"--set /agent_profiles/{role}"
-        found = (
-            Problem(f"{name}: {problem.cause}", problem.fix, code="invalid_override") for problem in error.problems
-        )
-        raise InputError(*found) from None
+        renamed = (Problem(f"{name}: {found.cause}", found.fix, code="invalid_override") for found in error.problems)
+        raise InputError(*renamed) from None

@@ -1,6 +1,4 @@
-"""Where the chosen tasks run and which agents take their roles, from profiles.yaml and the request."""
-
-from __future__ import annotations
+"""Resolves profiles.yaml and the request into where the chosen tasks run, and which agents take their roles."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -82,9 +80,8 @@ def resolve_run_config(
     problems.raise_if_any()
 
     written = spec.environment_options
-    scoring = spec.evaluate_host.environment_options or ScoringOptions(
-        **written.model_dump(include=_INHERITED_BY_SCORING)
-    )
+    inherited = written.model_dump(include=_INHERITED_BY_SCORING)
+    scoring = spec.evaluate_host.environment_options or ScoringOptions(**inherited)
     network = request.network or network_of(written)
     options = written.model_copy(update={"image": written.image or written.docker_image, "network": network})
     overlay = spec.model_copy(update={"environment_options": options}).model_dump(

@@ -1,7 +1,5 @@
 """Starts a dataset, a task or a plugin from the files in templates/. Nothing is ever overwritten."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os
@@ -33,7 +31,7 @@ class Scaffold:
 
 
 def start_dataset(root: Path, task_id: str | None) -> Scaffold:
-    """A new dataset with one task; or, where there is a dataset, one more task."""
+    """Create a dataset with one task, or add a task to the dataset that is there."""
     is_new = not (root / layout.MANIFEST).exists()
     tasks_root = root / ("tasks" if is_new else Dataset(root).manifest.tasks.root)
     taken = {layout.portable_name(child.name) for child in layout.task_entries(tasks_root)}
@@ -63,7 +61,7 @@ def _filled(template: str, root: Path, into: Path, **names: str) -> dict[Path, s
     files = {}
     for entry in walk(_TEMPLATES / template):
         if entry.kind == "file":
-            # Under their real names, git and the build would act on the templates of their own settings.
+            # The templates are named `dot-NAME`, or git and the build would apply them to this package.
             path = into / re.sub(r"^dot-", ".", entry.name)
             text = (_TEMPLATES / template / entry.name).read_text(encoding="utf-8")
             for schema in re.findall(r"SCHEMA_FOLDER/(\w+)\.json", text):

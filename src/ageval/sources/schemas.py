@@ -1,6 +1,4 @@
-"""JSON Schemas of the file formats, made from their models."""
-
-from __future__ import annotations
+"""Generates the JSON Schemas of the file formats from their models."""
 
 import ast
 import functools
@@ -19,7 +17,7 @@ MODELS = {
     "task": "ageval.formats.task_file:TaskFile",
     "profiles": "ageval.formats.profiles:Profiles",
     "case": "ageval.case.schema:CaseFile",
-    "lock": "ageval.sources.lock:Lock",
+    "lock": "ageval.sources.folders:Lock",
     "result": "ageval.records.models:AttemptResult",
 }
 
@@ -38,20 +36,15 @@ class _Documented(GenerateJsonSchema):
         result = super().model_schema(schema)
         model: type[BaseModel] = schema["cls"]
         properties: dict[str, Any] = result.get("properties", {})
+        bases = [base for base in model.__mro__ if base.__module__.startswith("ageval.")]
         for name, field in model.model_fields.items():
-            found = (
-                _docstrings(base.__module__).get((base.__name__, name)) for base in model.__mro__ if _is_ours(base)
-            )
+            found = (_docstrings(base.__module__).get((base.__name__, name)) for base in bases)
             if (text := next(filter(None, found), None)) and (key := field.alias or name) in properties:
                 properties[key] = {"description": text} | properties[key]
         return result
 
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
-
-
-def _is_ours(base: type) -> bool:
-    return base.__module__.startswith("ageval.")
 
 
 @functools.cache

@@ -1,6 +1,4 @@
-"""The user's leave to run a dataset's code on this machine. It is kept where no dataset can ship it."""
-
-from __future__ import annotations
+"""Remembers the user's consent to run a dataset's code. It is stored outside the dataset, which cannot forge it."""
 
 import hashlib
 import os
@@ -18,7 +16,7 @@ def is_trusted(*names: str) -> bool:
 
 
 def consented_version(place: str) -> str | None:
-    """The hash or commit of the code at `place` that the user last allowed."""
+    """Return the hash or commit of the code at `place` that the user last allowed."""
     try:
         return _file(place).read_text(errors="replace").partition("\n")[0]
     except OSError:

@@ -1,24 +1,24 @@
-"""The full check behind `ageval lock` and `ageval pack`: all that can be known without running anything."""
-
-from __future__ import annotations
+"""Checks a whole dataset without running anything, for `ageval lock`, and packs it, for `ageval pack`."""
 
 import hashlib
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ageval.documents import read_text
 from ageval.environments.compose_file import read_compose
-from ageval.errors import Location, Problem, Problems
-from ageval.files import Entry
+from ageval.errors import InputError, Location, Problem, Problems
+from ageval.files import Entry, replacing, sha256_of, walk
+from ageval.formats.layout import LOCK, is_local
 from ageval.request import RunRequest
-from ageval.sources.folders import TaskFolders
-from ageval.sources.lock import Lock, make_lock
-from ageval.sources.native import Dataset
-from ageval.sources.native_task import COMPOSE, Task
+from ageval.sources.archive import is_our_archive, write_archive
+from ageval.sources.folders import Lock, TaskFolders, make_lock
+from ageval.sources.keys import leaks, own_keys
+from ageval.sources.native import COMPOSE, DOCKERFILE, SCORING_DOCKERFILE, SETUP, Dataset, Task
 from ageval.sources.overrides import Overrides
 from ageval.sources.run_config import RunConfig, load_profiles, resolve_run_config
 from ageval.sources.source import TaskDefinition
@@ -26,11 +26,11 @@ from ageval.sources.source import TaskDefinition
 # Python elsewhere, as in data/, may be broken on purpose.
 _TASK_CODE = re.compile(r"(lib/.*|[^/.][^/]*)\.py")
 _COMMON_CODE = re.compile(r"(shared/lib/.*|(shared/)?[^/]*)\.py")
-_RECIPES = {
-    "environment_dockerfile": "environment/Dockerfile",
-    "evaluation_dockerfile": "environment/evaluate.Dockerfile",
+_REFERENCED_FILES = {
+    "environment_dockerfile": DOCKERFILE,
+    "evaluation_dockerfile": SCORING_DOCKERFILE,
     "environment_compose": COMPOSE,
-    "environment_setup": "environment/setup.sh",
+    "environment_setup": SETUP,
     "case": "case.yaml",
 }
 
@@ -54,7 +54,7 @@ class Validation:
         return summary | self._facts(self.tasks[0]) if of_task and len(self.tasks) == 1 else summary
 
     def _facts(self, task: TaskDefinition) -> dict[str, Any]:
-        references: dict[str, Any] = {key: name for key, name in _RECIPES.items() if task.has(name)}
+        references: dict[str, Any] = {key: name for key, name in _REFERENCED_FILES.items() if task.has(name)}
         for file, reference in task.entry_points().items():
             references["run_entrypoint" if file == "run.py" else "evaluation_entrypoint"] = reference
         facts = {"task_id": task.id, "task_digest": task.digest, "resolved_references": references}
@@ -74,7 +74,7 @@ def validate_dataset(
     profiles: Path | None = None,
     profile: str | None = None,
 ) -> Validation:
-    """Check the dataset. Raises `InputError` with every mistake. Tasks that `patterns` leave out need only be tasks."""
+    """Check the tasks that `patterns` match, and that the others are tasks. Raises `InputError` with every mistake."""
     overrides = overrides or Overrides()
     problems = Problems()
     ids = dataset.select(patterns)
@@ -111,11 +111,11 @@ def _load_response_scripts(task: TaskDefinition, config: RunConfig | None) -> No
 
 
 class _Compiler:
-    """Generated tasks share most of their code, so each sound text is compiled once."""
+    """Checks Python files. Generated tasks share most of their code, so each valid text is compiled once."""
 
     def __init__(self, dataset: TaskFolders) -> None:
         self._sha256 = dataset.sha256
-        self._sound: set[tuple[str, str | None]] = set()
+        self._valid: set[tuple[str, str | None]] = set()
 
     def problems(
         self, entries: Sequence[Entry], names: re.Pattern[str], functions: dict[str, str]
@@ -123,10 +123,10 @@ class _Compiler:
         for entry in entries:
             if entry.kind == "file" and isinstance(entry.source, Path) and names.fullmatch(entry.name):
                 key = (self._sha256(entry.source), functions.get(entry.name))
-                if key not in self._sound and (problem := _compile(entry.source, key[1])):
+                if key not in self._valid and (problem := _compile(entry.source, key[1])):
                     yield problem
                 else:
-                    self._sound.add(key)
+                    self._valid.add(key)
 
 
 def _compile(path: Path, function: str | None) -> Problem | None:
@@ -141,3 +141,74 @@ def _compile(path: Path, function: str | None) -> Problem | None:
     if function and function not in code.co_names and b"import *" not in source:
         return Problem(f"the file has no `{function}`", f"define `{function}`", Location(path), "missing_reference")
     return None
+
+
+@dataclass(frozen=True)
+class Packed:
+    path: Path
+    sha256: str
+    files: list[str]
+    lock: Lock
+
+
+def pack_dataset(dataset: TaskFolders, output: Path | None = None) -> Packed:
+    """Check the whole dataset, and write it with a fresh lock. `output` is the archive, or a folder for it."""
+    if not isinstance(dataset, Dataset):
+        raise InputError.of("Harbor tasks cannot be packed", fix="share them by a git URL", at=Location(dataset.root))
+    lock = validate_dataset(dataset).lock
+    output = (output or Path()).absolute()
+    if output.is_dir():
+        output /= re.sub(r"[^\w.+-]", "-", f"{lock.dataset_id}-{lock.dataset_version}") + ".tar.gz"
+    _check_place(dataset, output)
+    entries = list(walk(dataset.root, skip=_leaves_out(dataset, lock)))
+    problems = Problems()
+    for entry in entries:
+        if entry.kind == "link":
+            with problems.gathering():
+                dataset.contents.check_link(dataset.root / entry.name, entry.target)
+    profiles = load_profiles(dataset)[0].agent_profiles.values()
+    named = [profile.api_key[2:-1] for profile in profiles if profile.api_key]
+    problems.add(*leaks(entries, own_keys(dataset.variables, named), by_shape=False))
+    problems.raise_if_any()
+
+    entries.append(Entry(LOCK, "file", lock.to_bytes()))
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(output) as file:
+        write_archive(entries, file)
+    return Packed(output, sha256_of(output), sorted(entry.name for entry in entries if entry.kind != "folder"), lock)
+
+
+def _check_place(dataset: Dataset, output: Path) -> None:
+    real = output.resolve()
+    if any(real.is_relative_to(folder) for folder in (dataset.tasks_root, dataset.root / "shared")):
+        cause = "an archive here would become part of the tasks"
+        raise InputError.of(cause, fix="choose another place with --output", at=Location(output))
+    if output.exists() and output.stat().st_size and not is_our_archive(output):
+        cause = "this file was not written by `ageval pack`, and is not overwritten"
+        raise InputError.of(cause, fix="remove it, or choose another --output", at=Location(output))
+
+
+def _leaves_out(dataset: Dataset, lock: Lock) -> Callable[[str], bool]:
+    import pathspec
+
+    ignore_file = dataset.root / ".gitignore"
+    ignored = pathspec.GitIgnoreSpec.from_lines(read_text(ignore_file).split("\n") if ignore_file.is_file() else [])
+    tasks_root = dataset.manifest.tasks.root
+    locked = {*lock.files, *(f"{tasks_root}/{name}/{file}" for name, task in lock.tasks.items() for file in task.files)}
+    locked |= {str(parent) for name in locked for parent in PurePosixPath(name).parents}
+    never = {LOCK, *(asset.path for asset in dataset.manifest.assets)}
+
+    def leaves_out(name: str) -> bool:
+        path = dataset.root / name
+        if name in never:
+            return True
+        # What a prepare script generates is locked, but is made again from the assets wherever the archive is used.
+        can_be_ignored = (dataset.manifest.prepare or name not in locked) and name != dataset.manifest.prepare
+        if can_be_ignored and ignored.match_file(f"{name}/" if path.is_dir() else name):
+            return True
+        if name in locked:
+            return False
+        is_draft = name.startswith(f"{tasks_root}/.")
+        return is_draft or is_local(path.name) or is_our_archive(path)
+
+    return leaves_out
