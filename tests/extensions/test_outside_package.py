@@ -142,7 +142,7 @@ def test_a_module_that_is_deleted_after_its_import_keeps_its_hash(work):
     code = "from ageval_quiz.loader import Quiz\nimport os\nclass Own(Quiz):\n  def load_task(self, *given):\n    os.path.exists(__file__) and os.remove(__file__)\n    return super().load_task(*given)"
     write_files(work, {"vanishing.py": code})
     assert statuses(run("--loader", "vanishing:Own")) == ["PASS", "FAIL"]
-    assert recorded_extensions()["check vanishing:Own"].startswith("sha256:")
+    assert recorded_extensions()["loader vanishing:Own"].startswith("sha256:")
 
 
 BROKEN = """
