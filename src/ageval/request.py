@@ -28,6 +28,7 @@ class Flag:
     yama_help: str | None = None
     minimum: int | None = None
     maximum: int | None = None
+    yama_maximum: int | None = None
     variable: str | None = None
     """An environment variable that gives the default."""
     is_path: bool = False
@@ -77,6 +78,7 @@ class RunRequest:
         run="-k --n-attempts",
         yama="--repeat",
         yama_help="Run each case this many times.",
+        yama_maximum=100_000,
         minimum=1,
     )
     locked: bool = _option(False, "Refuse a dataset that differs from its lock.", run="--locked")
@@ -111,6 +113,7 @@ class RunRequest:
         run="-j --max-concurrent-tasks",
         yama="--run-concurrency",
         yama_help="Runs at once. Default: 3, or --concurrency if more.",
+        yama_maximum=10_000,
         minimum=1,
         is_stored=False,
     )

@@ -195,3 +195,27 @@ def test_a_command_that_names_no_model_needs_no_key(tmp_path):
     profiles = json.dumps({"agent_profiles": {"solver": {"executor": "command", "options": {"command": SOLVE}}}})
     done = attempt(answer_task(tmp_path / "d", dataset={"profiles.yaml": profiles}))
     assert (done.verdict, done.run.header.tasks[0].setup.model) == ("PASS", None)
+
+
+def test_outputs_that_were_never_collected_are_not_scored_when_a_broken_judge_is_retried(tmp_path):
+    case = CASE.replace("answer.txt.}", "answer.txt., assert: {judge: {dimensions: [{name: tone, min_score: 3}]}}}")
+    task = ARTIFACT + f"evaluation: {{collect: [{{command: 'test -e {tmp_path}/fixed'}}]}}\n"
+    root, judge = answer_task(tmp_path / "d", {"case.yaml": case}, task=task), ["no idea"]
+    agent = iter([Reply(calls=[("bash", {"command": SOLVE})]), "Done."] * 2)
+    with ModelServer(lambda request: next(agent) if request.body.get("tools") else judge[0]) as server:
+        broken = attempt(root, model="openai/m", base_url=server.url)
+        judge[0] = json.dumps({"dimensions": [{"name": "tone", "score": 5, "reason": "", "evidence": ""}]})
+        (tmp_path / "fixed").touch()
+        assert outcome_of(ageval.run(resume=broken.run, retry_errors=True)).verdict == "PASS"
+    assert error_of(broken) == ("collect", "environment_collect_failed")
+
+
+@pytest.mark.bubblewrap
+def test_run_py_that_names_a_refused_output_in_its_own_words_gives_a_fail(tmp_path):
+    run = """
+        await ctx.agent.session("solver").invoke("Go.")
+        path = Path.cwd() / "answer.txt"
+        assert path.exists(), f"{path} is missing"
+    """.rstrip()
+    done = attempt(script_task(tmp_path / "d", run, task=SOLVER), "mkfifo answer.txt", environment="bubblewrap")
+    assert (done.verdict, done.result.reason.split()[0]) == ("FAIL", "answer.txt")

@@ -199,3 +199,24 @@ def test_a_datasets_side_service_is_built_reached_by_name_and_collected_from(tmp
     assert (done.verdict, done.tool_results) == ("PASS", ["42\n10001\n"])
     assert (root / "tasks/one/environment/site/word").read_text() == "42"
     assert nothing_is_left_of(done.run.id)
+
+
+@pytest.mark.docker
+def test_a_path_below_attempt_is_collected_from_a_service_as_it_is_written(tmp_path):
+    compose = "services:\n  main: {}\n  side: {image: 'ageval-attempt:base', command: sleep 600}\n"
+    row = "{service: side, command: 'mkdir -p /attempt; echo 7 > /attempt/note', path: /attempt/note}"
+    task, files = f"evaluation: {{collect: [{row}]}}\n", {"environment/compose.yaml": compose}
+    done = attempt(script_task(tmp_path / "d", "pass", task=task, files=files), environment="docker")
+    assert done.verdict == "PASS", done.result.reason
+    assert (done.folder / "outputs/collected/attempt/note").read_text() == "7\n"
+
+
+@pytest.mark.docker
+def test_starting_the_container_takes_no_time_from_the_first_steps_set_up(tmp_path):
+    toml = IMAGE + 'build_timeout_sec = 16\n[environment.healthcheck]\ncommand = "sleep 8"\n[[steps]]\nname = "one"\n'
+    files = {
+        "steps/one/instruction.md": "Wait.",
+        "steps/one/workdir/setup.sh": "sleep 8",
+        "steps/one/tests/test.sh": f"echo 1 {REWARD}",
+    }
+    assert in_docker(harbor_task(tmp_path / "t", toml, files), agent="nop").verdict == "PASS"

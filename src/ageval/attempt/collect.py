@@ -52,7 +52,7 @@ class ArtifactCollector:
         rows = sorted(self.rows, key=lambda row: row.service != "main")
         # These commands are how a task declares that it scores something alive, so they run before the stop.
         for row in rows:
-            await _run_command(context, _service(environment, row.service), row)
+            await _run_command(context, environment, row)
         await environment.stop_processes()
         snapshot = _Snapshot(context, environment)
         await snapshot.take()
@@ -60,7 +60,7 @@ class ArtifactCollector:
             f"the workspace {snapshot.unusable.reason}" if snapshot.unusable and self.scores_workspace else None
         ]
         failures += [await snapshot.keep(artifact, self.bare_names_first) for artifact in self.artifacts]
-        failures += [await _copy_path(context, _service(environment, row.service), row) for row in rows]
+        failures += [await _copy_path(context, environment, row) for row in rows]
         outcome = await asyncio.to_thread(snapshot.finish, before)
         return replace(outcome, failure=next(filter(None, failures), None))
 
@@ -172,7 +172,8 @@ def _service(environment: Environment, name: str) -> Environment:
 async def _run_command(context: AttemptContext, environment: Environment, row: Collect) -> None:
     if not row.command:
         return
-    ran = await commands.run(environment, Command(["sh", "-c", row.command]), timeout=row.timeout_sec)
+    service = _service(environment, row.service)
+    ran = await commands.run(service, Command(["sh", "-c", row.command]), timeout=row.timeout_sec)
     context.log("collect", ran.output)
     if ran.exit_code:
         ending = f"took more than {row.timeout_sec:g} s" if ran.timed_out else f"ended with exit code {ran.exit_code}"
@@ -184,7 +185,7 @@ async def _copy_path(context: AttemptContext, environment: Environment, row: Col
     if not row.path:
         return None
     copy = Path(tempfile.mkdtemp(dir=context.scratch), "copy")
-    refused = await environment.get(str(path_in(environment, row.path)), copy)
+    refused = await _service(environment, row.service).get(str(path_in(environment, row.path)), copy)
     name = f"collected/{row.path.strip('/')}"
     if copy.is_dir():
         copy_entries([Entry(name, "folder"), *tree_of(copy, name, row.exclude)], context.outputs)

@@ -182,6 +182,7 @@ class AttemptContext:
         _log.debug("%s #%d: %s", self.plan.id, self.number, phase)
         try:
             async with asyncio.timeout(seconds or None) as clock:
+                self._clock = clock
                 yield
         except TimeoutError:
             if not clock.expired():
@@ -189,6 +190,10 @@ class AttemptContext:
             raise PhaseTimeout(phase, f"the limit of {seconds:g} s ({phase}_seconds) was reached") from None
         finally:
             self.seconds[phase] = round(self.seconds.get(phase, 0) + time.monotonic() - began, 4)
+
+    def restart_clock(self, seconds: float | None) -> None:
+        """Give the current phase `seconds` from now."""
+        self._clock.reschedule(asyncio.get_running_loop().time() + seconds if seconds else None)
 
     def log(self, name: str, text: str) -> None:
         self.logs[name] = self.logs.get(name, "") + text

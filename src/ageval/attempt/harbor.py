@@ -64,6 +64,7 @@ class StepSetup(WorkspaceSetup):
         container = _as_container(environment)
         if self.container:
             await self.container.prepare(container)
+            context.restart_clock(self.seconds)  # The first step has as long for its own set-up as any other.
         if self.follows_shared_verifier:
             await _as_root(container, f"rm -rf /tests {_REWARD_FOLDER}/* {_REWARD_FOLDER}/.[!.]*")
         await super().prepare(context, container.as_user(self.user))

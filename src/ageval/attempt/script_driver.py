@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from ageval.attempt.case_driver import CaseDriver, case_for_scripts, deadline_in
@@ -74,7 +74,7 @@ class _ScriptRun:
 
     async def _run_script(self) -> Outcome:
         context = self._context
-        host = await context.resources.start(EnvironmentSpec(HOST, host_workspace=self._sync.folder))
+        host = await context.start(EnvironmentSpec(HOST, host_workspace=self._sync.folder))
         try:
             async with asyncio.timeout_at(self._deadline):
                 terminal = await self._call(host)
@@ -120,13 +120,11 @@ class _ScriptRun:
         An ERROR may be retried, which would give an agent that left its work undone a second try.
         """
         so_far = self._sessions.outcome.then(self._case_outcome)
-        failure = None
-        if name := raised.path_below(self._sync.folder):
-            refused = (output for output in self._sync.refused if PurePosixPath(name).is_relative_to(output.path))
-            if output := next(refused, None):
-                failure = f"{output.path} {output.reason}"
-            elif raised.is_missing_file and (so_far.invocations or so_far.case):
-                failure = f"the agent left no {name}"
+        folder, failure = self._sync.folder, None
+        if output := next((output for output in self._sync.refused if raised.is_about(folder / output.path)), None):
+            failure = f"{output.path} {output.reason}"
+        elif raised.is_missing_file and (so_far.invocations or so_far.case) and (name := raised.path_below(folder)):
+            failure = f"the agent left no {name}"
         if not (failure or so_far.limit or so_far.failure or (so_far.case and so_far.case.status != "PASS")):
             raise raised
         return Outcome(failure=failure)

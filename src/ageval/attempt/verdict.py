@@ -29,9 +29,13 @@ class Outcome:
     outputs_digest: str | None = None
 
     def then(self, later: Outcome) -> Outcome:
-        """Add what a later phase found. The first error and the first failure stand, as they explain the others."""
+        """Add what a later phase found. The first error and the first failure stand, as they explain the others.
+
+        Only an error in scoring gives way, since a retry would take it to mean that the agent's work is whole.
+        """
+        gives_way = self.error is None or self.error.phase == "evaluate"
         return Outcome(
-            error=self.error or later.error,
+            error=later.error if gives_way and later.error else self.error,
             failure=self.failure or later.failure,
             limit=later.limit or self.limit,
             case=later.case or self.case,

@@ -41,6 +41,10 @@ class ScriptRaised(AttemptError):
     def is_missing_file(self) -> bool:
         return self.title == FileNotFoundError.__name__
 
+    def is_about(self, path: Path) -> bool:
+        """Say whether the exception names `path` or a file below it."""
+        return Path(self.path).is_relative_to(path) if self.path else str(path) in self.message
+
     def path_below(self, folder: Path) -> str | None:
         """Return the file below `folder` that the exception was about, if there is one."""
         # An exception that the script made itself has no `filename`, and can only name the file in its message.

@@ -24,9 +24,8 @@ def option_for(name: str, command: CommandName = "run") -> Any:
     names, text = flag.names(command), (command == "yama" and flag.yama_help) or flag.help
     if not names[0].startswith("-"):
         return typer.Argument(metavar=names[0], help=text)
-    return typer.Option(
-        *names, metavar=flag.metavar, help=text, min=flag.minimum, max=flag.maximum, envvar=flag.variable
-    )
+    maximum = (command == "yama" and flag.yama_maximum) or flag.maximum
+    return typer.Option(*names, metavar=flag.metavar, help=text, min=flag.minimum, max=maximum, envvar=flag.variable)
 
 
 def takes_request(command: CommandName) -> Callable[[CommandFunction], CommandFunction]:

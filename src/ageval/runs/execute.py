@@ -75,8 +75,8 @@ async def execute(
 ) -> None:
     """Make and store an attempt for each slot. The caller holds the run's lock.
 
-    A run that has to stop says why in its header, and raises `RunStopped` only if there is no record to resume.
-    Cancelling it raises `RunInterrupted`.
+    A run that has to stop says why in its header, and cancelling it raises `RunInterrupted`. An `UnsavedRun` cannot be
+    resumed, so there the `RunStopped` or the cancellation is raised as it is.
     """
     header, budget = store.header, None
     secrets.remember_variables()
@@ -104,6 +104,8 @@ async def execute(
                 workers.create_task(work())
         ending = {"status": "stopped", "stop_reason": str(stops[0])} if stops else {"status": "finished"}
     except (asyncio.CancelledError, KeyboardInterrupt):
+        if isinstance(store, UnsavedRun):
+            raise
         raise RunInterrupted(store) from None
     finally:
         await runner.close()

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import remove_attempt_folders
+from ageval.concurrency import task_group
 from ageval.environments.cleanup import sweep_run
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
@@ -221,6 +221,8 @@ async def _try_environments(arms: Sequence[Arm], problems: Problems) -> None:
                 problems.add(Problem(error.message, fix, Location(folder), error.title))
 
     try:
-        await asyncio.gather(*itertools.starmap(try_one, distinct.values()))
+        async with task_group() as group:
+            for spec, folder in distinct.values():
+                group.create_task(try_one(spec, folder))
     finally:
         await resources.close()
