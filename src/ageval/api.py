@@ -1,7 +1,5 @@
 """The Python interface. `ageval` exports these names, and the command line calls them."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable, Coroutine, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Runs coroutines side by side."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

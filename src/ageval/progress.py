@@ -1,9 +1,7 @@
 """How slow work tells the user what it is doing, without knowing what the screen looks like."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 
 Advance = Callable[[int], None]
@@ -29,10 +27,9 @@ class Reporter:
     def output(self, line: str) -> None:
         """Show a line that another program printed, such as the prepare script."""
 
-    @contextmanager
-    def activity(self, label: str, total_bytes: int | None = None) -> Iterator[Advance]:
+    def activity(self, label: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
         """Show slow work such as a download or an image build. Call the result with each count of bytes done."""
-        yield lambda _: None
+        return nullcontext(lambda _: None)
 
 
 class WarningLog(Reporter):
@@ -60,10 +57,8 @@ class WarningLog(Reporter):
     def output(self, line: str) -> None:
         self._target.output(line)
 
-    @contextmanager
-    def activity(self, label: str, total_bytes: int | None = None) -> Iterator[Advance]:
-        with self._target.activity(label, total_bytes) as advance:
-            yield advance
+    def activity(self, label: str, total_bytes: int | None = None) -> AbstractContextManager[Advance]:
+        return self._target.activity(label, total_bytes)
 
 
 _SILENT = Reporter()

@@ -216,5 +216,5 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, flag)
 
 @pytest.mark.parametrize("flags", [("--repeat", 100_001), ("--run-concurrency", 10_001)])
 def test_a_count_that_must_be_a_typing_mistake_is_refused(tmp_path, flags):
-    done = yama_in(plugin(tmp_path, step("assistant_contains: Done")), "--list", *flags)
-    assert (done.code, "is not in the range" in done.stderr) == (2, True)
+    done = yama("--list", *flags, cwd=plugin(tmp_path, step("assistant_contains: Done")))
+    assert (done.code, f"Invalid value for {flags[0]!r}" in done.stderr) == (2, True)

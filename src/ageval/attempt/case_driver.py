@@ -1,7 +1,5 @@
 """Drives the agent through a case."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

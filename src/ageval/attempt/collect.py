@@ -1,7 +1,5 @@
 """Stops the agent, takes its declared outputs, and lists what it changed in the workspace."""
 
-from __future__ import annotations
-
 import asyncio
 import difflib
 import fnmatch
@@ -10,7 +8,6 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Literal
 
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.verdict import Outcome
@@ -56,9 +53,8 @@ class ArtifactCollector:
         await environment.stop_processes()
         snapshot = _Snapshot(context, environment)
         await snapshot.take()
-        failures = [
-            f"the workspace {snapshot.unusable.reason}" if snapshot.unusable and self.scores_workspace else None
-        ]
+        unusable = snapshot.unusable if self.scores_workspace else None
+        failures = [f"the workspace {unusable.reason}" if unusable else None]
         failures += [await snapshot.keep(artifact, self.bare_names_first) for artifact in self.artifacts]
         failures += [await _copy_path(context, environment, row) for row in rows]
         outcome = await asyncio.to_thread(snapshot.finish, before)
@@ -90,12 +86,9 @@ def tree_of(folder: Path, prefix: str, exclude: Sequence[str]) -> Iterator[Entry
         return any(fnmatch.fnmatchcase(text, glob) for glob in exclude for text in (name, posixpath.basename(name)))
 
     # A link that stayed inside the workspace may still leave this part of it.
-    kept = (
-        entry
-        for entry in walk(folder, skip=is_excluded)
-        if entry.kind != "link" or stays_inside(entry.name, entry.target)
-    )
-    return (entry.under(prefix) for entry in kept)
+    for entry in walk(folder, skip=is_excluded):
+        if entry.kind != "link" or stays_inside(entry.name, entry.target):
+            yield entry.under(prefix)
 
 
 class _Snapshot:
@@ -203,18 +196,12 @@ def _changes_between(before: Iterable[Entry], after: Iterable[Entry], kept: Sequ
     def is_kept(name: str) -> bool:
         return any(path == "." or f"{name}/".startswith(f"{path}/") for path in kept)
 
-    names = [
-        name
-        for name in old | new
-        if name not in old or name not in new or fingerprint(old[name]) != fingerprint(new[name])
-    ]
+    same = {name for name in old.keys() & new.keys() if fingerprint(old[name]) == fingerprint(new[name])}
     # What is nearest the top matters most; a virtual environment or a `.git` folder is what gets left out.
-    names.sort(key=lambda name: (name.count("/"), name))
+    names = sorted((old | new).keys() - same, key=lambda name: (name.count("/"), name))
     changes = []
     for name in sorted(names[:_MAX_CHANGES]):
-        kind: Literal["added", "changed", "removed"] = (
-            "added" if name not in old else "changed" if name in new else "removed"
-        )
+        kind = "added" if name not in old else "changed" if name in new else "removed"
         diff = _diff(name, _lines(old.get(name)), _lines(new.get(name)))
         changes.append(FileChange(path=name, kind=kind, crossed=is_kept(name), diff=diff))
     return Outcome(changes=tuple(changes), changes_left_out=len(names) - len(changes))

@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ageval.agents.protocol import AgentContext
@@ -123,23 +123,19 @@ class PhaseTimeout(AttemptError):
         self.limit = f"{phase}_seconds"
 
 
+@dataclass(eq=False)
 class AttemptContext:
     """Serves the phases of one attempt. It holds nothing that decides the verdict: phases return that."""
 
-    def __init__(
-        self,
-        plan: TaskPlan,
-        number: int,
-        resources: RunResources,
-        hooks: AttemptHooks,
-        earlier: Transcript | None = None,
-    ) -> None:
-        """`earlier` is the transcript of the stored attempt that is being scored again."""
-        self.plan = plan
-        self.number = number
-        self.config = plan.config_of(number)
-        self.resources = resources
-        self.hooks = hooks
+    plan: TaskPlan
+    number: int
+    resources: RunResources
+    hooks: AttemptHooks
+    earlier: Transcript | None = None
+    """The transcript of the stored attempt that is being scored again."""
+
+    def __post_init__(self) -> None:
+        self.config = self.plan.config_of(self.number)
         self.id = new_attempt_id()
         self.started_at = now()
         self.transcript = Transcript()
@@ -149,7 +145,6 @@ class AttemptContext:
         self.isolation: Isolation | None = None
         self.own_scripts: dict[str, ScriptedModel] = {}
         """Each role's place in its response script."""
-        self._earlier = earlier
         self._models: dict[str, Model] = {}
         self._environments: list[Environment] = []
         self._starting: dict[int, asyncio.Task[Environment]] = {}
@@ -251,9 +246,9 @@ class AttemptContext:
         agent = self.config.roles[role]
         if agent.script is None:
             return self.resources.live_model
-        if self._earlier and role == self.first_role:
+        if self.earlier and role == self.first_role:
             # The judge's place among the agent's replies cannot be found again, but what it said is on record.
-            return RecordedModel(self._earlier)
+            return RecordedModel(self.earlier)
         if agent.shares_script:
             return self.resources.shared_scripts.setdefault(agent.script.path, ScriptedModel(agent.script))
         return self.own_scripts.setdefault(role, ScriptedModel(agent.script))

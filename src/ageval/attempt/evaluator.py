@@ -1,7 +1,5 @@
 """Runs a task's evaluator in an environment that the agent never touched."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math
@@ -15,11 +13,11 @@ from ageval.attempt.case_driver import case_for_scripts
 from ageval.attempt.collect import CONTAINER_ROOT, artifacts_in, file_entry, path_in
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.sessions import Sessions
-from ageval.attempt.submission import SubmissionRunner, exec_result
 from ageval.attempt.verdict import Outcome
-from ageval.attempt.worker import SDK, WORKER, RequestRejected, ScriptRaised, call_script
+from ageval.attempt.worker import SDK, WORKER, Methods, RequestRejected, ScriptRaised, call_script
 from ageval.environments import commands
-from ageval.environments.protocol import Command, Environment, EnvironmentSpec
+from ageval.environments.commands import Capture, read_line
+from ageval.environments.protocol import Command, Environment, EnvironmentSpec, Process
 from ageval.environments.start import HOST, capabilities_of
 from ageval.errors import AttemptError
 from ageval.files import Entry, below, walk
@@ -254,7 +252,8 @@ def evaluation_from(verdict: Any) -> Evaluation:
     if score is not None and not (isinstance(score, int | float) and abs(score) < 1e308):
         message = f"the evaluator's score is {_shown(score)}; it must be a finite number or None"
         raise AttemptError("evaluator_invalid_score", message)
-    checks = [_row(row) for row in rows if _is_row(row)] if isinstance(rows, list) else []
+    rows = rows if isinstance(rows, list) else []
+    checks = [_row(row) for row in rows if isinstance(row, dict) and isinstance(row.get("id"), str)]
     failed = [str(row.get("title") or row["id"]) for row in checks if row.get("status") == "FAIL"]
     return Evaluation(
         status=status,
@@ -263,10 +262,6 @@ def evaluation_from(verdict: Any) -> Evaluation:
         metrics=_finite(metrics) if isinstance(metrics, dict) else {},
         checks=tuple(checks),
     )
-
-
-def _is_row(row: Any) -> bool:
-    return isinstance(row, dict) and isinstance(row.get("id"), str)
 
 
 def _row(row: dict[str, Any]) -> dict[str, Any]:
@@ -284,3 +279,73 @@ def _finite(value: Any) -> Any:
 
 def _shown(value: Any) -> str:
     return repr(value)[:200]
+
+
+_OTHER_USER_IDS = ("10002", "10003")
+_MAX_ANSWER_BYTES = 16 << 20
+_LOG_BYTES = 16 << 10
+
+
+class SubmissionRunner:
+    """Serves `ageval_sdk.submitted`: runs the agent's code where it cannot reach the answers or the verdict."""
+
+    def __init__(self, context: AttemptContext, spec: EnvironmentSpec, environment: Environment) -> None:
+        """Take the `environment` that holds the outputs, and the `spec` that it was started from."""
+        self._context = context
+        self._spec = spec
+        self._environment = environment
+        self._processes: list[Process] = []
+        self._printed = Capture(_LOG_BYTES)
+        self._printing: list[asyncio.Task[None]] = []
+
+    @property
+    def methods(self) -> Methods:
+        return {"run_apart": self._run, "start_apart": self._start, "ask_apart": self._ask, "end_apart": self._end}
+
+    def close(self) -> None:
+        """Log what the code printed. Whatever still runs ends with its environment."""
+        for printing in self._printing:
+            printing.cancel()
+        self._context.logs["submitted code"] = self._printed.text
+
+    async def _run(self, argv: list[str], folder: str, stdin: str, timeout: float) -> dict[str, Any]:
+        environment, command = await self._isolated(argv, folder)
+        ran = await commands.run(environment, command, stdin=stdin.encode(errors="replace"), timeout=timeout)
+        return exec_result(ran)
+
+    async def _start(self, argv: list[str], folder: str) -> int:
+        environment, command = await self._isolated(argv, folder)
+        process = await environment.spawn(command)
+        self._printing.append(asyncio.create_task(self._printed.drain(process.stderr)))
+        self._processes.append(process)
+        return len(self._processes) - 1
+
+    async def _ask(self, process: int, line: str, timeout: float) -> dict[str, str]:
+        asked = self._processes[process]
+        try:
+            async with asyncio.timeout(timeout):
+                await asked.write(line.encode() + b"\n")
+                if answer := await read_line(asked.stdout, _MAX_ANSWER_BYTES):
+                    return {"line": answer.decode(errors="replace")}
+                failure = "gave too long an answer" if answer is None else f"exited with code {await asked.wait()}"
+        except TimeoutError:
+            failure = f"did not finish in {timeout:g} s"
+        await asked.kill()
+        return {"failure": failure}
+
+    async def _end(self, process: int) -> None:
+        self._processes[process].close_stdin()
+
+    async def _isolated(self, argv: list[str], folder: str) -> tuple[Environment, Command]:
+        spec, environment, user = self._spec, self._environment, None
+        if capabilities_of(spec.kind).users:
+            evaluator_id = (spec.user or "").partition(":")[0]
+            user = next(f"{other}:{other}" for other in _OTHER_USER_IDS if other != evaluator_id)
+        else:
+            environment = await self._context.start(replace(spec, host_workspace=Path(folder)))
+        program = environment.python if argv[0] == "python3" else argv[0]
+        return environment, Command([program, *argv[1:]], cwd=folder, variables={"HOME": folder}, user=user)
+
+
+def exec_result(ran: commands.Completed) -> dict[str, Any]:
+    return {"exit_code": ran.exit_code, "stdout": ran.stdout, "stderr": ran.stderr, "truncated": ran.truncated}

@@ -1,7 +1,5 @@
 """The parts of a stage as Harbor runs them: scripts in containers, artifacts by path, and rewards from `test.sh`."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import posixpath
@@ -80,7 +78,7 @@ class StepSetup(WorkspaceSetup):
 
 @dataclass(frozen=True)
 class StepDriver:
-    """Gives the agent its instruction. However the agent ends, the verifier has the last word."""
+    """Gives the agent its instruction. However the agent ends, the verifier gives the verdict."""
 
     instruction: CaseDriver
     user: str | None
@@ -237,9 +235,8 @@ async def _read_rewards(environment: Environment) -> Rewards:
         rewards = None
     if not (rewards and isinstance(rewards, dict) and all(map(_is_finite, rewards.values()))):
         wanted = "a flat object of finite numbers" if name == "reward.json" else "one finite number"
-        raise AttemptError(
-            "reward_invalid", f"{name} must hold {wanted}, but holds {content[:100].decode(errors='replace')!r}"
-        )
+        found = content[:100].decode(errors="replace")
+        raise AttemptError("reward_invalid", f"{name} must hold {wanted}, but holds {found!r}")
     return {key: float(value) for key, value in rewards.items()}
 
 
@@ -255,9 +252,8 @@ def evaluation_of(steps: Sequence[tuple[str | None, Rewards]], *, last_counts: b
         if name
     ]
     reason = "" if score >= 1 else f"the reward is {score:g}"
-    return Evaluation(
-        status="FAIL" if reason else "PASS", score=score, reason=reason, metrics=metrics, checks=tuple(rows)
-    )
+    status = "FAIL" if reason else "PASS"
+    return Evaluation(status=status, score=score, reason=reason, metrics=metrics, checks=tuple(rows))
 
 
 def _score(rewards: Rewards) -> float:

@@ -1,7 +1,5 @@
 """One attempt, from its start to its record. Every task goes through here, whatever format it came from."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import logging
@@ -23,6 +21,7 @@ from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorI
 from ageval.records.store import outputs_digest
 
 _log = logging.getLogger(__name__)
+_Results = list[tuple[str | None, Evaluation]]
 
 
 async def run_attempt(plan: TaskPlan, number: int, resources: RunResources, hooks: AttemptHooks) -> Attempt:
@@ -41,7 +40,7 @@ async def _run_stages(context: AttemptContext) -> AsyncGenerator[Outcome]:
     """Yield the outcome so far after each phase, so that an error in the next one loses nothing."""
     procedure, outcome = context.plan.procedure, Outcome()
     environment: Environment | None = None
-    results: list[tuple[str | None, Evaluation]] = []
+    results: _Results = []
     if workspace := procedure.workspace_of(context.number):
         remove_tree(workspace)
     for stage in procedure.stages:
@@ -75,7 +74,7 @@ async def _run_stages(context: AttemptContext) -> AsyncGenerator[Outcome]:
 async def _regrade_stages(context: AttemptContext, stored: Attempt) -> AsyncGenerator[Outcome]:
     procedure, outcome = context.plan.procedure, _restore(context, stored)
     yield outcome
-    results: list[tuple[str | None, Evaluation]] = []
+    results: _Results = []
     for stage in () if outcome.error else procedure.stages:
         async with context.phase("evaluate"):
             outcome = outcome.then(await stage.driver.regrade(context, outcome))
@@ -99,11 +98,7 @@ async def _start_agent_environment(context: AttemptContext, spec: EnvironmentSpe
 
 
 async def _score(
-    context: AttemptContext,
-    stage: Stage,
-    outcome: Outcome,
-    environment: Environment | None,
-    results: list[tuple[str | None, Evaluation]],
+    context: AttemptContext, stage: Stage, outcome: Outcome, environment: Environment | None, results: _Results
 ) -> bool:
     """Add the stage's evaluation to `results`, and say whether the next stage may run."""
     if outcome.error or outcome.failure:

@@ -1,7 +1,5 @@
 """Drives the agent with a task's `run.py`, which is the author's code and runs on the host, as a Makefile would."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,21 +42,18 @@ class ScriptDriver:
         return await self.case_driver.regrade(context, stored) if self.case_driver else Outcome()
 
 
+@dataclass
 class _ScriptRun:
-    def __init__(
-        self,
-        driver: ScriptDriver,
-        context: AttemptContext,
-        environment: Environment,
-        before: Sequence[Entry],
-        deadline: float | None,
-    ) -> None:
-        self._driver = driver
-        self._context = context
-        self._environment = environment
-        self._deadline = deadline
-        is_sandboxed = bool(context.isolation and context.isolation.is_sandboxed)
-        self._sync = WorkspaceSync(environment, context.scratch / "workspace" if is_sandboxed else None, before)
+    _driver: ScriptDriver
+    _context: AttemptContext
+    _environment: Environment
+    _before: Sequence[Entry]
+    _deadline: float | None
+
+    def __post_init__(self) -> None:
+        driver, context = self._driver, self._context
+        copy = context.scratch / "workspace" if context.isolation and context.isolation.is_sandboxed else None
+        self._sync = WorkspaceSync(self._environment, copy, self._before)
         self._sessions = Sessions(context, self._environment_named, driver.turn_seconds, self._sync, driver.solution)
         self._case_run: asyncio.Task[Outcome] | None = None
         self._case_outcome = Outcome()

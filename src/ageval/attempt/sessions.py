@@ -34,29 +34,24 @@ class _Session:
     agent: Agent | None = None
 
 
+@dataclass
 class Sessions:
     """Serves a script's sessions. Those of `run.py` have a `sync`, and count against the task's limits.
 
     Those of an evaluator are judges.
     """
 
-    def __init__(
-        self,
-        context: AttemptContext,
-        environment_named: Callable[[str | None], Awaitable[Environment]],
-        turn_seconds: float,
-        sync: WorkspaceSync | None = None,
-        solution: Solution | None = None,
-    ) -> None:
+    _context: AttemptContext
+    _environment_named: Callable[[str | None], Awaitable[Environment]]
+    _turn_seconds: float
+    _sync: WorkspaceSync | None = None
+    _solution: Solution | None = None
+
+    def __post_init__(self) -> None:
         self.outcome = Outcome()
         """The invocations so far, and any limit or failure that the agent met."""
-        self._context = context
-        self._environment_named = environment_named
-        self._turn_seconds = turn_seconds
-        self._sync = sync
-        self._solution = solution
         self._open: dict[int, _Session] = {}
-        self._turns = asyncio.Semaphore(context.plan.limits.agent_concurrency)
+        self._turns = asyncio.Semaphore(self._context.plan.limits.agent_concurrency)
         self._faults: dict[str, AttemptError] = {}
         self._calls = 0
 
@@ -203,16 +198,13 @@ def _tools_from(rows: Iterable[Any]) -> list[ToolSchema]:
     try:
         return [ToolSchema.model_validate(row.get("function", row)) for row in rows]
     except (ValueError, AttributeError) as error:
-        raise RequestRejected(
-            f"`tools` must be functions, each with a name, a description and parameters: {error}"
-        ) from None
+        cause = f"`tools` must be functions, each with a name, a description and parameters: {error}"
+        raise RequestRejected(cause) from None
 
 
 def _continues(known: Sequence[Message], given: Sequence[Message]) -> bool:
     """Say whether `given` only adds to `known`, so that the record need not hold those messages again."""
-    return len(known) <= len(given) and all(
-        _essentials(a) == _essentials(b) for a, b in zip(known, given, strict=False)
-    )
+    return list(map(_essentials, known)) == list(map(_essentials, given[: len(known)]))
 
 
 def _essentials(message: Message) -> object:

@@ -1,7 +1,5 @@
 """Sets up a workspace with a task's own script, and applies a solution that no agent is there to apply."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

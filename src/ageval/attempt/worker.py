@@ -1,7 +1,5 @@
 """Runs `run.py` or an evaluator in a process of its own, and answers what it asks of the host."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import signal
@@ -68,9 +66,8 @@ async def call_script(
         logs[name] = printed.text
     if outcome is None:
         ending = f"was killed by {signal.Signals(code - 128).name}" if 128 < code < 160 else f"exited with code {code}"
-        raise AttemptError(
-            "task_worker_no_result", f"{name} {ending} before it returned\n{printed.text[-1000:]}".strip()
-        )
+        cause = f"{name} {ending} before it returned\n{printed.text[-1000:]}"
+        raise AttemptError("task_worker_no_result", cause.strip())
     if "raised" in outcome:
         raise ScriptRaised(**outcome["raised"])
     return outcome["returned"]

@@ -3,8 +3,6 @@
 A command's module imports what is slow inside its function, so that `--help` and completion stay quick.
 """
 
-from __future__ import annotations
-
 import gc
 import importlib
 import inspect

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ageval.cli import options
 from ageval.cli.printing import BROKEN, FAILED, print_json
+from ageval.request import RunRequest
 
 if TYPE_CHECKING:
     from ageval.audit.findings import Audit, TaskAudit
@@ -15,19 +18,15 @@ if TYPE_CHECKING:
 _STYLES = {"SOUND": "bold green", "UNSOUND": "bold red", "UNPROVEN": "bold yellow"}
 
 
+@options.takes_request(
+    "tasks", "overrides", "profiles", "environment", "network", "concurrency", "allow_prepare", "asset_dir"
+)
 def audit(
+    request: RunRequest,
     dataset: options.DatasetArgument = None,
-    task: options.TasksOption = None,
-    assignments: options.SetOption = None,
     repeats: Annotated[
         int, typer.Option("-k", "--repeats", min=2, metavar="N", help="How often each solution must pass.")
     ] = 5,
-    profiles: options.ProfilesOption = None,
-    environment: options.EnvironmentOption = None,
-    network: options.NetworkOption = None,
-    concurrency: options.ConcurrencyOption = None,
-    allow_prepare: options.AllowPrepareOption = False,
-    asset_dir: options.AssetDirOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Show that tasks are sound, with no model and no key.
@@ -39,35 +38,22 @@ def audit(
     Example:
       ageval audit datasets/workshop --task fix-date
     """
-    import itertools
-
     from ageval.audit.audit import audit_dataset
     from ageval.cli.output import watch
     from ageval.progress import reporter
 
-    asked = options.request_of(
-        dataset=dataset,
-        tasks=task,
-        overrides=assignments,
-        attempts=repeats,
-        profiles=profiles,
-        environment=environment,
-        network=network,
-        allow_prepare=allow_prepare,
-        asset_dir=asset_dir,
-        concurrency=concurrency,
-    )
+    request = replace(request, dataset=dataset, attempts=repeats)
     done = itertools.count(1)
 
-    def tell(audited: TaskAudit, planned: int) -> None:
+    def show_progress(audited: TaskAudit, planned: int) -> None:
         reporter().notice(f"[{next(done):>{len(str(planned))}}/{planned}] {_status(audited):<8}  {audited.task_id}")
 
-    result = watch(lambda _: audit_dataset(asked, on_audited=tell))
+    result = watch(lambda _: audit_dataset(request, on_audited=show_progress))
     if as_json:
         print_json(result.to_json())
     _print_summary(result, to_stderr=as_json)
     if not result.sound:
-        raise typer.Exit(FAILED if any(each.findings for each in result.tasks) else BROKEN)
+        raise typer.Exit(FAILED if any(task.findings for task in result.tasks) else BROKEN)
 
 
 def _status(task: TaskAudit) -> str:
@@ -84,12 +70,12 @@ def _print_summary(result: Audit, *, to_stderr: bool) -> None:
             continue
         screen.line()
         screen.line(Styled(status, _STYLES[status]), "  ", Styled(task.task_id, "bold"))
-        for said, fix in (
-            *((f"{each.code}: {each.message}", each.fix) for each in task.findings),
-            *((f"{each.code} not ruled out: {each.message}", each.fix) for each in task.unproven),
-            *((f"warning: {each.message}", each.fix) for each in task.warnings),
+        for message, fix in (
+            *((f"{finding.code}: {finding.message}", finding.fix) for finding in task.findings),
+            *((f"{finding.code} not ruled out: {finding.message}", finding.fix) for finding in task.unproven),
+            *((f"warning: {warning.message}", warning.fix) for warning in task.warnings),
         ):
-            screen.paragraph(said, lead="  ")
+            screen.paragraph(message, lead="  ")
             screen.paragraph(fix, lead="    fix: ", style="dim")
     worst = next(status for status in ("UNSOUND", "UNPROVEN", "SOUND") if status in statuses)
     others = "".join(f", {statuses.count(s)} {s.lower()}" for s in ("UNSOUND", "UNPROVEN") if s in statuses)

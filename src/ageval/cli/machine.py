@@ -1,7 +1,6 @@
 """The commands that look after this machine: `doctor` and `clean`."""
 
-from __future__ import annotations
-
+import dataclasses
 from typing import Annotated
 
 import typer
@@ -17,8 +16,6 @@ def doctor(as_json: options.JsonOption = False) -> None:
     Example:
       ageval doctor
     """
-    import dataclasses
-
     from ageval.checks.registry import CHECKS
     from ageval.report.exports import EXPORTERS
     from ageval.report.screen import Screen, Styled
@@ -26,16 +23,18 @@ def doctor(as_json: options.JsonOption = False) -> None:
     from ageval.sources.source import LOADERS
 
     findings = list(examine([CHECKS, LOADERS, EXPORTERS]))
-    ok = all(each.ok or not each.required for each in findings)
+    ok = all(finding.ok or not finding.required for finding in findings)
     if as_json:
-        print_json({"ok": ok, "findings": [dataclasses.asdict(each) for each in findings]})
+        print_json({"ok": ok, "findings": [dataclasses.asdict(finding) for finding in findings]})
     else:
         screen = Screen()
-        for each in findings:
-            mark = Styled("ok     ", "green") if each.ok else Styled("missing", "red" if each.required else "yellow")
-            screen.line(mark, f"  {each.name}: {each.detail}")
-            if each.fix:
-                screen.line(f"         fix: {each.fix}")
+        for finding in findings:
+            mark = (
+                Styled("ok     ", "green") if finding.ok else Styled("missing", "red" if finding.required else "yellow")
+            )
+            screen.line(mark, f"  {finding.name}: {finding.detail}")
+            if finding.fix:
+                screen.line(f"         fix: {finding.fix}")
     raise typer.Exit(0 if ok else FAILED)
 
 
@@ -59,13 +58,13 @@ def clean(
 
     with live_display():
         found = list(removables(images=images, cache=cache, runs=runs, older_than_days=older_than))
-        for each in () if dry_run else found:
-            each.remove()
+        for item in () if dry_run else found:
+            item.remove()
     if as_json:
-        print_json({"dry_run": dry_run, "removed": [{"kind": each.kind, "name": each.name} for each in found]})
+        print_json({"dry_run": dry_run, "removed": [{"kind": item.kind, "name": item.name} for item in found]})
         return
     screen = Screen()
-    for each in found:
-        screen.line(f"{'would remove' if dry_run else 'removed'} {each.kind} {each.name}")
+    for item in found:
+        screen.line(f"{'would remove' if dry_run else 'removed'} {item.kind} {item.name}")
     if not found:
         screen.line("Nothing to remove.")

@@ -1,11 +1,10 @@
 """Arguments and options that mean the same in every command that has them."""
 
-import dataclasses
 import functools
-import inspect
 import logging
 import re
 from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from types import GenericAlias
 from typing import Annotated, Any, get_args, get_origin
@@ -28,42 +27,47 @@ def option_for(name: str, command: CommandName = "run") -> Any:
     return typer.Option(*names, metavar=flag.metavar, help=text, min=flag.minimum, max=maximum, envvar=flag.variable)
 
 
-def takes_request(command: CommandName) -> Callable[[CommandFunction], CommandFunction]:
-    """Replace a command's first parameter, a `RunRequest`, with an option for each field that the command has."""
+def takes_request(*names: str, command: CommandName = "run") -> Callable[[CommandFunction], CommandFunction]:
+    """Replace a command's first parameter, a `RunRequest`, with an option for each of the named fields.
+
+    With no names, the options are all that `command` has.
+    """
+    chosen = names or [name for name, flag in FLAGS.items() if flag.names(command)]
 
     def decorate(function: CommandFunction) -> CommandFunction:
-        fields = [spec for spec in dataclasses.fields(RunRequest) if FLAGS[spec.name].names(command)]
-
-        @functools.wraps(function)
         def with_options(**arguments: Any) -> None:
-            given = {spec.name: arguments.pop(spec.name) for spec in fields}
-            function(request_of(**given), **arguments)
+            given = {name: value for name in chosen if (value := arguments.pop(name)) is not None}
+            given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+            function(RunRequest(**given), **arguments)
 
-        own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
-        parameters = [*(_parameter_for(spec, command) for spec in fields), *own]
-        vars(with_options)["__signature__"] = inspect.Signature(parameters)
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return with_options
+        parameters = [*(_parameter_for(name, command) for name in chosen), *_parameters_of(function)[1:]]
+        return _wrapping(function, with_options, parameters)
 
     return decorate
 
 
-def request_of(**given: Any) -> RunRequest:
-    """Make a request from the values of options, where None stands for an option that was left out."""
-    values: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    return RunRequest(**{name: value for name, value in values.items() if value is not None})
-
-
-def _parameter_for(spec: dataclasses.Field[Any], command: CommandName) -> inspect.Parameter:
+def _parameter_for(name: str, command: CommandName) -> Parameter:
+    spec = RunRequest.__dataclass_fields__[name]
     kind: Any = spec.type
     default = spec.default
     if get_origin(kind) is tuple:  # Typer repeats an option only for a list.
         kind, default = GenericAlias(list, get_args(kind)[:1]) | None, None
-    annotation = Annotated[kind, option_for(spec.name, command)]
-    return inspect.Parameter(spec.name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
+    annotation = Annotated[kind, option_for(name, command)]
+    return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
 
 
-SourceArgument = Annotated[str | None, option_for("dataset")]
+def _parameters_of(function: CommandFunction) -> list[Parameter]:
+    return list(signature(function, eval_str=True).parameters.values())
+
+
+def _wrapping(function: CommandFunction, wrapper: CommandFunction, parameters: list[Parameter]) -> CommandFunction:
+    """Give `wrapper` the name and help of `function`, and the parameters from which Typer is to make its options."""
+    functools.update_wrapper(wrapper, function)
+    vars(wrapper)["__signature__"] = Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
 DatasetArgument = Annotated[
     str | None,
     typer.Argument(
@@ -73,15 +77,7 @@ DatasetArgument = Annotated[
 RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, its folder, or `latest`.")
 ]
-TasksOption = Annotated[list[str] | None, option_for("tasks")]
-LoaderOption = Annotated[str | None, option_for("loader")]
-SetOption = Annotated[list[str] | None, option_for("overrides")]
-ProfilesOption = Annotated[Path | None, option_for("profiles")]
-EnvironmentOption = Annotated[str | None, option_for("environment")]
-NetworkOption = Annotated[str | None, option_for("network")]
 ConcurrencyOption = Annotated[int | None, option_for("concurrency")]
-AllowPrepareOption = Annotated[bool, option_for("allow_prepare")]
-AssetDirOption = Annotated[Path | None, option_for("asset_dir")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JunitOption = Annotated[Path | None, typer.Option("--junit", metavar="PATH", help="Write JUnit XML.")]
 DEFAULT_REPORT = "<default>"
@@ -89,7 +85,7 @@ ReportOption = Annotated[
     str | None, typer.Option("--report", metavar="[PATH]", help="Write a self-contained HTML report.")
 ]
 """Its value is `DEFAULT_REPORT` when the flag stands alone."""
-_RUN = re.compile(r"latest|[0-9a-f]{3,8}")
+_RUN_ID = re.compile(r"[0-9a-f]{3,8}")
 _COMMANDS_ON_RUNS = ("regrade", "replay", "compare")
 
 
@@ -122,18 +118,8 @@ def _log_to_stderr(asked: bool) -> None:
 def with_verbose(function: CommandFunction) -> CommandFunction:
     """Add `--verbose` to a command."""
     option = typer.Option("-v", "--verbose", callback=_log_to_stderr, is_eager=True, help="Log each step to stderr.")
-    verbose = inspect.Parameter(
-        "verbose", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option]
-    )
-
-    @functools.wraps(function)
-    def command(*, verbose: bool, **arguments: Any) -> None:
-        function(**arguments)
-
-    parameters = [*inspect.signature(function, eval_str=True).parameters.values(), verbose]
-    vars(command)["__signature__"] = inspect.Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+    verbose = Parameter("verbose", Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])
+    return _wrapping(function, lambda verbose, **arguments: function(**arguments), [*_parameters_of(function), verbose])
 
 
 def with_bare_report_filled(arguments: list[str]) -> list[str]:
@@ -151,7 +137,7 @@ def with_bare_report_filled(arguments: list[str]) -> list[str]:
 def _names_input(word: str, command: str) -> bool:
     if word.endswith((".yaml", ".yml", ".tar.gz")) or word == "latest" or Path(word).is_dir():
         return True
-    if command not in _COMMANDS_ON_RUNS or not _RUN.fullmatch(word):
+    if command not in _COMMANDS_ON_RUNS or not _RUN_ID.fullmatch(word):
         return False
     from ageval.records.find import run_folders
 

@@ -1,7 +1,5 @@
 """What the commands that make attempts share: progress and Ctrl-C while they run, and what they print at the end."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,11 +1,9 @@
 """Exit codes, and JSON on stdout."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
-PASSED, FAILED, BROKEN, INTERRUPTED = 0, 1, 2, 130
+FAILED, BROKEN, INTERRUPTED = 1, 2, 130
 
 
 def wants_json(asked: bool) -> bool:

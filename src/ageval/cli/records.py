@@ -1,7 +1,5 @@
 """The commands that read stored runs: `runs`, `show`, `view`, `export` and `compare`."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys
@@ -15,11 +13,11 @@ from ageval.cli import options
 from ageval.cli.printing import FAILED, print_json, print_pieces
 from ageval.errors import InputError
 
-USUALLY_LISTED = 20
+_MAX_RUNS_LISTED = 20
 
 
 def runs(
-    every: Annotated[bool, typer.Option("--all", help=f"List all, not only the newest {USUALLY_LISTED}.")] = False,
+    every: Annotated[bool, typer.Option("--all", help=f"List all, not only the newest {_MAX_RUNS_LISTED}.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """List the runs stored in and near this folder, newest first.
@@ -33,7 +31,7 @@ def runs(
     from ageval.report.terminal import print_runs
 
     folders = run_folders()
-    listed = newest_first(map(ListedRun.read, folders if every or as_json else folders[:USUALLY_LISTED]))
+    listed = newest_first(map(ListedRun.read, folders if every or as_json else folders[:_MAX_RUNS_LISTED]))
     if as_json:
         print_json([run.to_json() for run in listed])
     else:
@@ -113,7 +111,7 @@ def view(
 
 
 def _has_desktop() -> bool:
-    """Without one, Python would start a text browser over the terminal."""
+    """Say whether there is a desktop. Without one, Python would start a text browser over the terminal."""
     return sys.platform == "darwin" or any(map(os.environ.get, ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")))
 
 
@@ -188,6 +186,7 @@ def compare(
     """
     from ageval import api
     from ageval.cli.output import announce_report
+    from ageval.report.terminal import print_comparison
 
     run_a, run_b = api.runs_to_compare(a, b)
     comparison = api.compare(run_a.folder, run_b.folder, allow_changed=allow_changed)
@@ -200,8 +199,6 @@ def compare(
     if as_json:
         print_json(comparison.to_json())
     else:
-        from ageval.report.terminal import print_comparison
-
         print_comparison(comparison)
     if fail_on and comparison.verdict in ("worse", fail_on):
         raise typer.Exit(FAILED)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _MAX_DIFFERENCES_SHOWN = 20
 
 
-@options.takes_request("run")
+@options.takes_request()
 def run(
     request: RunRequest,
     probe: Annotated[bool, typer.Option("--probe", help="Check that the run could start, and stop there.")] = False,
@@ -53,36 +53,40 @@ def run(
     raise typer.Exit(BROKEN if request.lift else summary.exit_code)
 
 
-def regrade(
-    run: options.RunArgument,
-    concurrency: options.ConcurrencyOption = None,
-    report: options.ReportOption = None,
-    junit: options.JunitOption = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Score a run's stored outputs with today's evaluators and checks, without calling the agent.
+def _deriving(kind: Literal["regrade", "replay"], help_text: str) -> options.CommandFunction:
+    """Make a command that derives a run from a stored one, and prints what `run` does and what differs."""
 
-    \b
-    Example:
-      ageval regrade latest
-    """
-    raise typer.Exit(_derive("regrade", run, concurrency, as_json, report, junit))
+    def command(
+        run: options.RunArgument,
+        concurrency: options.ConcurrencyOption = None,
+        report: options.ReportOption = None,
+        junit: options.JunitOption = None,
+        as_json: options.JsonOption = False,
+    ) -> None:
+        from ageval.cli.output import Output, watch
+        from ageval.records.find import find_run
+        from ageval.runs.regrade import derive_run, divergences
+
+        output, source = Output(wants_json(as_json), report, junit), find_run(run)
+        store = watch(lambda observer: derive_run(kind, source, concurrency=concurrency, observer=observer))
+        found = list(divergences(source, store))
+        _print_differences(found, kind, source.header.id, to_stderr=output.as_json)
+        summary = output.conclude(store)
+        code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
+        differences = [difference.model_dump() for difference in found]
+        output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
+        raise typer.Exit(code)
+
+    command.__doc__ = f"{help_text}\n\n\b\nExample:\n  ageval {kind} latest"
+    return command
 
 
-def replay(
-    run: options.RunArgument,
-    concurrency: options.ConcurrencyOption = None,
-    report: options.ReportOption = None,
-    junit: options.JunitOption = None,
-    as_json: options.JsonOption = False,
-) -> None:
-    """Replay a run's recorded replies against fresh environments, and show where it now goes differently.
-
-    \b
-    Example:
-      ageval replay latest
-    """
-    raise typer.Exit(_derive("replay", run, concurrency, as_json, report, junit))
+regrade = _deriving(
+    "regrade", "Score a run's stored outputs with today's evaluators and checks, without calling the agent."
+)
+replay = _deriving(
+    "replay", "Replay a run's recorded replies against fresh environments, and show where it now goes differently."
+)
 
 
 def _probe(request: RunRequest, output: "Output") -> None:
@@ -94,35 +98,9 @@ def _probe(request: RunRequest, output: "Output") -> None:
     facts = watch(lambda _: probe_run(request))
     screen = Screen(to_stderr=output.as_json)
     screen.line("Ready to run. No model was called.")
-    texts = {
-        name: ", ".join(value) if isinstance(value, list) else str(value) for name, value in facts.items() if value
-    }
+    texts = {name: ", ".join(fact) if isinstance(fact, list) else str(fact) for name, fact in facts.items() if fact}
     print_facts(screen, texts)
     output.emit(lambda: {"ok": True, **facts})
-
-
-def _derive(
-    kind: Literal["regrade", "replay"],
-    reference: str,
-    concurrency: int | None,
-    as_json: bool,
-    report: str | None,
-    junit: Path | None,
-) -> int:
-    """Make the new run, print what `run` does and what differs from the stored run, and return the exit code."""
-    from ageval.cli.output import Output, watch
-    from ageval.records.find import find_run
-    from ageval.runs.regrade import derive_run, divergences
-
-    output, source = Output(wants_json(as_json), report, junit), find_run(reference)
-    store = watch(lambda observer: derive_run(kind, source, concurrency=concurrency, observer=observer))
-    found = list(divergences(source, store))
-    _print_differences(found, kind, source.header.id, to_stderr=output.as_json)
-    summary = output.conclude(store)
-    code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
-    differences = [difference.model_dump() for difference in found]
-    output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
-    return code
 
 
 def _print_differences(found: "list[Divergence]", kind: str, source_id: str, *, to_stderr: bool) -> None:

@@ -1,7 +1,5 @@
 """The commands that work on a source's files: `init`, `tasks`, `prepare`, `lock` and `pack`."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +9,8 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.printing import FAILED, print_json, wants_json
+from ageval.errors import Location
+from ageval.request import RunRequest
 
 
 def init(
@@ -46,13 +46,8 @@ def init(
         print(f"Wrote a {made.kind}:\n{listed}Next: {next_command}")
 
 
-def tasks(
-    dataset: options.SourceArgument = None,
-    task: options.TasksOption = None,
-    loader: options.LoaderOption = None,
-    allow_prepare: options.AllowPrepareOption = False,
-    as_json: options.JsonOption = False,
-) -> None:
+@options.takes_request("dataset", "tasks", "loader", "allow_prepare")
+def tasks(request: RunRequest, as_json: options.JsonOption = False) -> None:
     """List the tasks of a dataset, or the cases of a plugin.
 
     \b
@@ -62,7 +57,6 @@ def tasks(
     from ageval.report.live import live_display
     from ageval.sources.discovery import reading_source
 
-    request = options.request_of(dataset=dataset, tasks=task, loader=loader, allow_prepare=allow_prepare)
     with live_display(), reading_source(request) as source:
         ids = source.select(request.tasks)
         source.check_ids(ids)
@@ -73,10 +67,10 @@ def tasks(
             print(task_id if task_id.isprintable() else repr(task_id))
 
 
+@options.takes_request("allow_prepare", "asset_dir")
 def prepare(
+    request: RunRequest,
     dataset: options.DatasetArgument = None,
-    allow_prepare: options.AllowPrepareOption = False,
-    asset_dir: options.AssetDirOption = None,
     force: Annotated[bool, typer.Option("--force", help="Run the prepare script even if it has run before.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
@@ -94,9 +88,9 @@ def prepare(
 
     done, script, facts = Preparation(), None, []
     with live_display():
-        found = find_dataset(options.request_of(dataset=dataset, allow_prepare=allow_prepare))
+        found = find_dataset(replace(request, dataset=dataset))
         if isinstance(found, Dataset):
-            done = prepare_dataset(found, allowed=allow_prepare, asset_dir=asset_dir, force=force)
+            done = prepare_dataset(found, allowed=request.allow_prepare, asset_dir=request.asset_dir, force=force)
             if found.manifest.assets:
                 facts.append(f"assets: {len(done.downloaded)} fetched, {len(done.skipped)} in place")
             if script := found.manifest.prepare:
@@ -113,9 +107,10 @@ def prepare(
         print_json(document | ({"prepare": script} if script else {}))
 
 
+@options.takes_request("tasks", "allow_prepare", "asset_dir")
 def lock(
+    request: RunRequest,
     dataset: options.DatasetArgument = None,
-    task: options.TasksOption = None,
     check: Annotated[
         bool, typer.Option("--check", help="Write nothing; list what changed, and exit 1 if any.")
     ] = False,
@@ -129,8 +124,6 @@ def lock(
     profile: Annotated[
         str | None, typer.Option("--profile", metavar="NAME", help="Check with this profile in every role.")
     ] = None,
-    allow_prepare: options.AllowPrepareOption = False,
-    asset_dir: options.AssetDirOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Check a dataset, report every mistake, and pin its files in ageval.lock.
@@ -146,13 +139,13 @@ def lock(
     from ageval.sources.overrides import parse_overrides
     from ageval.sources.validate import validate_dataset
 
-    request = options.request_of(dataset=dataset, tasks=task, allow_prepare=allow_prepare, asset_dir=asset_dir)
+    request = replace(request, dataset=dataset)
     overrides = parse_overrides(assignments or ())
     with live_display():
         # The lock covers every task, so all their assets are needed.
         found = find_dataset(request).prepared(replace(request, tasks=()))
         checked = validate_dataset(found, request.tasks, overrides=overrides, profiles=profiles, profile=profile)
-    document = checked.summary(of_task=bool(task)) | ({"profile": profile} if profile else {})
+    document = checked.summary(of_task=bool(request.tasks)) | ({"profile": profile} if profile else {})
     changes: list[str] | None = []
     if check:
         changes = changes_since_lock(found, checked.tasks, whole=True)
@@ -179,14 +172,14 @@ def lock(
         raise typer.Exit(FAILED)
 
 
+@options.takes_request("allow_prepare", "asset_dir")
 def pack(
+    request: RunRequest,
     dataset: options.DatasetArgument = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="PATH", help="The archive, or its folder. Default: ID-VERSION.tar.gz."),
     ] = None,
-    allow_prepare: options.AllowPrepareOption = False,
-    asset_dir: options.AssetDirOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Write a dataset as a reproducible archive, without its assets or keys.
@@ -195,24 +188,17 @@ def pack(
     Example:
       ageval pack datasets/hello -o hello.tar.gz && ageval run hello.tar.gz
     """
-    from ageval.errors import Location
     from ageval.report.live import live_display
     from ageval.sources.discovery import find_dataset
     from ageval.sources.pack import pack_dataset
 
-    request = options.request_of(dataset=dataset, allow_prepare=allow_prepare, asset_dir=asset_dir)
+    request = replace(request, dataset=dataset)
     with live_display():
         packed = pack_dataset(find_dataset(request).prepared(request), output)
     if as_json:
-        print_json(
-            {
-                "archive": packed.path,
-                "sha256": packed.sha256,
-                "files": packed.files,
-                "dataset_id": packed.lock.dataset_id,
-                "dataset_version": packed.lock.dataset_version,
-                "packageDigest": packed.lock.package_digest,
-            }
-        )
+        pinned = packed.lock
+        document = {"archive": packed.path, "sha256": packed.sha256, "files": packed.files}
+        document |= {"dataset_id": pinned.dataset_id, "dataset_version": pinned.dataset_version}
+        print_json(document | {"packageDigest": pinned.package_digest})
     else:
         print(f"Wrote {Location(packed.path)} with {len(packed.files)} files\nsha256 {packed.sha256}")

@@ -15,7 +15,7 @@ from ageval.request import RunRequest
 _MIN_RUNS_AT_ONCE = 3
 
 
-@options.takes_request("yama")
+@options.takes_request(command="yama")
 def test(
     request: RunRequest,
     list_only: Annotated[bool, typer.Option("--list", help="Check the cases and print their keys.")] = False,

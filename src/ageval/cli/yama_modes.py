@@ -1,12 +1,10 @@
 """What `yama` does, and what it prints and writes in the case format's own shapes."""
 
-from __future__ import annotations
-
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -14,8 +12,7 @@ from ageval.attempt.plan import AttemptConfig, TaskPlan, remove_attempt_folders
 from ageval.cli import options
 from ageval.cli.output import Output, watch
 from ageval.cli.printing import BROKEN, print_json
-from ageval.compat.yama_json import artifacts_folder, preview_json
-from ageval.compat.yama_output import JsonPrintout, write_artifacts
+from ageval.compat.yama_json import JsonPrintout, artifacts_folder, preview_json, write_artifacts
 from ageval.errors import InputError, Location
 from ageval.records.models import Attempt, RunHeader
 from ageval.records.store import RunStore
@@ -70,21 +67,20 @@ def run_cases(request: RunRequest, output: Output, *, keep: bool) -> int:
     return BROKEN if request.lift else summary.exit_code
 
 
+@dataclass
 class _YamaFiles(RunListener):
     """Writes each attempt's artifacts, and gathers the JSON."""
 
-    first_case: PluginTask
-
-    def __init__(self, printout: JsonPrintout | None, *, keep: bool, scratch: Path | None) -> None:
-        """A record that is not kept goes to `scratch`, or without one nowhere."""
-        self._printout = printout
-        self._keep = keep
-        self._scratch = scratch
+    printout: JsonPrintout | None
+    keep: bool
+    scratch: Path | None
+    """Where a record that is not kept goes. Without it, no record is written."""
+    first_case: PluginTask = field(init=False)
 
     def create_store(self, folder: Path, header: RunHeader) -> RunStore:
-        if self._keep:
+        if self.keep:
             return super().create_store(folder, header)
-        return RunStore.create(self._scratch, header) if self._scratch else UnsavedRun(folder, header)
+        return RunStore.create(self.scratch, header) if self.scratch else UnsavedRun(folder, header)
 
     def arm_starts(self, arm: Arm) -> None:
         cases = [_as_case(task) for task in arm.plan.definitions.values()]
@@ -92,20 +88,20 @@ class _YamaFiles(RunListener):
         if arm.resumed is None:
             for task in cases if self._has_artifacts(arm) else ():
                 remove_attempt_folders(artifacts_folder(task))
-        elif self._printout:
+        elif self.printout:
             for result in arm.resumed.results():
-                self._printout.add(*_case_of(arm, result.task_id), arm.resumed.load(result))
+                self.printout.add(*_case_of(arm, result.task_id), arm.resumed.load(result))
 
     def attempt_made(self, arm: Arm, attempt: Attempt) -> None:
         task, plan = _case_of(arm, attempt.result.task_id)
-        if self._printout:
-            self._printout.add(task, plan, attempt)
+        if self.printout:
+            self.printout.add(task, plan, attempt)
         if self._has_artifacts(arm):
             write_artifacts(task, plan, attempt)
 
     def _has_artifacts(self, arm: Arm) -> bool:
         """Say whether to write artifacts. A baseline's would be overwritten by those of the run with the skill."""
-        return self._keep and (arm.resumed is not None or not arm.plan.request.without_skill)
+        return self.keep and (arm.resumed is not None or not arm.plan.request.without_skill)
 
 
 def _checked_cases(request: RunRequest) -> list[tuple[PluginTask, tuple[AttemptConfig, ...]]]:

@@ -1,11 +1,10 @@
 """What `run --json` prints. Its keys are ageval-cli's: `suite_run_id` is a run, and `run_id` an attempt."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ _NONE_FINISHED = {"status": "ERROR"}
 
 
 def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
-    """`single` asks for the shape of one attempt, in place of the shape of a whole run.
+    """Return the JSON of a whole run, or with `single` that of its one attempt.
 
     `attempts` is an iterator over the record, so that memory does not grow with their number.
     """
@@ -36,7 +35,7 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
     if single:
         result = next(store.results(), None)
         return shared | (_one_attempt(store, result) if result else _no_attempt(store))
-    best = {task_id: _best(results) for task_id, results in groupby(store.results(), lambda each: each.task_id)}
+    best = {task_id: _best(results) for task_id, results in groupby(store.results(), attrgetter("task_id"))}
     setups = [[task.id, task.digest, task.setup.model_dump(mode="json")] for task in header.tasks]
     return shared | {
         "schema": "ageval.suite.summary/1",
@@ -65,27 +64,19 @@ def _metrics(summary: RunSummary) -> _Json:
 
 
 def _attempt(result: AttemptResult) -> _Json:
-    named = result.model_dump(
-        mode="json", include={"task_id", "status", "score", "reason", "metrics", "error", "limit"}
-    )
-    return named | {"run_id": result.id, "attempt_index": result.number - 1}
+    named = {"task_id", "status", "score", "reason", "metrics", "error", "limit"}
+    return result.model_dump(mode="json", include=named) | {"run_id": result.id, "attempt_index": result.number - 1}
 
 
 def _one_attempt(store: RunStore, result: AttemptResult) -> _Json:
     folder = _from_root(store, store.folder_of(result))
-    return (
-        _attempt(result)
-        | result.model_dump(mode="json", include={"agent_invocations", "task_digest", "isolation", "usage", "seconds"})
-        | {
-            "kind": result.isolation.environment if result.isolation else store.header.tasks[0].setup.environment,
-            "evidence_path": folder,
-            "logs": folder,
-        }
-    )
+    kind = result.isolation.environment if result.isolation else store.header.tasks[0].setup.environment
+    more = result.model_dump(mode="json", include={"agent_invocations", "task_digest", "isolation", "usage", "seconds"})
+    return _attempt(result) | more | {"kind": kind, "evidence_path": folder, "logs": folder}
 
 
 def _no_attempt(store: RunStore) -> _Json:
-    """The run stopped first. A script still finds the keys that it reads."""
+    """Describe an attempt that the run never finished, with all the keys that a script reads."""
     header, folder = store.header, _from_root(store, store.folder)
     message = header.stop_reason or "the attempt did not finish"
     return dict.fromkeys(("run_id", "score", "limit", "isolation", "usage", "seconds")) | {
@@ -108,7 +99,7 @@ def _best(results: Iterable[AttemptResult]) -> _Json:
 
 
 def _task(task: TaskSummary, best: _Json, ks: list[int]) -> _Json:
-    """As in ageval-cli, a task's `status` is that of its best attempt."""
+    """Describe a task. As in ageval-cli, its `status` is that of its best attempt."""
     n, c = task.planned, task.passed
     return {key: best.get(key) for key in ("status", "run_id", "error", "limit")} | {
         "task_id": task.id,

@@ -1,20 +1,27 @@
-"""The JSON of the case format: an attempt as `yama --json` prints it, and a case as `--preview` shows it."""
-
-from __future__ import annotations
+"""The case format's own output: the JSON of `yama --json` and `--preview`, and each attempt's folder of files."""
 
 import hashlib
+import re
+import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, BinaryIO, NamedTuple
+
+import yaml
 
 from ageval.attempt.plan import AttemptConfig, TaskPlan, attempt_folder_name
 from ageval.case.case import Case
 from ageval.case.grade import PlayedStep, check_json, played_steps, tag_tallies
+from ageval.errors import RunStopped
+from ageval.files import remove_tree
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
 from ageval.models.wire import to_wire, tool_to_wire
-from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally
+from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally, now
+from ageval.secrets import json_bytes, redact
 from ageval.sources.plugin import PluginTask
 from ageval.sources.source import DEFAULT_ROLE
+from ageval.stats.summary import RunSummary
 from ageval.transcript import Conversation, Generation, Message, Usage
 
 Json = dict[str, Any]
@@ -57,9 +64,7 @@ class CaseRunJson:
             "mock_events": list(self._mock_events()),
             "mock_state": result.state,
             "requests": list(self._requests(whole=whole_requests)),
-            "artifact_dir": str(artifacts_folder(self._task) / attempt_folder_name(summary.number))
-            if has_artifacts
-            else None,
+            "artifact_dir": str(_attempt_folder(self._task, summary.number)) if has_artifacts else None,
         }
 
     def _steps(self) -> Iterator[Json]:
@@ -178,6 +183,14 @@ def artifacts_folder(task: PluginTask) -> Path:
     return task.result_dir / task.folder_name
 
 
+def _attempt_folder(task: PluginTask, number: int) -> Path:
+    return artifacts_folder(task) / attempt_folder_name(number)
+
+
+def _attachments(case: Case) -> list[Json]:
+    return list({part["sha256"]: part for part in case.attachments()}.values())
+
+
 def _model_of(config: AttemptConfig) -> ModelConfig:
     return config.roles[DEFAULT_ROLE].model
 
@@ -239,5 +252,103 @@ def preview_json(case: Case, attempts: Sequence[AttemptConfig]) -> Json:
         "skills": skills_json(case),
         "tools": [tool_to_wire(tool.schema) for tool in case.offered_tools()],
         "initial_messages": [message.to_dict() for message in opening],
-        "fixtures": list({part["sha256"]: part for part in case.attachments()}.values()),
+        "fixtures": _attachments(case),
     }
+
+
+_Dumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+
+
+def write_artifacts(task: PluginTask, plan: TaskPlan, attempt: Attempt) -> None:
+    folder = _attempt_folder(task, attempt.result.number)
+    try:
+        remove_tree(folder)
+        (folder / "requests").mkdir(parents=True)
+        _write(task, plan, attempt, folder)
+    except OSError as error:
+        fix = "free some disk space, choose another --result-dir, or run with --no-artifacts"
+        raise RunStopped(f"cannot write the artifacts in {folder}: {error.strerror or error}", fix) from error
+
+
+def _write(task: PluginTask, plan: TaskPlan, attempt: Attempt, folder: Path) -> None:
+    case, run = task.case, CaseRunJson(task, plan, attempt).run(whole_requests=False, has_artifacts=True)
+    extras = {"generated_at": now().isoformat()}
+    if run["error"] and attempt.details.case:
+        extras["traceback"] = attempt.details.case.traceback or run["error"]
+    documents = {
+        "result.json": run | extras,
+        "transcript.json": run["steps"],
+        "mock-events.json": run["mock_events"],
+        "mock-state.json": run["mock_state"],
+        "hard-checks.json": {step["step_id"]: step["hard_checks"] for step in run["steps"]},
+        "judge-result.json": {step["step_id"]: step["judge_result"] for step in run["steps"]},
+        "loaded-skills.json": skills_json(case),
+        "fixtures.json": [_copy_attachment(part, folder) for part in _attachments(case)],
+        **{f"requests/request-{number:03}.json": request for number, request in enumerate(run["requests"], 1)},
+    }
+    for name, document in documents.items():
+        (folder / name).write_bytes(json_bytes(document, indent=True) + b"\n")
+    written = yaml.dump(resolved_case(case, plan.attempts[0]), Dumper=_Dumper, allow_unicode=True, sort_keys=False)
+    for name, text in (("case.resolved.yaml", written), ("rendered-system-prompt.txt", case.opening()[0].text)):
+        (folder / name).write_bytes(redact(text).encode(errors="replace"))
+
+
+def _copy_attachment(attachment: dict[str, Any], folder: Path) -> dict[str, Any]:
+    name = re.sub(r"[/\0]", "-", attachment["filename"])[-60:]
+    copy = folder / "fixtures" / f"{attachment['sha256'][:12]}-{name}"
+    copy.parent.mkdir(exist_ok=True)
+    shutil.copyfile(attachment["fixture"], copy)
+    return attachment | {"materialized_path": str(copy)}
+
+
+class _Spooled(NamedTuple):
+    offset: int
+    length: int
+    request_ms: float
+
+
+class JsonPrintout:
+    """What `yama --json` prints. Attempts wait in a temporary file, so that memory does not grow with their number."""
+
+    def __init__(self, spool: IO[bytes], *, has_artifacts: bool) -> None:
+        self._spool = spool
+        self._has_artifacts = has_artifacts
+        self._cases: dict[str, PluginTask] = {}
+        self._runs: defaultdict[str, dict[int, _Spooled]] = defaultdict(dict)
+
+    def add(self, task: PluginTask, plan: TaskPlan, attempt: Attempt) -> None:
+        run = CaseRunJson(task, plan, attempt).run(whole_requests=True, has_artifacts=self._has_artifacts)
+        # Nested as deep as it will be printed, which costs less than indenting it afterwards.
+        content = json_bytes([[[run]]], indent=True)[len(b"[\n  [\n    [\n") : -len(b"\n    ]\n  ]\n]")]
+        self._cases[task.id] = task
+        spooled = _Spooled(self._spool.tell(), len(content), run["request_duration_ms"])
+        self._runs[task.id][attempt.result.number] = spooled
+        self._spool.write(content)
+
+    def write(self, summary: RunSummary, out: BinaryIO) -> None:
+        """Write the JSON, leaving out the cases that never ran."""
+        separator = b"[\n"
+        for task in summary.tasks:
+            if not (runs := self._runs.get(task.id)):
+                continue
+            case = self._cases[task.id].case
+            fields = {
+                "case_key": case.key,
+                "description": case.spec.description or None,
+                "passed": task.status == "PASS",
+                "status": task.status.lower() if task.status in ("PASS", "FAIL") else "error",
+                "pass_rate": task.pass_rate.value,
+                "usage": usage_json(task.usage),
+                "request_duration_ms": round(sum(run.request_ms for run in runs.values()), 3),
+                "suite_run_id": summary.run_id if self._has_artifacts else None,
+            }
+            unclosed = json_bytes([fields], indent=True)[len(b"[\n") : -len(b"\n  }\n]")]
+            out.write(separator + unclosed + b',\n    "runs": [')
+            for position, (_, run) in enumerate(sorted(runs.items())):
+                self._spool.seek(run.offset)
+                out.write(b",\n" if position else b"\n")
+                out.write(self._spool.read(run.length))
+            out.write(b"\n    ]\n  }")
+            separator = b",\n"
+        out.write(b"[]\n" if separator == b"[\n" else b"\n]\n")
+        out.flush()

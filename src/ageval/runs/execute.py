@@ -7,19 +7,85 @@ import math
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from ageval import secrets
+from ageval.attempt.context import AttemptHooks, RunResources
+from ageval.attempt.pipeline import regrade_attempt, run_attempt
 from ageval.attempt.plan import TaskPlan
 from ageval.concurrency import task_group
 from ageval.errors import RunStopped
-from ageval.models.limits import Budget
+from ageval.models.limits import Budget, Metered
+from ageval.models.live import check_ready
+from ageval.models.protocol import Model
 from ageval.progress import WarningLog
 from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot, now
 from ageval.records.store import RunStore
-from ageval.runs.runner import Assignment, AttemptRunner
+from ageval.sources.planner import RunPlan
 
-MakeAttempt = Callable[[Assignment], Awaitable[Attempt]]
+
+@dataclass(frozen=True)
+class Assignment(AttemptHooks):
+    """One attempt to make."""
+
+    run_id: str
+    slot: Slot
+    budget: Budget | None = None
+    """The run's. A runner whose calls are made elsewhere must keep it itself."""
+    model: Callable[[Model], Model] | None = None
+    """Gives the model to call in place of a role's own, such as one that replays a recording."""
+
+    def wrap_model(self, model: Model) -> Model:
+        model = self.model(model) if self.model else model
+        return Metered(model, budget=self.budget) if self.budget else model
+
+
+class AttemptRunner(Protocol):
+    """Makes attempts, in this process or on a cluster. It raises only `RunStopped`: any other trouble is an ERROR."""
+
+    @property
+    def capacity(self) -> int:
+        """Return how many attempts to make at once, if the user does not say."""
+
+    def check_models(self, *, has_budget: bool) -> None:
+        """Raise `InputError` for a missing key, or for an unknown price if one is needed."""
+
+    async def attempt(self, assignment: Assignment) -> Attempt: ...
+
+    async def regrade(self, assignment: Assignment, stored: Attempt) -> Attempt:
+        """Score what `stored` did with today's checks and scorer. Leaves `stored.outputs` as it is."""
+
+    async def close(self) -> None:
+        """Wait for any clean-up that is still running. Safe to call twice."""
+
+
+class LocalRunner:
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan = plan
+        self.capacity = plan.source.concurrency
+        self.resources: RunResources | None = None
+
+    def check_models(self, *, has_budget: bool) -> None:
+        self.plan.config.require_variables()
+        check_ready(self.plan.live_models(), need_price=has_budget or self.plan.limits_cost)
+
+    async def attempt(self, assignment: Assignment) -> Attempt:
+        task_id, number = assignment.slot
+        return await run_attempt(self.plan.tasks[task_id], number, self._resources(assignment), assignment)
+
+    async def regrade(self, assignment: Assignment, stored: Attempt) -> Attempt:
+        plan = self.plan.tasks[assignment.slot.task_id]
+        return await regrade_attempt(plan, stored, self._resources(assignment), assignment)
+
+    async def close(self) -> None:
+        if self.resources:
+            await self.resources.close()
+
+    def _resources(self, assignment: Assignment) -> RunResources:
+        self.resources = self.resources or RunResources(assignment.run_id)
+        return self.resources
 
 
 class Observer:
@@ -66,7 +132,7 @@ class UnsavedRun(RunStore):
 async def execute(
     store: RunStore,
     slots: Iterable[Slot],
-    make: MakeAttempt,
+    make: Callable[[Assignment], Awaitable[Attempt]],
     *,
     runner: AttemptRunner,
     limits: TaskConcurrency,

@@ -1,7 +1,5 @@
 """New runs made from a stored one: scored again, or run again from the recorded replies."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import os
@@ -15,10 +13,9 @@ from ageval.models.scripted import RecordedModel
 from ageval.progress import WarningLog, reporter, reporting_to
 from ageval.records.models import Attempt, AttemptResult, Origin, PlannedTask, new_attempt_id
 from ageval.records.store import RunStore
-from ageval.runs.execute import Observer, TaskConcurrency, execute
+from ageval.runs.execute import Assignment, AttemptRunner, LocalRunner, Observer, TaskConcurrency, execute
 from ageval.runs.resume import stored_request
 from ageval.runs.run import new_header
-from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner
 from ageval.sources.planner import plan_run
 from ageval.transcript import Conversation, Message, Record, Transcript
 
@@ -45,9 +42,9 @@ async def derive_run(
             result = source.result(assignment.slot)
             assert result is not None
             stored = source.load(result)
-            return await (
-                runner.regrade(assignment, stored) if kind == "regrade" else _replay(runner, assignment, stored)
-            )
+            if kind == "regrade":
+                return await runner.regrade(assignment, stored)
+            return await _replay(runner, assignment, stored)
 
         header = new_header(
             plan,
@@ -109,9 +106,7 @@ def divergences(source: RunStore, derived: RunStore) -> Iterator[Divergence]:
         assert before is not None
         found = None
         if acted_again:
-            found = next(
-                _in_transcripts(after, source.details(before).transcript, derived.details(after).transcript), None
-            )
+            found = _first_difference(after, source.details(before).transcript, derived.details(after).transcript)
         if found is None and (before.status, before.score) != (after.status, after.score):
             verdicts = {"before": _verdict(before), "after": _verdict(after)}
             found = Divergence(task_id=after.task_id, number=after.number, kind="verdict", **verdicts)
@@ -119,7 +114,7 @@ def divergences(source: RunStore, derived: RunStore) -> Iterator[Divergence]:
             yield found
 
 
-def _in_transcripts(result: AttemptResult, before: Transcript, after: Transcript) -> Iterator[Divergence]:
+def _first_difference(result: AttemptResult, before: Transcript, after: Transcript) -> Divergence | None:
     # A judge's prompt holds the agent's conversation again, and what it decides shows in the verdict.
     old, new = ({one.name: one for one in side.conversations if one.kind != "judge"} for side in (before, after))
     for name in old | new:
@@ -128,9 +123,8 @@ def _in_transcripts(result: AttemptResult, before: Transcript, after: Transcript
             if (was := _SCRATCH.sub("ageval-*", was)) != (is_now := _SCRATCH.sub("ageval-*", is_now)):
                 start = max(len(os.path.commonprefix([was, is_now])) - _CONTEXT, 0)  # noqa: RUF071 - Texts, not paths.
                 place = {"task_id": result.task_id, "number": result.number, "conversation": name, "message": index}
-                yield Divergence.model_validate(
-                    place | {"kind": kind, "before": _cut(was, start), "after": _cut(is_now, start)}
-                )
+                return Divergence(**place, kind=kind, before=_cut(was, start), after=_cut(is_now, start))
+    return None
 
 
 def _compared(before: Conversation, after: Conversation) -> Iterator[tuple[_Kind, int | None, str, str]]:

@@ -1,7 +1,5 @@
 """Plans a stored run again, and refuses to resume it under other files or another set-up."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator
@@ -16,7 +14,7 @@ from ageval.records.find import RUNS
 from ageval.records.models import Attempt, PlannedTask, RunHeader
 from ageval.records.store import RunStore
 from ageval.request import RunRequest
-from ageval.runs.runner import Assignment, AttemptRunner
+from ageval.runs.execute import Assignment, AttemptRunner
 from ageval.sources.planner import RunPlan, plan_run
 from ageval.sources.source import LOADERS
 from ageval.transcript import Usage

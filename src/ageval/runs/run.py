@@ -3,8 +3,6 @@
 `checked_arms` makes every check that can refuse a command, for all of its arms. Only then is a model called.
 """
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -22,9 +20,16 @@ from ageval.records.find import find_run, runs_folder
 from ageval.records.models import Attempt, RunHeader, Slot
 from ageval.records.store import RunStore, new_run_id
 from ageval.request import RunRequest
-from ageval.runs.execute import Observer, TaskConcurrency, execute, recorded_cost
+from ageval.runs.execute import (
+    Assignment,
+    AttemptRunner,
+    LocalRunner,
+    Observer,
+    TaskConcurrency,
+    execute,
+    recorded_cost,
+)
 from ageval.runs.resume import plan_resumed_run, retry_attempt
-from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner
 from ageval.sources.planner import RunPlan, plan_run
 
 

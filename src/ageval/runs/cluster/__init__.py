@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 
 from ageval.errors import InputError
-from ageval.runs.runner import AttemptRunner
+from ageval.runs.execute import AttemptRunner
 from ageval.sources.planner import RunPlan
 
 

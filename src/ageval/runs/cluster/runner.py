@@ -22,7 +22,7 @@ from ageval.runs.cluster import worker
 from ageval.runs.cluster.budget import SharedBudget, scheduler_lost
 from ageval.runs.cluster.bundle import SerializedAttempt
 from ageval.runs.cluster.pool import WorkerPool
-from ageval.runs.runner import Assignment
+from ageval.runs.execute import Assignment
 from ageval.sources.planner import RunPlan
 
 _WATCH_SECONDS = 2

@@ -24,7 +24,7 @@ from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.budget import BudgetedModel, SharedBudget
 from ageval.runs.cluster.bundle import SerializedAttempt
-from ageval.runs.runner import Assignment, LocalRunner
+from ageval.runs.execute import Assignment, LocalRunner
 from ageval.sources.planner import plan_run
 
 _CANCEL_POLL_SECONDS = 0.25
