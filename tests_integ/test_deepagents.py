@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from ageval.effects import calls_of
-from ageval.records.find import all_runs
+from ageval.records.store import all_runs
 from tests.support.commands import ageval
 from tests.support.files import copy_example, write_files
 from tests.support.model_server import ModelServer, Reply

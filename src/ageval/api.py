@@ -13,9 +13,8 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from pydantic import TypeAdapter, ValidationError
 
 from ageval.errors import InputError, RunStopped
-from ageval.records.find import all_runs, find_run
 from ageval.records.models import RunHeader
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, all_runs, find_run
 from ageval.report.stored_run import Run
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer

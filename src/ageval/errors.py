@@ -8,13 +8,12 @@
 | `RunStopped`   | Affects every one  | The run stops, and can be resumed later on |
 """
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 MAX_CHOICES_LISTED = 20
 
@@ -54,7 +53,7 @@ class InputError(Exception):
         self.problems = problems
 
     @classmethod
-    def of(cls, cause: str, *, fix: str, at: Location | None = None, code: str | None = None) -> InputError:
+    def of(cls, cause: str, *, fix: str, at: Location | None = None, code: str | None = None) -> Self:
         return cls(Problem(cause, fix, at, code))
 
     def __str__(self) -> str:
@@ -117,16 +116,6 @@ class RunStopped(Exception):
 
     def __str__(self) -> str:
         return f"{self.cause}\n  fix: {self.fix}"
-
-
-def blank_flags(**values: str | None) -> Iterator[Problem]:
-    """Yield a problem for each flag whose value is blank, as an unset shell variable makes it.
-
-    Treating such a flag as absent could let a scripted run be mistaken for a run with a live model.
-    """
-    for name, value in values.items():
-        if value is not None and not value.strip():
-            yield Problem(f"--{name.replace('_', '-')} is blank", "give it a value, or leave it out")
 
 
 def closest_name(typed: str, choices: Sequence[str]) -> str | None:

@@ -3,8 +3,6 @@
 Hashing and copying both work from the same list of entries, so everything that is copied is also hashed.
 """
 
-from __future__ import annotations
-
 import fnmatch
 import hashlib
 import os
@@ -13,10 +11,10 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO, Literal, Self
 
 JUNK_PATTERNS = (
     *(".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
@@ -40,7 +38,7 @@ class Entry:
     mode: int | None = None
     """Permission bits for a copy in an environment, if they must differ from the defaults."""
 
-    def under(self, folder: str) -> Entry:
+    def under(self, folder: str) -> Self:
         return replace(self, name=f"{folder}/{self.name}")
 
     def sha256(self) -> str:
@@ -147,12 +145,10 @@ def copy_entries(entries: Iterable[Entry], into: Path) -> None:
 
 def _clear_unless_folder(path: Path) -> bool:
     """Remove the file or link at `path`. Return True if a folder is there instead."""
-    try:
+    with suppress(FileNotFoundError):
         if stat.S_ISDIR(path.lstat().st_mode):
             return True
         path.unlink()
-    except FileNotFoundError:
-        pass
     return False
 
 

@@ -1,7 +1,5 @@
 """Keeps keys out of everything that is stored or shown."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

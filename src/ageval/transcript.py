@@ -1,9 +1,7 @@
 """The transcript format, which every agent writes and every check, record and report reads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -34,7 +32,7 @@ class Usage(Record):
         return self.input_tokens + self.output_tokens
 
     @classmethod
-    def total(cls, parts: Iterable[Usage]) -> Usage:
+    def total(cls, parts: Iterable[Self]) -> Self:
         usages = list(parts)
         costs = [usage.cost_usd for usage in usages if usage.cost_usd is not None]
         counts = {name: sum(getattr(usage, name) for usage in usages) for name in _USAGE_COUNTS}
@@ -172,12 +170,8 @@ class Transcript(BaseModel):
     @property
     def messages(self) -> list[Message]:
         """Return the messages of the agents' conversations, without the judge's or the gateway's."""
-        return [
-            message
-            for conversation in self.conversations
-            if conversation.kind == "agent"
-            for message in conversation.messages
-        ]
+        by_agents = (conversation for conversation in self.conversations if conversation.kind == "agent")
+        return [message for conversation in by_agents for message in conversation.messages]
 
     def usage(self) -> Usage:
         generations = (generation for conversation in self.conversations for generation in conversation.generations())

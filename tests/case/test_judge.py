@@ -6,7 +6,7 @@ from ageval.case.judge import INSTRUCTIONS, is_judge_reply, judge_settings
 from ageval.case.schema import Judge
 from ageval.models.config import ModelConfig
 from ageval.models.protocol import ModelSettings
-from ageval.records.find import find_run
+from ageval.records.store import find_run
 from tests.support.plugins import play, scores, step
 
 JUDGE = (

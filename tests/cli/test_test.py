@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ET
 import pytest
 import yaml
 
-from ageval.records.find import all_runs, find_run
+from ageval.records.store import all_runs, find_run
 from tests.support.commands import yama
 from tests.support.files import copy_example, write_files
 from tests.support.model_server import Fault, ModelServer, Reply

@@ -5,7 +5,7 @@ import pytest
 
 from ageval.documents import Document
 from ageval.records.models import AttemptResult
-from ageval.records.seal import sealed
+from ageval.records.store import sealed
 from ageval.sources.lock import make_lock
 from ageval.sources.native import Dataset
 from ageval.sources.schemas import MODELS, schema_text

@@ -8,7 +8,7 @@ import pytest
 
 import ageval
 from ageval import Run
-from ageval.records.find import find_run
+from ageval.records.store import find_run
 from ageval.report.exports import EXPORTERS, export_to
 from tests.support import commands
 

@@ -2,18 +2,16 @@ import orjson
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.records import seal
-from ageval.records.find import all_runs, find_run
 from ageval.records.models import AttemptResult, Slot
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, all_runs, digest_of, find_run, read_fields, sealed, verify_and_parse
 from tests.support.datasets import refusal
 from tests.support.stored_runs import header_of, stored
 
 
 def as_a_later_version_would(path, **changes):
-    fields = seal.read_fields(path) | changes
+    fields = read_fields(path) | changes
     del fields["seal"]
-    digest = seal.digest_of(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS))
+    digest = digest_of(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS))
     path.write_bytes(orjson.dumps(fields | {"seal": digest}))
 
 
@@ -53,4 +51,4 @@ def test_distinct_tasks_get_distinct_folders_inside_the_run_even_where_case_is_i
 @given(st.text(), st.floats(allow_nan=False, allow_infinity=False))
 def test_a_sealed_result_opens_as_it_was_written(tmp_path, reason, score):
     result = AttemptResult(task_id="a", number=1, task_digest="d", status="FAIL", score=score, reason=reason)
-    assert seal.verify_and_parse(AttemptResult, orjson.loads(seal.sealed(result)), tmp_path) == result
+    assert verify_and_parse(AttemptResult, orjson.loads(sealed(result)), tmp_path) == result

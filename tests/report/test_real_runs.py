@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from ageval.records.find import find_run
+from ageval.records.store import find_run
 from ageval.report.commands import rerun_command
 from tests.support.files import copy_example, write_files
 from tests.support.records import PNG, edit, store_run

@@ -81,7 +81,7 @@ def test_a_taken_port_is_refused_only_if_it_was_asked_for(tmp_path, viewer, monk
     taken = viewer.server_address[1]
     with pytest.raises(InputError, match=f"cannot listen on port {taken}"):
         Viewer(tmp_path, port=taken)
-    monkeypatch.setattr(viewer_module, "USUAL_PORT", taken)
+    monkeypatch.setattr(viewer_module, "DEFAULT_PORT", taken)
     with Viewer(tmp_path) as second:
         assert second.server_address[1] != taken
 

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import ageval
-from ageval.records.find import find_run
+from ageval.records.store import find_run
 from tests.support.cluster import Cluster, wait_until
 from tests.support.commands import BIN
 from tests.support.datasets import make_dataset, refusal

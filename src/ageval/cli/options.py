@@ -154,6 +154,6 @@ def _names_input(word: str, command: str) -> bool:
         return True
     if command not in _COMMANDS_ON_RUNS or not _RUN.fullmatch(word):
         return False
-    from ageval.records.find import run_folders
+    from ageval.records.store import run_folders
 
     return any(folder.name.startswith(word) for folder in run_folders())

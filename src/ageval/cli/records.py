@@ -28,7 +28,7 @@ def runs(
     Example:
       ageval runs
     """
-    from ageval.records.find import run_folders
+    from ageval.records.store import run_folders
     from ageval.report.overview import ListedRun, newest_first
     from ageval.report.terminal import print_runs
 
@@ -57,8 +57,7 @@ def show(
       ageval show latest
       ageval show latest hello --attempt 1
     """
-    from ageval.records.find import find_run
-    from ageval.records.store import verify
+    from ageval.records.store import find_run, verify
     from ageval.report.overview import Overview
     from ageval.report.terminal import find_attempt, print_attempt, print_summary
 
@@ -98,7 +97,7 @@ def view(
     import threading
     import webbrowser
 
-    from ageval.records.find import find_run
+    from ageval.records.store import find_run
     from ageval.report.viewer import Viewer
 
     with Viewer(Path.cwd(), also=find_run(run).folder if run else None, port=port) as viewer:
@@ -134,8 +133,7 @@ def export(
     Example:
       ageval export latest --format markdown >> "$GITHUB_STEP_SUMMARY"
     """
-    from ageval.records.find import find_run
-    from ageval.records.store import verify
+    from ageval.records.store import find_run, verify
     from ageval.report.exports import EXPORTERS, export_pieces, export_to
     from ageval.report.formatting import count, one_line
     from ageval.report.stored_run import Run

@@ -111,7 +111,7 @@ def _derive(
 ) -> int:
     """Make the new run, print what `run` does and what differs from the stored run, and return the exit code."""
     from ageval.cli.output import Output, watch
-    from ageval.records.find import find_run
+    from ageval.records.store import find_run
     from ageval.runs.regrade import derive_run, divergences
 
     output, source = Output(wants_json(as_json), report, junit), find_run(reference)

@@ -1,6 +1,4 @@
-"""A parsed file that can report the line of each value."""
-
-from __future__ import annotations
+"""A parsed file that can report the line of each value. Lines are found on demand, so a valid file seldom pays."""
 
 import copy
 import functools
@@ -11,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import orjson
 import yaml
@@ -19,9 +17,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ageval.documents import yaml_values
-from ageval.documents.lines import compose_yaml, find_in_yaml, toml_error_line, toml_key_line
 from ageval.documents.spec import Invalid, UnknownKey
 from ageval.documents.text import read_text
+from ageval.documents.yaml_values import Loader
 from ageval.errors import InputError, Location, Problem, closest_name, suggest
 
 Keys = tuple[str | int, ...]
@@ -58,13 +56,13 @@ class Document:
     """The default error code of this document's problems."""
 
     @classmethod
-    def read(cls, path: Path, *, code: str | None = None) -> Document:
+    def read(cls, path: Path, *, code: str | None = None) -> Self:
         """Read a YAML file, or TOML or JSON if its name says so."""
         _log.debug("reading %s", path)
         return cls.from_text(read_text(path, code=code), path, code=code)
 
     @classmethod
-    def from_text(cls, text: str, path: Path, *, code: str | None = None) -> Document:
+    def from_text(cls, text: str, path: Path, *, code: str | None = None) -> Self:
         try:
             data = _OTHER_PARSERS.get(path.suffix, yaml_values.parse)(text)
         except yaml_values.YamlProblem as error:
@@ -73,14 +71,15 @@ class Document:
             cause, at = f"this is not valid JSON: {error.msg}", Location(path, error.lineno)
             raise InputError.of(cause, fix="correct the line", at=at, code=code) from None
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            at = Location(path, toml_error_line(error))
+            line = re.search(r"at line (\d+)", str(error))
+            at = Location(path, int(line[1]) if line else None)
             raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
         if data is None:
             raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
         return cls(path, text, data, code)
 
     @classmethod
-    def from_data(cls, data: Any, path: Path, code: str | None = None) -> Document:
+    def from_data(cls, data: Any, path: Path, code: str | None = None) -> Self:
         """Wrap values that were not parsed from text. Their problems name `path`, without a line."""
         return cls(path, "", data, code)
 
@@ -105,10 +104,8 @@ class Document:
                 errors = [(self._existing(keys + detail["loc"]), detail) for detail in error.errors(include_url=False)]
             retyped = self._with_text_as_typed(data, [at for at, detail in errors if detail["type"] == "string_type"])
             if retyped is None:
-                problems = sorted(
-                    self._problems(errors, code_at), key=lambda problem: (problem.at and problem.at.line) or 0
-                )
-                raise InputError(*dict.fromkeys(problems))
+                problems = dict.fromkeys(self._problems(errors, code_at))
+                raise InputError(*sorted(problems, key=lambda problem: (problem.at and problem.at.line) or 0))
             data = retyped
 
     def at(self, *keys: str | int) -> Location:
@@ -116,12 +113,12 @@ class Document:
         if not self.text or self.path.suffix == ".json":
             return Location(self.path)
         if self.path.suffix == ".toml":
-            return Location(self.path, toml_key_line(self.text, keys))
-        return Location(self.path, find_in_yaml(self._nodes, keys)[0])
+            return Location(self.path, _toml_key_line(self.text, keys))
+        return Location(self.path, _find_in_yaml(self._nodes, keys)[0])
 
     def as_typed(self, *keys: str | int) -> str:
         """Return the number or boolean at `keys` as it is spelt in the file."""
-        value, node = _value_at(self.data, keys), find_in_yaml(self._nodes, keys)[1]
+        value, node = _value_at(self.data, keys), _find_in_yaml(self._nodes, keys)[1]
         spelling = node.value if isinstance(node, yaml.ScalarNode) else ""
         # `data` may have been given values that the text does not have.
         return spelling if spelling and repr(yaml_values.plain(spelling)) == repr(value) else str(value)
@@ -160,7 +157,7 @@ class Document:
 
     @functools.cached_property
     def _nodes(self) -> yaml.Node:
-        return compose_yaml(self.text)
+        return _compose_yaml(self.text)
 
 
 def _value_at(data: Any, keys: Keys) -> Any:
@@ -252,3 +249,73 @@ def _shown(value: object) -> str:
         return ("a mapping" if isinstance(value, dict) else "a list") if value else repr(value)
     text = repr(value)
     return text if len(text) <= _MAX_VALUE_SHOWN else f"{text[:_MAX_VALUE_SHOWN]}..."
+
+
+class _Composer(Loader, yaml.composer.Composer):  # type: ignore[misc]
+    """Composes in Python, because the C composer refuses an anchor that is defined twice, which YAML allows."""
+
+    check_node = yaml.composer.Composer.check_node
+    get_node = yaml.composer.Composer.get_node
+
+    def __init__(self, text: str) -> None:
+        Loader.__init__(self, text)
+        self.anchors = {}
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)
+            return super().compose_node(parent, index)
+        alias: Any = copy.copy(super().compose_node(parent, index))
+        alias.start_mark = event.start_mark  # An error points to the alias, not to its anchor.
+        return alias
+
+
+def _compose_yaml(text: str) -> yaml.Node:
+    """Return the node tree of text that has been parsed before, and so is valid and within the limits."""
+    documents = [node for node in yaml.compose_all(text, _Composer) if not node.tag.endswith(":null")]
+    return documents[0] if documents else yaml.ScalarNode("", "", yaml.Mark("", 0, 0, 0, None, 0))
+
+
+def _find_in_yaml(root: yaml.Node, keys: Keys) -> tuple[int, yaml.Node]:
+    """Return the line and the node of the value at `keys`, or of its nearest ancestor that exists."""
+    introduction = node = root
+    for key in keys:
+        if key not in (children := _children(node)):
+            break
+        introduction, node = children[key]
+    return introduction.start_mark.line + 1, node
+
+
+@functools.lru_cache(maxsize=256)
+def _children(node: yaml.Node) -> dict[str | int, tuple[yaml.Node, yaml.Node]]:
+    """Map each key or index to the node that introduces the value, and the value. Follows `<<` merges."""
+    if isinstance(node, yaml.SequenceNode):
+        return {index: (item, item) for index, item in enumerate(node.value)}
+    children: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if key.tag.endswith(":merge"):
+            for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                children = _children(source) | children
+        else:
+            children[key.value] = key, value
+    return children
+
+
+def _toml_key_line(text: str, keys: Keys) -> int:
+    """Return the line of the last of `keys`.
+
+    `tomllib` keeps no line numbers, so each key is searched for in the text, after the key before it.
+    """
+    position = 0
+    for key, following in zip(keys, [*keys[1:], None], strict=False):
+        if isinstance(key, int):
+            continue
+        name = re.compile(rf"""^[^#\n]*?(?<![\w-])["']?{re.escape(key)}["']?\s*(?:[=.]|(\]\])|\])""", re.MULTILINE)
+        matches = list(name.finditer(text, position))
+        tables = [match for match in matches if match[1]]
+        if isinstance(following, int) and following < len(tables):
+            position = tables[following].start()
+        elif matches:
+            position = matches[0].start()
+    return text.count("\n", 0, position) + 1

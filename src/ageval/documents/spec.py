@@ -1,7 +1,5 @@
 """The base of every model that is read from a file that people write."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Reads text files, whichever byte order mark and line ends an editor gave them."""
 
-from __future__ import annotations
-
 import codecs
 import json
 from pathlib import Path

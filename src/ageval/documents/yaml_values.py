@@ -4,12 +4,9 @@ Values are built from the C parser's events, not by `yaml.load`, so that a dupli
 that expands without end is refused at the event that shows it. Keys and dates stay text, as typed.
 """
 
-from __future__ import annotations
-
 import functools
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -40,8 +37,7 @@ class YamlProblem(Exception):
         self.line: int | None = mark.line + 1 if mark else None
 
 
-@dataclass(frozen=True, slots=True)
-class _Anchored:
+class _Anchored(NamedTuple):
     value: Any
     values: int
     characters: int
@@ -122,9 +118,8 @@ class _Builder:
         values, characters, deepest = self._values, self._characters, self._deepest
         self._deepest = depth
         value = self._value(event, depth)
-        self._anchors[name] = _Anchored(
-            value, self._values - values, self._characters - characters, self._deepest - depth
-        )
+        size = self._values - values, self._characters - characters, self._deepest - depth
+        self._anchors[name] = _Anchored(value, *size)
         self._deepest = max(deepest, self._deepest)
         return value
 

@@ -4,8 +4,6 @@
 a `details.json` with the transcript and the checks. Totals are never stored; they are computed from the attempts.
 """
 
-from __future__ import annotations
-
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +19,7 @@ from ageval.version import __version__
 FORMAT = "ageval.run/1"
 RunStatus = Literal["running", "finished", "interrupted", "stopped"]
 Status = Literal["PASS", "FAIL", "ERROR"]
+STATUSES: tuple[Status, ...] = ("PASS", "FAIL", "ERROR")
 Phase = Literal["environment", "run", "collect", "evaluate"]
 
 
@@ -112,6 +111,10 @@ class RunHeader(Record):
     def planned(self) -> int:
         return sum(task.attempts for task in self.tasks)
 
+    @property
+    def ended_early(self) -> bool:
+        return self.status in ("stopped", "interrupted")
+
     def slots(self) -> Iterator[Slot]:
         """Yield the planned attempts round by round, so that a run that is cut short has sampled its tasks evenly."""
         for number in range(1, max((task.attempts for task in self.tasks), default=0) + 1):
@@ -181,7 +184,7 @@ class StepRecord(Record):
 class CaseResult(Record):
     """The outcome of running a case. Its messages are in the transcript, each marked with its step."""
 
-    status: Literal["PASS", "FAIL", "ERROR"]
+    status: Status
     reason: str = ""
     """Why it did not pass, in a line."""
     steps: tuple[StepRecord, ...] = ()

@@ -1,12 +1,12 @@
-"""Reads and writes a run's folder.
+"""Finds, reads and writes the folders of stored runs.
 
     run.json
     attempts/<task>/<number>[.<retry>]/result.json, details.json, outputs/, attachments/<sha256>
 
 An attempt's folder is written under another name and then renamed, so it is either complete or absent.
+`run.json` and `result.json` carry their own hash, the seal, so that damage and edits show when they are read. The
+seal is not a signature: whoever owns the files can also recompute it.
 """
-
-from __future__ import annotations
 
 import errno
 import fcntl
@@ -18,16 +18,23 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Self, TypeVar
 
-from ageval.errors import InputError, Location, Problems, RunStopped
+import orjson
+from pydantic import BaseModel, ValidationError
+
+from ageval.errors import InputError, Location, Problems, RunStopped, suggest
 from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
-from ageval.records import seal
+from ageval.progress import reporter
 from ageval.records.models import FORMAT, Attempt, AttemptDetails, AttemptResult, RunHeader, Slot
+from ageval.secrets import json_bytes, redact_json
+from ageval.transcript import Transcript
 
+RUNS = Path(".ageval", "runs")
+RecordT = TypeVar("RecordT", bound=BaseModel)
 _ATTEMPT_FOLDER = re.compile(r"(\d+)(?:\.(\d+))?")
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,79}")
 _log = logging.getLogger(__name__)
@@ -48,7 +55,7 @@ class RunStore:
         self.header = header
 
     @classmethod
-    def create(cls, runs_folder: Path, header: RunHeader) -> RunStore:
+    def create(cls, runs_folder: Path, header: RunHeader) -> Self:
         store = cls(runs_folder.absolute() / header.id, header)
         with _writing(store.folder):
             (store.folder / "attempts").mkdir(parents=True)
@@ -57,13 +64,13 @@ class RunStore:
         return store
 
     @classmethod
-    def open(cls, folder: Path) -> RunStore:
+    def open(cls, folder: Path) -> Self:
         path = folder / "run.json"
-        fields = seal.read_fields(path)
+        fields = read_fields(path)
         if fields.get("format") != FORMAT:
             cause = f"the record's format is {fields.get('format')!r}, and this version reads {FORMAT!r}"
             raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format")
-        store = cls(folder.absolute(), seal.verify_and_parse(RunHeader, fields, path))
+        store = cls(folder.absolute(), verify_and_parse(RunHeader, fields, path))
         if store.header.status == "running" and not store.is_live():
             store.header = store.header.model_copy(update={"status": "interrupted"})
         return store
@@ -71,7 +78,7 @@ class RunStore:
     def update(self, **changes: object) -> None:
         self.header = self.header.model_copy(update=changes)
         with _writing(self.folder), replacing(self.folder / "run.json", only_writer=True) as file:
-            _write_and_sync(file, seal.sealed(self.header))
+            _write_and_sync(file, sealed(self.header))
 
     @contextmanager
     def exclusively(self) -> Iterator[None]:
@@ -95,27 +102,27 @@ class RunStore:
         slot = attempt.result.slot
         retry = self._count_tries(slot)
         folder, partial = self.attempt_folder(slot, retry), self.folder / ".partial" / attempt.result.id
-        details = seal.to_json(attempt.details)
+        details = to_json(attempt.details)
         with _writing(self.folder), creating_folder(folder, partial=partial):
-            changes: dict[str, object] = {"retry": retry, "details_digest": seal.digest_of(details)}
+            changes: dict[str, object] = {"retry": retry, "details_digest": digest_of(details)}
             if attempt.outputs:
                 shutil.move(attempt.outputs, partial / "outputs")
                 changes["outputs_digest"] = attempt.result.outputs_digest or outputs_digest(partial / "outputs")
-            _keep_attachments(attempt.details, partial / "attachments")
-            content = seal.sealed(attempt.result.model_copy(update=changes))
+            _keep_attachments(attempt.details.transcript, partial / "attachments")
+            content = sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)
             _write_durably(partial / "result.json", content)
         _log.debug("stored attempt %d of %s in %s", slot.number, slot.task_id, folder)
         return AttemptResult.model_validate_json(content)
 
-    def results(self, *, skip: Container[tuple[Slot, int]] = (), superseded: bool = False) -> Iterator[AttemptResult]:
+    def results(self, *, superseded: bool = False) -> Iterator[AttemptResult]:
         """Yield the latest try at each finished slot, in the plan's order, each checked against its hash.
 
-        `superseded` adds the earlier tries, which were paid for too. `skip` holds slots and retries already read.
+        `superseded` adds the earlier tries, which were paid for too.
         """
         for task in self.header.tasks:
             for slot, retry in self._tries(task.id, superseded=superseded):
-                if slot.number <= task.attempts and (slot, retry) not in skip:
+                if slot.number <= task.attempts:
                     yield self._read_result(slot, retry)
 
     def result(self, slot: Slot) -> AttemptResult | None:
@@ -125,16 +132,16 @@ class RunStore:
     def details(self, result: AttemptResult) -> AttemptDetails:
         path = self.folder_of(result) / "details.json"
         content = path.read_bytes() if path.is_file() else b""
-        if seal.digest_of(content) != result.details_digest:
-            raise seal.damaged(path)
-        with seal.schema_errors(path):
+        if digest_of(content) != result.details_digest:
+            raise _damaged(path)
+        with _schema_errors(path):
             return AttemptDetails.model_validate_json(content)
 
     def load(self, result: AttemptResult) -> Attempt:
         """Read the whole attempt, and check every part against its hash."""
         outputs = self.folder_of(result) / "outputs" if result.outputs_digest else None
         if outputs and outputs_digest(outputs) != result.outputs_digest:
-            raise seal.damaged(outputs)
+            raise _damaged(outputs)
         return Attempt(result, self.details(result), outputs)
 
     def attachment(self, result: AttemptResult, sha256: str) -> Path | None:
@@ -163,9 +170,9 @@ class RunStore:
 
     def _read_result(self, slot: Slot, retry: int) -> AttemptResult:
         path = self.attempt_folder(slot, retry) / "result.json"
-        result = seal.verify_and_parse(AttemptResult, seal.read_fields(path), path)
+        result = verify_and_parse(AttemptResult, read_fields(path), path)
         if (result.slot, result.retry) != (slot, retry):
-            raise seal.damaged(path, "belongs to another attempt")
+            raise _damaged(path, "belongs to another attempt")
         return result
 
 
@@ -187,14 +194,10 @@ def _folder_name(task_id: str) -> str:
     return f"{readable}+{hashlib.sha256(os.fsencode(task_id)).hexdigest()[:10]}"
 
 
-def _keep_attachments(details: AttemptDetails, folder: Path) -> None:
-    messages = (
-        message
-        for conversation in details.transcript.conversations
-        for message in conversation.messages
-        if not message.outcome
-    )
-    for part in (part for message in messages if isinstance(message.content, list) for part in message.content):
+def _keep_attachments(transcript: Transcript, folder: Path) -> None:
+    messages = (message for conversation in transcript.conversations for message in conversation.messages)
+    contents = (message.content for message in messages if not message.outcome)
+    for part in (part for content in contents if isinstance(content, list) for part in content):
         # A part that names a file must also know its hash, or an agent's message could pull in a host file.
         if "fixture" in part and (path := Path(part["fixture"])).is_file() and sha256_of(path) == part.get("sha256"):
             folder.mkdir(exist_ok=True)
@@ -243,3 +246,116 @@ def _locked(folder: Path, mode: int, *, tries: int) -> Iterator[bool]:
         yield acquired
     finally:
         os.close(descriptor)
+
+
+def digest_of(content: bytes) -> str:
+    return f"sha256:{hashlib.sha256(content).hexdigest()}"
+
+
+def to_json(record: BaseModel) -> bytes:
+    """Serialise a record to strict JSON in UTF-8, with secrets masked."""
+    try:
+        return redact_json(record.model_dump_json(exclude_none=False, exclude_defaults=False).encode())
+    except ValueError:  # Pydantic's serialiser is quicker, but refuses lone surrogates.
+        return json_bytes(record.model_dump())
+
+
+def sealed(record: BaseModel) -> bytes:
+    """Serialise a record with its own hash in the field `seal`."""
+    fields = orjson.loads(to_json(record))
+    return orjson.dumps(fields | {"seal": _seal(fields)}, option=orjson.OPT_INDENT_2 | orjson.OPT_APPEND_NEWLINE)
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    try:
+        fields = orjson.loads(path.read_bytes())
+    except (OSError, orjson.JSONDecodeError) as error:
+        raise _damaged(path, f"cannot be read ({error})") from None
+    if not isinstance(fields, dict):
+        raise _damaged(path, "is not a JSON object")
+    return fields
+
+
+def verify_and_parse(kind: type[RecordT], fields: dict[str, Any], path: Path) -> RecordT:
+    if fields.pop("seal", None) != _seal(fields):
+        raise _damaged(path)
+    with _schema_errors(path):
+        return kind.model_validate(fields)
+
+
+@contextmanager
+def _schema_errors(path: Path) -> Iterator[None]:
+    """Turn a validation error into advice to upgrade.
+
+    A record that matches its hash is unchanged, so anything invalid in it was written by a later version.
+    """
+    try:
+        yield
+    except ValidationError as error:
+        cause = f"this version cannot read `{'.'.join(map(str, error.errors()[0]['loc']))}` in the record"
+        raise InputError.of(cause, fix="upgrade ageval", at=Location(path), code="invalid_format") from None
+
+
+def _damaged(path: Path, what: str = "does not match its hash, so it was edited or damaged") -> InputError:
+    fix = "restore it from a copy, or delete the attempt's folder and resume the run"
+    return InputError.of(f"this part of the record {what}", fix=fix, at=Location(path), code="record_damaged")
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    return digest_of(orjson.dumps(fields, option=orjson.OPT_SORT_KEYS))
+
+
+def runs_folder(root: Path) -> Path:
+    """Return the folder for new runs of the dataset or plugin at `root`."""
+    return Path(os.environ.get("AGEVAL_RUNS_DIR") or root / RUNS).absolute()
+
+
+def run_folders(start: Path | None = None) -> list[Path]:
+    """List the runs of `start`, of the folders above it and of those up to two levels below it, newest first."""
+    start = (start or Path.cwd()).absolute()
+    places = [folder / RUNS for folder in (start, *start.parents)]
+    places += [child / RUNS for child in _subfolders(start)]
+    places += [grandchild / RUNS for child in _subfolders(start) for grandchild in _subfolders(child)]
+    found = {run.resolve() for place in {*places, runs_folder(start)} for run in _subfolders(place)}
+    headers = [run / "run.json" for run in found if (run / "run.json").is_file()]
+    return [header.parent for header in sorted(headers, key=lambda path: path.stat().st_mtime_ns, reverse=True)]
+
+
+def all_runs(start: Path | None = None) -> list[RunStore]:
+    """Open the runs near `start`, newest first. A run that cannot be read is left out with a warning."""
+    stores = []
+    for folder in run_folders(start):
+        try:
+            stores.append(RunStore.open(folder))
+        except InputError as error:
+            reporter().warn(str(error))
+    return sorted(stores, key=lambda store: store.header.started_at, reverse=True)
+
+
+def find_run(reference: str | Path, start: Path | None = None) -> RunStore:
+    """Open the run that `reference` names: an id, a unique prefix of one, `latest`, or a run's folder."""
+    if Path(reference, "run.json").is_file():
+        return RunStore.open(Path(reference))
+    folders = run_folders(start)
+    _log.debug("looking for run %s among %d stored near %s", reference, len(folders), start or Path.cwd())
+    if not folders:
+        fix = "go to the dataset or plugin that was run, or give the run's folder"
+        raise InputError.of(f"there is no stored run here, so {str(reference)!r} names none", fix=fix)
+    if reference == "latest":
+        return next(iter(all_runs(start)), None) or RunStore.open(folders[0])
+    matches = [folder for folder in folders if reference and folder.name.startswith(str(reference))]
+    if len(matches) == 1:
+        return RunStore.open(matches[0])
+    if matches:
+        names = ", ".join(folder.name for folder in matches)
+        raise InputError.of(f"{str(reference)!r} fits several runs: {names}", fix="type more of the id")
+    names_fix = suggest(str(reference), ["latest", *(folder.name for folder in folders)])
+    raise InputError.of(f"there is no run {str(reference)!r}", fix=f"{names_fix} (`ageval runs` lists them)")
+
+
+def _subfolders(folder: Path) -> Iterator[Path]:
+    try:
+        with os.scandir(folder) as children:
+            yield from (Path(child) for child in children if not child.name.startswith(".") and child.is_dir())
+    except OSError:
+        return

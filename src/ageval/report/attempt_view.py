@@ -1,12 +1,9 @@
 """Arranges an attempt for reading: its turns, with each call beside its result, its images and its checks."""
 
-from __future__ import annotations
-
 import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +17,11 @@ Attachments = Callable[[str], Path | None]
 _DIFF_KINDS = {"+": "added", "-": "removed", "@": "hunk"}
 
 
-@dataclass
-class Exchange:
+class Exchange(NamedTuple):
     """A tool call and its result."""
 
     call: ToolCall
-    result: Message | None = None
+    result: Message | None
 
     @property
     def arguments(self) -> str:
@@ -48,10 +44,9 @@ class Exchange:
         return "denied" if outcome.denied else f"exit code {outcome.exit_code}" if outcome.exit_code else "error"
 
 
-@dataclass
-class Turn:
+class Turn(NamedTuple):
     message: Message
-    exchanges: list[Exchange] = field(default_factory=list)
+    exchanges: list[Exchange]
 
     @property
     def reasoning(self) -> str:
@@ -165,10 +160,6 @@ class Picture(NamedTuple):
     media_type: str
     content: bytes
 
-    @property
-    def data_url(self) -> str:
-        return f"data:{self.media_type};base64,{base64.b64encode(self.content).decode()}"
-
 
 def picture_in(part: dict[str, Any], attachments: Attachments) -> Picture | None:
     """Return the image in a message's part, if it is inline or stored. An image that is only a URL is never fetched."""
@@ -183,8 +174,7 @@ def picture_in(part: dict[str, Any], attachments: Attachments) -> Picture | None
     return None
 
 
-@dataclass(frozen=True)
-class ExcerptLimits:
+class ExcerptLimits(NamedTuple):
     characters: int
     """The limit for each text."""
     turns: int
@@ -221,4 +211,6 @@ class Excerpts:
 
     def picture_url(self, part: dict[str, Any]) -> str | None:
         picture = picture_in(part, self._attachments)
-        return picture.data_url if picture and len(picture.content) <= self._limits.picture_bytes else None
+        if picture and len(picture.content) <= self._limits.picture_bytes:
+            return f"data:{picture.media_type};base64,{base64.b64encode(picture.content).decode()}"
+        return None

@@ -1,15 +1,13 @@
 """Computes the geometry of the charts. `templates/charts.html` draws it as SVG."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from ageval.report.formatting import count, interval_of, percent
+from ageval.records.models import STATUSES
+from ageval.report.formatting import count, percent, with_interval
 from ageval.stats.intervals import AtK
 from ageval.stats.summary import RunSummary
 
@@ -35,16 +33,14 @@ class Bar(NamedTuple):
     label: str
 
 
-@dataclass(frozen=True)
-class Curve:
+class Curve(NamedTuple):
     name: str
     points: list[Mark]
     band: list[tuple[float, float]]
     """The outline of the 95% interval."""
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     x_ticks: list[Mark]
     y_ticks: list[Mark]
     curves: Sequence[Curve] = ()
@@ -54,23 +50,23 @@ class Chart:
 
 def k_chart(summary: RunSummary) -> Chart | None:
     """Plot pass@k and pass^k. Return None if each task has one attempt, as both curves are then just the pass rate."""
-    most = max(summary.pass_at_k, default=1)
-    if most < 2:
+    max_k = max(summary.pass_at_k, default=1)
+    if max_k < 2:
         return None
 
     def x(k: int) -> float:
-        return _x((k - 1) / (most - 1))
+        return _x((k - 1) / (max_k - 1))
 
     def curve(name: str, figures: Mapping[int, AtK]) -> Curve:
-        labels = {k: f"{name[:-1]}{k}: {percent(at.value)} ({interval_of(at)})" for k, at in figures.items()}
+        labels = {k: f"{name[:-1]}{k}: {with_interval(at)}" for k, at in figures.items()}
         highs, lows = ([(x(k), _y(at.ci95[end])) for k, at in figures.items()] for end in (1, 0))
         return Curve(name, [Mark(x(k), _y(at.value), labels[k]) for k, at in figures.items()], highs + lows[::-1])
 
-    stride = max(1, round(_round_up(most / MAX_K_LABELS)))
+    stride = max(1, round(_round_up(max_k / MAX_K_LABELS)))
     return Chart(
-        x_ticks=[Mark(x(k), BOTTOM, str(k)) for k in sorted({1, *range(stride, most + 1, stride)})],
+        x_ticks=[Mark(x(k), BOTTOM, str(k)) for k in sorted({1, *range(stride, max_k + 1, stride)})],
         y_ticks=[Mark(LEFT, _y(share), percent(share)) for share in (0, 0.5, 1)],
-        caption="Higher k leaves out tasks with fewer attempts." if summary.pass_at_k[most].incomplete_tasks else "",
+        caption="Higher k leaves out tasks with fewer attempts." if summary.pass_at_k[max_k].incomplete_tasks else "",
         curves=[curve("pass@k", summary.pass_at_k), curve("pass^k", summary.pass_power_k)],
     )
 
@@ -83,13 +79,13 @@ def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]
     step = _round_up(max(values) / MAX_BINS)
     bins = 2 * math.ceil(max(values) / step / 2)
     heights = Counter((min(int(value / step), bins - 1), status) for value, status in samples)
-    tallest = max(sum(heights[index, status] for status in ("PASS", "FAIL", "ERROR")) for index in range(bins))
+    tallest = max(sum(heights[index, status] for status in STATUSES) for index in range(bins))
     top = 2 * math.ceil(_round_up(tallest / 10) * math.ceil(tallest / _round_up(tallest / 10)) / 2)
     width = (RIGHT - LEFT) / bins
     bars = []
     for index in range(bins):
         below = 0
-        for status in ("PASS", "FAIL", "ERROR"):
+        for status in STATUSES:
             if attempts := heights[index, status]:
                 label = f"{show(index * step)} to {show((index + 1) * step)}: {count(attempts, 'attempt')}, {status}"
                 y = _y((below + attempts) / top)

@@ -1,16 +1,13 @@
 """Commands for the reader to paste."""
 
-from __future__ import annotations
-
 import glob
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ageval.records.find import RUNS, run_folders
 from ageval.records.models import PlannedTask, RunHeader
-from ageval.records.store import RunStore
+from ageval.records.store import RUNS, RunStore, run_folders
 from ageval.request import FLAGS, RunRequest
 
 
@@ -19,10 +16,6 @@ def reference_to(store: RunStore) -> str | None:
     if store.folder.resolve() in run_folders():
         return store.header.id
     return _nearby(store.folder) if store.folder.parent.match(str(RUNS)) else None
-
-
-def show_command(reference: str, task_id: str, number: int) -> str:
-    return shlex.join(["ageval", "show", reference, task_id, *(["--attempt", str(number)] if number > 1 else [])])
 
 
 def resume_command(header: RunHeader, reference: str) -> str:

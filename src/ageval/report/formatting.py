@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ageval.errors import abbreviated_list
 from ageval.secrets import redact
@@ -86,25 +86,14 @@ def short_digest(text: str) -> str:
     return text[:19] if text.startswith("sha256:") else text
 
 
-class UsedEnvironment(NamedTuple):
-    """Where an attempt ran, and where it was scored."""
-
-    environment: str
-    network: str
-    sandboxed: bool
-    scored_in: str | None
-
-    @classmethod
-    def of(cls, isolation: Isolation) -> UsedEnvironment:
-        return cls(isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in)
-
-    def __str__(self) -> str:
-        if not self.sandboxed:
-            parts = [f"{self.environment} (no isolation)"]
-        else:
-            network = "no network" if self.network == "none" else f"network {self.network}" if self.network else ""
-            parts = [self.environment, network]
-        return ", ".join(filter(None, [*parts, _SCORING.get(self.scored_in or "")]))
+def environment_of(isolation: Isolation) -> str:
+    """Say where an attempt ran, and where it was scored."""
+    if not isolation.is_sandboxed:
+        parts = [f"{isolation.environment} (no isolation)"]
+    else:
+        network = isolation.network
+        parts = [isolation.environment, "no network" if network == "none" else network and f"network {network}"]
+    return ", ".join(filter(None, [*parts, _SCORING.get(isolation.scored_in or "")]))
 
 
 def score_of(counts: Counts) -> str:
@@ -120,6 +109,10 @@ def score_of(counts: Counts) -> str:
 
 def interval_of(estimate: Estimate) -> str:
     return " to ".join(map(percent, estimate.ci95))
+
+
+def with_interval(estimate: Estimate) -> str:
+    return f"{percent(estimate.value)} ({interval_of(estimate)})"
 
 
 def reason_of(result: AttemptResult) -> str:
@@ -151,11 +144,6 @@ def figures_of(result: AttemptResult) -> list[str]:
 
 def model_of(setup: Setup) -> str | None:
     return "scripted" if setup.scripted else setup.model
-
-
-def comparison_headline(comparison: Comparison) -> str:
-    tasks = count(len(comparison.a.tasks), "task")
-    return f"{VERDICTS[comparison.verdict]}: {points(comparison.difference)} points over {tasks}"
 
 
 def certainty(comparison: Comparison) -> str:

@@ -1,7 +1,5 @@
 """Renders the HTML pages. A report is one self-contained file that works offline; the viewer serves the same pages."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib
@@ -21,20 +19,10 @@ from ageval.report import attempt_view, charts, formatting
 from ageval.report.attempt_view import IN_A_FILE, ON_DEMAND, ExcerptLimits, Excerpts, check_rows_of
 from ageval.report.commands import rerun_command, resume_command
 from ageval.report.exports import Exporter, write_file
-from ageval.report.formatting import (
-    UsedEnvironment,
-    brief_reason_of,
-    count,
-    duration,
-    figures_of,
-    model_of,
-    money,
-    reason_of,
-    short_digest,
-)
-from ageval.report.overview import FailureGroup, Overview
+from ageval.report.formatting import brief_reason_of, count, figures_of, model_of, reason_of, short_digest
+from ageval.report.overview import Overview
 from ageval.report.stored_run import store_behind
-from ageval.stats.comparison import Comparison, Flip
+from ageval.stats.comparison import Comparison
 from ageval.stats.summary import TaskSummary
 from ageval.transcript import Content, Conversation, Message, ToolCall
 
@@ -61,12 +49,6 @@ def write_preview(previews: list[dict[str, Any]], path: Path) -> None:
 HTML = Exporter(lambda run: [run_page(store_behind(run))], ".html", "file")
 
 
-class Pair(NamedTuple):
-    flip: Flip
-    sides: list[Markup | None]
-    """An attempt of A and one of B, rendered. Empty if the page had no room for them."""
-
-
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
 
@@ -82,22 +64,20 @@ def run_page(store: RunStore, *, version: str = "") -> str:
     """
     view, served = RunView(store), bool(version)
     attempts = {} if served else dict(_attempts_that_fit(store, view.attempts_to_embed()))
-    finished = view.summary.planned - view.summary.unfinished
     resume = resume_command(store.header, store.header.id)
-    values = {"run": view, "attempts": attempts, "finished": finished, "resume": resume}
-    return render("run.html", **values, served=served, version=version)
+    return render("run.html", run=view, attempts=attempts, resume=resume, served=served, version=version)
 
 
 def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served: bool = False) -> str:
     tasks_a, tasks_b = ({task.id: task for task in store.header.tasks} for store in (a, b))
     pairs, room = [], MAX_CHARACTERS
     for flip in formatting.greatest_flips(comparison, MAX_FLIPS):
-        sides = []
+        sides = []  # An attempt of A and one of B, if the page has room for them.
         if room > 0:
             gained = flip.difference > 0
             sides = [_example(a, tasks_a[flip.task_id], not gained), _example(b, tasks_b[flip.task_id], gained)]
             room -= sum(len(side or "") for side in sides)
-        pairs.append(Pair(flip, sides))
+        pairs.append((flip, sides))
     cautions = [*comparison.notes]
     for name, store in (("A", a), ("B", b)):
         if any(task.setup.scripted for task in store.header.tasks):
@@ -112,7 +92,7 @@ def _attempts_that_fit(store: RunStore, slots: list[Slot]) -> Iterator[tuple[str
         if room > 0 and (result := store.result(slot)):
             fragment = attempt_fragment(store, tasks[slot.task_id], result, IN_A_FILE)
             room -= len(fragment)
-            yield f"{link_key(slot.task_id)}/{slot.number}", fragment
+            yield f"{_link_key(slot.task_id)}/{slot.number}", fragment
 
 
 def _example(store: RunStore, task: PlannedTask, passing: bool) -> Markup | None:
@@ -123,16 +103,12 @@ def _example(store: RunStore, task: PlannedTask, passing: bool) -> Markup | None
     return attempt_fragment(store, task, result, IN_A_FILE) if result else None
 
 
-def _shown(value: object) -> object:
-    return formatting.printable(value) if type(value) is str else value
-
-
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         autoescape=True,
-        finalize=_shown,
+        finalize=lambda value: formatting.printable(value) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -154,6 +130,7 @@ def _environment() -> jinja2.Environment:
         counted=formatting.count,
         duration=formatting.duration,
         interval=formatting.interval_of,
+        link_key=_link_key,
         money=formatting.money,
         percent=formatting.percent,
         points=formatting.points,
@@ -171,40 +148,25 @@ class Cell(NamedTuple):
     cost_usd: float | None = None
 
 
-UNFINISHED = Cell("UNFINISHED")
-
-
-class Row(NamedTuple):
-    task: TaskSummary
-    key: str
-    """The task's id quoted for a link."""
-    description: str
-    cells: list[Cell]
-    failure: FailureGroup | None
-    """The most common reason for not passing."""
-
-
-class RunView:
+class RunView(Overview):
     """The values for a run's page. It keeps one small cell for each attempt, and reads no conversation."""
 
     def __init__(self, store: RunStore) -> None:
-        self.header = store.header
         self._cells: defaultdict[str, dict[int, Cell]] = defaultdict(dict)
-        self.overview = Overview(store, self._keep)
-        self.summary = self.overview.summary
+        super().__init__(store)
         self.shared_folder = _shared_folder(self.header)
         cells = [cell for row in self._cells.values() for cell in row.values()]
         self.k_chart = charts.k_chart(self.summary)
-        self.time_chart = charts.histogram([(cell.seconds, cell.status) for cell in cells], duration)
+        self.time_chart = charts.histogram([(cell.seconds, cell.status) for cell in cells], formatting.duration)
         priced = [(cell.cost_usd, cell.status) for cell in cells if cell.cost_usd is not None]
-        self.cost_chart = charts.histogram(priced, money)
+        self.cost_chart = charts.histogram(priced, formatting.money)
 
-    def rows(self) -> Iterator[Row]:
-        """Yield the grid's rows, failures first. While the run is in progress they keep the plan's order."""
-        descriptions = {task.id: task.description for task in self.header.tasks}
-        for task in self.summary.tasks if self.header.status == "running" else self.overview.failures_first():
-            cells = [self._cells[task.id].get(number, UNFINISHED) for number in range(1, task.planned + 1)]
-            yield Row(task, link_key(task.id), descriptions[task.id], cells, self.overview.commonest_failure(task.id))
+    def rows(self) -> Iterator[tuple[TaskSummary, str, list[Cell]]]:
+        """Yield each task with its description and cells: failures first, or in the plan's order during the run."""
+        descriptions, unfinished = {task.id: task.description for task in self.header.tasks}, Cell("UNFINISHED")
+        for task in self.summary.tasks if self.header.status == "running" else self.failures_first():
+            cells = [self._cells[task.id].get(number, unfinished) for number in range(1, task.planned + 1)]
+            yield task, descriptions[task.id], cells
 
     def attempts_to_embed(self) -> list[Slot]:
         """Rank the finished attempts: those that did not pass first, and every task's first before any second."""
@@ -215,7 +177,8 @@ class RunView:
                 ranked += [((passed, rank), Slot(task_id, number)) for rank, number in enumerate(numbers)]
         return [slot for _, slot in sorted(ranked, key=lambda pair: pair[0])]
 
-    def _keep(self, result: AttemptResult) -> None:
+    def _note(self, result: AttemptResult) -> None:
+        super()._note(result)
         reason = "" if result.status == "PASS" else brief_reason_of(result)
         self._cells[result.task_id][result.number] = Cell(result.status, reason, result.seconds, result.usage.cost_usd)
 
@@ -238,7 +201,7 @@ class AttemptView(Excerpts):
         result, isolation = self.result, self.result.isolation
         return {
             "Model": model_of(self.task.setup),
-            "Environment": str(UsedEnvironment.of(isolation)) if isolation else None,
+            "Environment": formatting.environment_of(isolation) if isolation else None,
             "Scoring saw": "the whole workspace" if isolation and isolation.workspace_crossed else None,
             "Image": short_digest(isolation.image_id or "") if isolation else None,
             "Task": short_digest(result.task_digest),
@@ -247,7 +210,7 @@ class AttemptView(Excerpts):
         }
 
 
-def link_key(task_id: str) -> str:
+def _link_key(task_id: str) -> str:
     return quote(task_id, safe="")
 
 
@@ -304,23 +267,18 @@ class CasePreview(Excerpts):
         if "fixture" not in part:
             return None
         tail = tuple(name for name in Path(part["fixture"]).parts if name != "..")
-        return next(
-            (fixture for fixture in self._fixtures if Path(fixture["fixture"]).parts[-len(tail) :] == tail), None
-        )
+        matches = (fixture for fixture in self._fixtures if Path(fixture["fixture"]).parts[-len(tail) :] == tail)
+        return next(matches, None)
 
 
 def _message(written: dict[str, Any]) -> Message:
     calls = tuple(ToolCall(id=call["id"], **call["function"]) for call in written.get("tool_calls", ()))
-    return Message(
-        role=written["role"], content=written["content"], tool_calls=calls, tool_call_id=written.get("tool_call_id")
-    )
+    call_id = written.get("tool_call_id")
+    return Message(role=written["role"], content=written["content"], tool_calls=calls, tool_call_id=call_id)
 
 
 def _as_yaml(value: object) -> str:
     import yaml  # Only previews need it.
 
-    return (
-        yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
-        .removesuffix("...\n")
-        .rstrip()
-    )
+    text = yaml.safe_dump(value, sort_keys=False, allow_unicode=True, default_flow_style=None, width=200)
+    return text.removesuffix("...\n").rstrip()

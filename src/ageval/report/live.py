@@ -1,17 +1,14 @@
 """Shows progress on stderr while work goes on: a panel in a terminal, plain lines in a log."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
 
 from ageval.progress import Advance, Reporter, reporting_to
-from ageval.records.models import AttemptResult, RunHeader
+from ageval.records.models import STATUSES, AttemptResult, RunHeader
 from ageval.report.formatting import count, duration, money
 from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, status
 from ageval.runs.execute import Observer
@@ -27,35 +24,28 @@ def live_display() -> Iterator[Observer]:
     if is_terminal(sys.stderr):
         from ageval.report.panel import Panel
 
-        with Panel() as panel, reporting_to(panel):
+        with closing(Panel()) as panel, reporting_to(panel):
             yield panel
     else:
-        log = Log()
-        with reporting_to(log):
+        with reporting_to(log := Log()):
             yield log
 
 
-@dataclass
 class RunProgress:
     """Counts a run's finished attempts and their cost."""
 
-    planned: int = 0
-    statuses: Counter[str] = field(default_factory=Counter)
-    cost_usd: float | None = 0.0
-    resumed_with: int = 0
-    began: float = field(default_factory=time.monotonic)
-
-    @classmethod
-    def of(cls, header: RunHeader, finished: Iterable[AttemptResult]) -> RunProgress:
-        progress = cls(header.planned)
+    def __init__(self, planned: int = 0, finished: Iterable[AttemptResult] = ()) -> None:
+        self.planned = planned
+        self.statuses: Counter[str] = Counter()
+        self.cost_usd: float | None = 0.0
+        self._began = time.monotonic()
         for result in finished:
-            progress.add(result)
-        progress.resumed_with = progress.done
-        return progress
+            self.add(result)
+        self._resumed_with = self.done
 
     @property
     def done(self) -> int:
-        return sum(self.statuses[name] for name in ("PASS", "FAIL", "ERROR"))
+        return sum(self.statuses[name] for name in STATUSES)
 
     def add(self, result: AttemptResult) -> None:
         self.statuses[result.status] += 1
@@ -63,7 +53,7 @@ class RunProgress:
         self.cost_usd = None if cost is None or self.cost_usd is None else self.cost_usd + cost
 
     def figures(self) -> list[Styled]:
-        passed, failed, errors = (self.statuses[name] for name in ("PASS", "FAIL", "ERROR"))
+        passed, failed, errors = (self.statuses[name] for name in STATUSES)
         figures = [
             Styled(f"{passed:,} passed", "green" if passed else "dim"),
             Styled(f"{failed:,} failed", "red" if failed else "dim"),
@@ -74,10 +64,10 @@ class RunProgress:
         return figures
 
     def time_left(self) -> str | None:
-        made, to_make = self.done - self.resumed_with, self.planned - self.done
+        made, to_make = self.done - self._resumed_with, self.planned - self.done
         if made < 1 or to_make < 1:
             return None
-        seconds = max(round((time.monotonic() - self.began) / made * to_make), 1)
+        seconds = max(round((time.monotonic() - self._began) / made * to_make), 1)
         return f"about {duration(seconds).replace('.0 s', ' s')} left"
 
 
@@ -97,26 +87,31 @@ class Log(Observer, Reporter):
         self._next_totals = 0.0
 
     def notice(self, text: str) -> None:
-        self._print(text)
+        first, *rest = text.split("\n")
+        with self._writing:
+            self._screen.line(first)
+            # Indented, so that a line of untrusted text cannot be mistaken for one of ours.
+            for line in rest:
+                self._screen.line("  ", line.removeprefix("  "))
 
     def warn(self, text: str) -> None:
-        self._print(f"warning: {text}")
+        self.notice(f"warning: {text}")
 
     def output(self, line: str) -> None:
-        self._print(f"  {line.rstrip()}")
+        self.notice(f"  {line.rstrip()}")
 
     @contextmanager
     def activity(self, label: str, total_bytes: int | None = None) -> Iterator[Advance]:
-        self._print(f"{label} ...")
+        self.notice(f"{label} ...")
         began = time.monotonic()
         yield lambda _: None
         if (seconds := time.monotonic() - began) >= 1:
-            self._print(f"{label}: done in {duration(seconds)}")
+            self.notice(f"{label}: done in {duration(seconds)}")
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._progress = RunProgress.of(header, finished)
+        self._progress = RunProgress(header.planned, finished)
         self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
-        self._print(opening_line(header, self._progress))
+        self.notice(opening_line(header, self._progress))
 
     def attempt_ended(self, result: AttemptResult) -> None:
         progress = self._progress
@@ -128,12 +123,4 @@ class Log(Observer, Reporter):
                 self._screen.line(place, status(result.status, 6), f"{name} ({duration(result.seconds)})")
         if time.monotonic() >= self._next_totals and (left := progress.time_left()):
             self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
-            self._print(place + ", ".join([*(figure.text for figure in progress.figures()), left]))
-
-    def _print(self, text: str) -> None:
-        first, *rest = text.split("\n")
-        with self._writing:
-            self._screen.line(first)
-            # Indented, so that a line of untrusted text cannot be mistaken for one of ours.
-            for line in rest:
-                self._screen.line("  ", line.removeprefix("  "))
+            self.notice(place + ", ".join([*(figure.text for figure in progress.figures()), left]))

@@ -1,28 +1,26 @@
 """Gathers what every format says about a run, in one reading of its record."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ageval.errors import InputError, abbreviated_list
-from ageval.records.models import AttemptResult, Isolation, Setup, Status
+from ageval.records.models import AttemptResult, Isolation, Status
 from ageval.records.store import RunStore
 from ageval.report.formatting import (
     MAX_NAMES_LISTED,
-    UsedEnvironment,
     brief_reason_of,
     count,
     duration,
-    interval_of,
+    environment_of,
     model_of,
     money,
     percent,
     short_digest,
+    with_interval,
 )
 from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
 
@@ -40,22 +38,20 @@ class FailureGroup:
     reason: str
     number: int
     """The number of the first such attempt."""
-    times: int = 0
+    times: int = 1
 
 
 class Overview:
-    """Holds a run's totals, and a few reasons for failure for each task.
+    """Holds a run's totals, and a few reasons for failure for each task."""
 
-    `watch` is called with the latest try at each slot as it is read.
-    """
-
-    def __init__(self, store: RunStore, watch: Callable[[AttemptResult], None] | None = None) -> None:
+    def __init__(self, store: RunStore) -> None:
         self.header = store.header
+        self.noun = "case" if self.header.source.kind == "plugin" else "task"
         self.failure_groups: dict[str, list[FailureGroup]] = {}
         self._image_ids: set[str] = set()
-        self._places: set[UsedEnvironment] = set()
-        self._setups: list[Setup] = [task.setup for task in self.header.tasks]
-        self.summary = summarize(self.header, self._noting(store.results(superseded=True), watch))
+        self._isolations: dict[tuple[object, ...], Isolation] = {}
+        self._setups = [task.setup for task in self.header.tasks]
+        self.summary = summarize(self.header, self._noting(store.results(superseded=True)))
 
     @property
     def verdict(self) -> str:
@@ -63,10 +59,6 @@ class Overview:
         if self.header.status != "finished":
             return self.header.status.upper()
         return _VERDICTS.get(self.summary.exit_code, "ERROR")
-
-    @property
-    def noun(self) -> str:
-        return "case" if self.header.source.kind == "plugin" else "task"
 
     @property
     def scope(self) -> str:
@@ -78,21 +70,13 @@ class Overview:
     def commonest_failure(self, task_id: str) -> FailureGroup | None:
         return max(self.failure_groups.get(task_id, ()), key=lambda group: group.times, default=None)
 
-    def k_rows(self) -> list[tuple[str, ...]]:
+    def k_rows(self) -> list[tuple[str, str, str, str]]:
         """Return a row for each k above 1: k, pass@k, pass^k, and a note if only some tasks have that many attempts."""
-        summary = self.summary
-        return [
-            (
-                str(k),
-                *(
-                    f"{percent(estimate.value)} ({interval_of(estimate)})"
-                    for estimate in (at_k, summary.pass_power_k[k])
-                ),
-                f"{at_k.n_tasks:,} of {count(len(summary.tasks), self.noun)}" if at_k.incomplete_tasks else "",
-            )
-            for k, at_k in summary.pass_at_k.items()
-            if k > 1
-        ]
+        summary, rows = self.summary, []
+        for k, at_k in summary.pass_at_k.items():
+            note = f"{at_k.n_tasks:,} of {count(len(summary.tasks), self.noun)}" if at_k.incomplete_tasks else ""
+            rows.append((str(k), with_interval(at_k), with_interval(summary.pass_power_k[k]), note))
+        return rows[1:]
 
     def to_json(self) -> dict[str, Any]:
         """Return the document that `show --json` prints."""
@@ -106,6 +90,7 @@ class Overview:
     def facts(self) -> dict[str, str]:
         """Return the lines to show under the headline, by label."""
         summary, setups = self.summary, self._setups
+        required, met = summary.min_pass_rate, "met" if summary.min_pass_rate_met else "not met"
         lists: dict[str, Iterable[str | None]] = {
             "Agent": (setup.agent for setup in setups if setup.agent != "yama"),
             "Model": map(model_of, setups),
@@ -117,7 +102,7 @@ class Overview:
         facts = {
             "Attempts": f"{summary.planned:,} planned, {summary.scored:,} scored, {count(summary.errors, 'error')}, "
             f"{summary.unfinished:,} unfinished",
-            "Required": self._threshold(),
+            "Required": "" if required is None else f"{percent(required)} to pass, {met}",
             "Flaky": abbreviated_list(summary.flaky, MAX_NAMES_LISTED),
             "Skills": "; ".join(map(_skill, summary.skills)),
             **{label: abbreviated_list(names, MAX_NAMES_LISTED) for label, names in lists.items()},
@@ -141,14 +126,14 @@ class Overview:
         Warnings beyond `max_warnings` are only counted. None lists them all, and 0 does not mention them.
         """
         header, cautions = self.header, []
-        if header.status in ("stopped", "interrupted"):
+        if header.ended_early:
             what = "The run stopped" if header.status == "stopped" else "The run was interrupted"
             cautions.append(f"{what}: {header.stop_reason}" if header.stop_reason else f"{what} before its end.")
         if header.origin:
             cautions.append(f"This is a {header.origin.kind} of run {header.origin.run_id}.")
         if any(setup.scripted for setup in self._setups):
             cautions.append("The model was scripted, so the rate says nothing about a live model.")
-        unsandboxed = sorted({place.environment for place in self._used() if not place.sandboxed})
+        unsandboxed = sorted({used.environment for used in self._used() if not used.is_sandboxed})
         cautions += [f"The {name} environment gives no isolation: commands ran on the host." for name in unsandboxed]
         warnings = [warning for warning in dict.fromkeys(header.warnings) if warning not in cautions]
         shown = warnings[:max_warnings]
@@ -156,19 +141,17 @@ class Overview:
             shown.append(f"... and {count(left_out, 'more warning')}; ageval show {header.id} --full lists them all.")
         return cautions + shown
 
-    def _noting(
-        self, results: Iterable[AttemptResult], watch: Callable[[AttemptResult], None] | None
-    ) -> Iterator[AttemptResult]:
+    def _noting(self, results: Iterable[AttemptResult]) -> Iterator[AttemptResult]:
+        """Yield the results unchanged, and note the latest try at each slot."""
         for _, group in groupby(results, key=lambda result: (result.task_id, result.number)):
             tries = list(group)
             yield from tries
             self._note(tries[-1])
-            if watch:
-                watch(tries[-1])
 
     def _note(self, result: AttemptResult) -> None:
         if isolation := result.isolation:
-            self._places.add(UsedEnvironment.of(isolation))
+            kind = isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in
+            self._isolations[kind] = isolation
             self._image_ids.update(filter(None, (isolation.image_id, isolation.scoring_image_id)))
         if result.status == "PASS":
             return
@@ -177,29 +160,18 @@ class Overview:
         if same:
             same.times += 1
         elif len(groups) < MAX_REASONS_PER_TASK or all(group.status != result.status for group in groups):
-            groups.append(FailureGroup(result.status, reason, result.number, 1))
+            groups.append(FailureGroup(result.status, reason, result.number))
 
-    def _threshold(self) -> str:
-        if self.summary.min_pass_rate is None:
-            return ""
-        return (
-            f"{percent(self.summary.min_pass_rate)} to pass, {'met' if self.summary.min_pass_rate_met else 'not met'}"
-        )
-
-    def _used(self) -> set[UsedEnvironment]:
+    def _used(self) -> list[Isolation]:
         """Return the environments that the attempts used, or else those that were planned."""
         planned = {(setup.environment, setup.network or "") for setup in self._setups if setup.environment}
-        return self._places or {
-            UsedEnvironment.of(Isolation(environment=name, network=network)) for name, network in planned
-        }
+        return list(self._isolations.values()) or [Isolation(environment=name, network=net) for name, net in planned]
 
     def _environment(self) -> str:
-        # An attempt that broke before scoring adds nothing to what the others say of the same place.
-        scored = {(place.environment, place.network) for place in self._used() if place.scored_in}
-        places = {
-            str(place) for place in self._used() if place.scored_in or (place.environment, place.network) not in scored
-        }
-        return "; ".join(sorted(places)) or "none was needed"
+        # An attempt that broke before scoring adds nothing to what the others say of the same environment.
+        scored = {(used.environment, used.network) for used in self._used() if used.scored_in}
+        shown = (used for used in self._used() if used.scored_in or (used.environment, used.network) not in scored)
+        return "; ".join(sorted(set(map(environment_of, shown)))) or "none was needed"
 
     def _cost(self) -> str:
         usage = self.summary.usage
@@ -211,9 +183,7 @@ class Overview:
 
 def _skill(skill: SkillSummary) -> str:
     figures = {"precision": skill.precision, "recall": skill.recall}
-    known = [
-        f"{name} {percent(estimate.value)} ({interval_of(estimate)})" for name, estimate in figures.items() if estimate
-    ]
+    known = [f"{name} {with_interval(estimate)}" for name, estimate in figures.items() if estimate]
     return f"{skill.skill}: {', '.join(known) or 'never called for, never loaded'}"
 
 
@@ -231,7 +201,7 @@ class ListedRun:
     """Why there is no summary. A damaged run is listed as such, and never with figures."""
 
     @classmethod
-    def read(cls, folder: Path) -> ListedRun:
+    def read(cls, folder: Path) -> Self:
         try:
             overview = Overview(RunStore.open(folder))
         except InputError as error:

@@ -1,14 +1,11 @@
 """The live display in a terminal. It is drawn only while work goes on, so that it does not disturb prompts."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Self
 
 from rich.console import Console, Group
 from rich.filesize import decimal
@@ -62,10 +59,7 @@ class Panel(Observer, Reporter):
             redirect_stdout=False,
         )
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._closed = True
         self._show_if_busy()
 
@@ -90,7 +84,7 @@ class Panel(Observer, Reporter):
             self._show_if_busy()
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._progress = RunProgress.of(header, finished)
+        self._progress = RunProgress(header.planned, finished)
         self._running.clear()
         self._latest.clear()
         self.notice(opening_line(header, self._progress))

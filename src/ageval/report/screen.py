@@ -1,7 +1,5 @@
 """Prints lines of text to a terminal or a log. Every run uses it, so it avoids rich's slow import."""
 
-from __future__ import annotations
-
 import os
 import sys
 import textwrap
@@ -100,10 +98,8 @@ class Screen:
             spans: list[Span] = []
             for cell, width in zip(row, widths, strict=True):
                 text = shorten_name(_plain(cell), width)
-                spans += [
-                    Styled(text, cell.style) if isinstance(cell, Styled) else text,
-                    " " * (width - cells(text) + 2),
-                ]
+                padding = " " * (width - cells(text) + 2)
+                spans += [Styled(text, cell.style) if isinstance(cell, Styled) else text, padding]
             yield spans
 
     def _paint(self, span: Span) -> str:

@@ -1,7 +1,5 @@
 """`ageval.Run`: the public view of a stored run, which the Python interface returns and exporters are given."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 from pathlib import Path

@@ -11,18 +11,8 @@ from ageval.records.models import AttemptDetails, AttemptResult, PlannedTask, Sl
 from ageval.records.store import RunStore
 from ageval.report import formatting
 from ageval.report.attempt_view import CheckRow, Turn, attached_to, attachment_name, check_rows_of, turns_of
-from ageval.report.commands import reference_to, rerun_command, resume_command, show_command
-from ageval.report.formatting import (
-    abridged,
-    count,
-    duration,
-    figures_of,
-    interval_of,
-    one_line,
-    percent,
-    reason_of,
-    score_of,
-)
+from ageval.report.commands import reference_to, rerun_command, resume_command
+from ageval.report.formatting import count, interval_of, one_line, percent, points, reason_of, score_of
 from ageval.report.overview import MAX_WARNINGS_SHOWN, ListedRun, Overview
 from ageval.report.screen import Screen, Span, Styled, shorten, status
 from ageval.stats.summary import RunSummary
@@ -94,7 +84,7 @@ def _print_tasks(screen: Screen, overview: Overview, limit: int) -> None:
         for failure in overview.failure_groups.get(task.id, ()):
             more = f" and {failure.times - 1} more" if failure.times > 1 else ""
             which = f"#{failure.number}{more}: " if task.planned > 1 else ""
-            screen.paragraph(abridged(one_line(which + failure.reason), screen.width * 7 // 4), lead="  ")
+            screen.paragraph(formatting.abridged(one_line(which + failure.reason), screen.width * 7 // 4), lead="  ")
     not_passed = sum(task.status in ("FAIL", "ERROR") for task in overview.summary.tasks)
     if not_passed > len(tasks):
         screen.line(Styled(f"... and {not_passed - len(tasks):,} more that did not pass", "dim"))
@@ -117,13 +107,14 @@ def _next_command(overview: Overview, reference: str) -> str | None:
     An empty `reference` means that the record is not kept, so a failure can only be examined by running it again.
     """
     header = overview.header
-    if header.status in ("stopped", "interrupted"):
+    if header.ended_early:
         return resume_command(header, reference) if reference else rerun_command(header)
     failing = next((task.id for task in overview.failures_first() if task.id in overview.failure_groups), None)
     if failing is None or header.status == "running":
         return f"ageval view {shlex.quote(reference)}" if reference else None
     if reference:
-        return show_command(reference, failing, overview.failure_groups[failing][0].number)
+        number = overview.failure_groups[failing][0].number
+        return shlex.join(["ageval", "show", reference, failing, *(["--attempt", str(number)] if number > 1 else [])])
     return rerun_command(header, next(task for task in header.tasks if task.id == failing)) + " --report"
 
 
@@ -153,7 +144,8 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
     screen = Screen(to_stderr=to_stderr)
     screen.line()
     verdict = Styled(f"{comparison.verdict.upper()}  ", _VERDICT_STYLES[comparison.verdict])
-    screen.paragraph(formatting.comparison_headline(comparison), lead=verdict, style="bold")
+    change = f"{points(comparison.difference)} points over {count(len(comparison.a.tasks), 'task')}"
+    screen.paragraph(f"{formatting.VERDICTS[comparison.verdict]}: {change}", lead=verdict, style="bold")
     screen.paragraph(formatting.certainty(comparison), lead=" " * len(verdict.text), style="dim")
     screen.line()
     for name, side in (("A", comparison.a), ("B", comparison.b)):
@@ -221,16 +213,15 @@ def print_attempt(store: RunStore, task: PlannedTask, result: AttemptResult, *, 
     printer.grading(check_rows_of(details, shown_reason=result.reason))
     # The verdict comes last, where the terminal leaves it in sight.
     screen.line()
-    screen.line(
-        status(result.status), "  ", Styled(one_line(task.id), "bold"), f", attempt {result.number} of {task.attempts}"
-    )
+    name = Styled(one_line(task.id), "bold")
+    screen.line(status(result.status), "  ", name, f", attempt {result.number} of {task.attempts}")
     if result.status != "PASS":
         screen.paragraph(reason_of(result), lead="  ")
     if result.error and result.error.message not in reason_of(result):
         printer.excerpt(result.error.message, indent=2)
-    screen.paragraph("; ".join(figures_of(result)), lead="  ", style="dim")
+    screen.paragraph("; ".join(formatting.figures_of(result)), lead="  ", style="dim")
     if result.phases:
-        phases = ", ".join(f"{name} {duration(seconds)}" for name, seconds in result.phases.items())
+        phases = ", ".join(f"{name} {formatting.duration(seconds)}" for name, seconds in result.phases.items())
         screen.paragraph(phases, lead="  ", style="dim")
     screen.line()
     screen.line(Styled("Again: ", "dim"), Styled(rerun_command(store.header, task), "cyan"))
@@ -255,9 +246,8 @@ class _AttemptPrinter:
         step = f"  step {message.step}" if message.step and message.role == "user" else ""
         given = "  written by the author" if message.given and message.role != "system" else ""
         screen.line()
-        screen.line(
-            Styled(message.role, "bold cyan" if message.role == "user" else "bold"), Styled(step + given, "dim")
-        )
+        role = Styled(message.role, "bold cyan" if message.role == "user" else "bold")
+        screen.line(role, Styled(step + given, "dim"))
         if turn.reasoning:
             self.excerpt(turn.reasoning, indent=2, style="dim")
         if message.text:

@@ -4,8 +4,6 @@ It serves no files. A URL only selects one of the runs that were found, and ever
 record.
 """
 
-from __future__ import annotations
-
 import errno
 import logging
 import os
@@ -20,9 +18,8 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote, unquote
 
 from ageval.errors import InputError, Problem
-from ageval.records.find import run_folders
 from ageval.records.models import Slot
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, run_folders
 from ageval.report import html
 from ageval.report.attempt_view import ON_DEMAND
 from ageval.report.formatting import one_line
@@ -30,7 +27,7 @@ from ageval.report.overview import ListedRun, newest_first
 from ageval.stats.comparison import compare_runs
 
 LOOPBACK = "127.0.0.1"
-USUAL_PORT = 7373
+DEFAULT_PORT = 7373
 # Another site can point its own name at loopback, but cannot make a browser send one of these names with it.
 # Any port will do, so that the viewer works through a forwarded one.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -66,11 +63,13 @@ class Viewer(socketserver.ThreadingTCPServer):
         self._also = [also.resolve()] if also else []
         self._listed: dict[Path, tuple[str, ListedRun]] = {}
         try:
-            super().__init__((LOOPBACK, USUAL_PORT if port is None else port), _Handler)
+            super().__init__((LOOPBACK, DEFAULT_PORT if port is None else port), _Handler)
         except OSError as error:
             if port is not None or error.errno != errno.EADDRINUSE:
                 fix = "choose another --port, or leave it out"
-                raise InputError.of(f"cannot listen on port {port or USUAL_PORT}: {error.strerror}", fix=fix) from None
+                raise InputError.of(
+                    f"cannot listen on port {port or DEFAULT_PORT}: {error.strerror}", fix=fix
+                ) from None
             super().__init__((LOOPBACK, 0), _Handler)
 
     @property
@@ -98,12 +97,11 @@ class Viewer(socketserver.ThreadingTCPServer):
             raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
         except InputError as error:
             status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
-            return PageResponse(status, html.render(template, problems=error.problems, served=True))
+            problems = error.problems
         except OSError as error:
-            problem = Problem(f"the record cannot be read: {error}", "check that it is still there, and reload")
-            return PageResponse(
-                HTTPStatus.INTERNAL_SERVER_ERROR, html.render(template, problems=[problem], served=True)
-            )
+            status = HTTPStatus.INTERNAL_SERVER_ERROR
+            problems = (Problem(f"the record cannot be read: {error}", "check that it is still there, and reload"),)
+        return PageResponse(status, html.render(template, problems=problems, served=True))
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # A browser that has moved on is no error.
@@ -185,5 +183,5 @@ def _version_of(folder: Path) -> str:
     return _tag([(stat.st_ino, stat.st_mtime_ns, stat.st_nlink) for stat in stats])
 
 
-def _tag(signs: Iterable[object]) -> str:
-    return f'"{hash(tuple(signs)):x}"'
+def _tag(values: Iterable[object]) -> str:
+    return f'"{hash(tuple(values)):x}"'

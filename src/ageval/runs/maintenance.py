@@ -22,8 +22,7 @@ from ageval.errors import InputError
 from ageval.files import cache_folder, remove_tree
 from ageval.models.providers import KEY_VARIABLES
 from ageval.progress import reporter
-from ageval.records.find import all_runs
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, all_runs
 from ageval.registry import Registry
 from ageval.sources.keys import read_variables
 from ageval.version import __version__

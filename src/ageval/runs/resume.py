@@ -12,9 +12,8 @@ from typing import Any
 from ageval import secrets
 from ageval.errors import InputError, Location, Problem, abbreviated_list
 from ageval.progress import reporter
-from ageval.records.find import RUNS
 from ageval.records.models import Attempt, PlannedTask, RunHeader
-from ageval.records.store import RunStore
+from ageval.records.store import RUNS, RunStore
 from ageval.request import RunRequest
 from ageval.runs.runner import Assignment, AttemptRunner
 from ageval.sources.planner import RunPlan, plan_run

@@ -18,9 +18,8 @@ from ageval.environments.cleanup import sweep_run
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.progress import WarningLog, reporter, reporting_to
-from ageval.records.find import find_run, runs_folder
 from ageval.records.models import Attempt, RunHeader, Slot
-from ageval.records.store import RunStore, new_run_id
+from ageval.records.store import RunStore, find_run, new_run_id, runs_folder
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer, TaskConcurrency, execute, recorded_cost
 from ageval.runs.resume import plan_resumed_run, retry_attempt

@@ -27,8 +27,8 @@ from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, sha256_of, tree_digest, walk
 from ageval.formats.task_file import Limits
 from ageval.models.config import ModelConfig, masked
-from ageval.records.find import runs_folder
 from ageval.records.models import Setup
+from ageval.records.store import runs_folder
 from ageval.request import RunRequest
 from ageval.sources.keys import read_variables
 from ageval.sources.overrides import Overrides

@@ -1,7 +1,5 @@
 """Compares two stored runs, paired by task: their pass rates and their set-ups."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import acos, copysign, cos, erfc, inf, isclose, pi, sqrt
@@ -34,6 +32,18 @@ class Flip(Record):
     difference: float
     p_value: float
     """From this task's attempts alone, with no correction for the number of tasks tested."""
+
+
+class SetupDifference(Record):
+    """A setting that differs between two runs. It is reported so that unlike runs are not mistaken for like ones."""
+
+    name: str
+    """Such as `model`, `limits.wall_time_seconds`, `image_id` or `task_digest`."""
+    a: Any
+    b: Any
+    """None where a run has no such setting; a list where its attempts differ among themselves."""
+    tasks: tuple[str, ...] = ()
+    """The tasks that have this difference; empty if that is all of them."""
 
 
 class Comparison(Record):
@@ -211,18 +221,6 @@ def _score_test(observed: float, variance: Callable[[float], float], step: float
     z = distance(0.0)
     verdict: Verdict = "inconclusive" if z <= Z else "better" if observed > 0 else "worse"
     return Difference(observed, (bound(-1.0), bound(1.0)), erfc(z / sqrt(2)), verdict)
-
-
-class SetupDifference(Record):
-    """A setting that differs between two runs. It is reported so that unlike runs are not mistaken for like ones."""
-
-    name: str
-    """Such as `model`, `limits.wall_time_seconds`, `image_id` or `task_digest`."""
-    a: Any
-    b: Any
-    """None where a run has no such setting; a list where its attempts differ among themselves."""
-    tasks: tuple[str, ...] = ()
-    """The tasks that have this difference; empty if that is all of them."""
 
 
 class Setups:

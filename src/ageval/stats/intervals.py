@@ -4,8 +4,6 @@ Attempts at one task tend to end alike, so they carry less information than the 
 is Wilson's, computed for the effective sample size.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from math import fsum, sqrt
@@ -78,8 +76,8 @@ def reported_ks(attempts: Iterable[int]) -> list[int]:
     They are 1 to 5, the powers of two, the multiples of five, and each task's own number of attempts.
     """
     counts = set(attempts)
-    most = max(counts, default=0)
-    return [k for k in range(1, most + 1) if k < 5 or k % 5 == 0 or k.bit_count() == 1 or k in counts]
+    max_k = max(counts, default=0)
+    return [k for k in range(1, max_k + 1) if k < 5 or k % 5 == 0 or k.bit_count() == 1 or k in counts]
 
 
 def _at_k(

@@ -1,7 +1,5 @@
 """Computes a run's totals and exit code. Every rate divides by the attempts that were planned."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Exports ATIF trajectories as `<task>/<attempt>.json`, with images in `<task>/media/`."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterator
@@ -11,11 +9,11 @@ from typing import Any
 
 from ageval.records.models import AttemptResult, Setup
 from ageval.records.store import RunStore
-from ageval.report.attempt_view import Exchange, Turn, attachment_name, picture_in, role_of, turns_of
+from ageval.report.attempt_view import Turn, attachment_name, picture_in, role_of, turns_of
 from ageval.report.exports import Exporter
 from ageval.report.formatting import reason_of
 from ageval.report.stored_run import Run, store_behind
-from ageval.transcript import Conversation, Message, Usage
+from ageval.transcript import Conversation, Message, ToolCall, Usage
 
 SCHEMA_VERSION = "ATIF-v1.8"
 _SOURCES = {"system": "system", "user": "user", "assistant": "agent", "tool": "system"}
@@ -83,20 +81,18 @@ class _Writer:
         if generation:
             began = datetime.fromtimestamp(generation.started_at, UTC).isoformat() if generation.started_at else None
             step |= _present(timestamp=began, model_name=generation.model, metrics=_metrics(generation.usage))
-        results = [
-            self._observed(exchange.call.id, exchange.result, exchange.failure)
-            for exchange in turn.exchanges
-            if exchange.result
-        ]
+        results = list(self._results(turn))
         return step | _present(
             reasoning_content=turn.reasoning or None,
-            tool_calls=[_call(exchange) for exchange in turn.exchanges] or None,
+            tool_calls=[_call(call) for call in message.tool_calls] or None,
             observation={"results": results} if results else None,
         )
 
-    def _observed(self, call_id: str, result: Message, failure: str) -> dict[str, Any]:
-        extra = {"failed": failure} if failure else None
-        return _present(source_call_id=call_id, content=self._content(result), extra=extra)
+    def _results(self, turn: Turn) -> Iterator[dict[str, Any]]:
+        for exchange in turn.exchanges:
+            if exchange.result:
+                extra = {"failed": exchange.failure} if exchange.failure else None
+                yield _present(source_call_id=exchange.call.id, content=self._content(exchange.result), extra=extra)
 
     def _content(self, message: Message) -> str | list[dict[str, Any]]:
         return message.content if isinstance(message.content, str) else list(map(self._part, message.content))
@@ -106,14 +102,11 @@ class _Writer:
             path = f"media/{hashlib.sha256(picture.content).hexdigest()[:16]}.{picture.media_type.partition('/')[2]}"
             self.media[path] = picture.content
             return {"type": "image", "source": {"media_type": picture.media_type, "path": path}}
-        return {
-            "type": "text",
-            "text": part["text"] if part.get("type") == "text" else f"[attached: {attachment_name(part)}]",
-        }
+        text = part["text"] if part.get("type") == "text" else f"[attached: {attachment_name(part)}]"
+        return {"type": "text", "text": text}
 
 
-def _call(exchange: Exchange) -> dict[str, Any]:
-    call = exchange.call
+def _call(call: ToolCall) -> dict[str, Any]:
     extra = None if call.malformed is None else {"malformed_arguments": call.malformed}
     return _present(tool_call_id=call.id, function_name=call.name, arguments=call.arguments, extra=extra)
 

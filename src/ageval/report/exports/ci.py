@@ -1,7 +1,5 @@
 """The formats for CI systems: a Markdown summary for a job's page or a pull request, and JUnit XML."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +29,7 @@ def _markdown_lines(overview: Overview) -> Iterator[str]:
     yield f"Run {_code(header.id)} of {_code(header.source.name)}."
     yield f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}.\n"
     yield from (f"> {_prose(caution)}\n" for caution in overview.cautions())
-    if header.status in ("stopped", "interrupted"):
+    if header.ended_early:
         yield f"To go on: {_code(resume_command(header, header.id))}\n"
     yield from (f"- **{label}:** {_prose(text)}" for label, text in overview.facts().items())
     if rows := overview.k_rows():

@@ -1,12 +1,11 @@
 """Exports response scripts, which replay a run's replies without a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import groupby
 
 from ageval.errors import InputError
 from ageval.models.scripted import script_of
+from ageval.records.models import STATUSES
 from ageval.report.attempt_view import role_of
 from ageval.report.exports import Exporter
 from ageval.report.stored_run import Run
@@ -34,7 +33,7 @@ def _for_tasks(run: Run) -> Iterator[tuple[str, str]]:
     """
     setups = {task.id: task.setup for task in run.header.tasks}
     for task_id, results in groupby(run.results(), key=lambda result: result.task_id):
-        result = min(results, key=lambda result: ("PASS", "FAIL", "ERROR").index(result.status))
+        result = min(results, key=lambda result: STATUSES.index(result.status))
         if result.status == "ERROR":
             continue
         files: dict[str, Transcript] = {}

@@ -1,7 +1,5 @@
 """A run as a table, in the formats that notebooks read: CSV and JSON Lines."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json
@@ -22,7 +20,7 @@ COLUMNS = (
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
 
-def rows_of(run: Run) -> Iterator[tuple[dict[str, Any], AttemptResult | None]]:
+def _rows(run: Run) -> Iterator[tuple[dict[str, Any], AttemptResult | None]]:
     """Yield the row and the result of each planned attempt. An unfinished one is UNFINISHED and has no result."""
     store = store_behind(run)
     for task in run.header.tasks:
@@ -51,7 +49,7 @@ def _outcome(result: AttemptResult) -> dict[str, Any]:
 def _export_csv(run: Run) -> Iterator[str]:
     """Yield a row for each planned attempt, so that a mean over the rows is the run's own rate."""
     yield _csv_line(COLUMNS)
-    for row, _ in rows_of(run):
+    for row, _ in _rows(run):
         yield _csv_line(_csv_cell(row[column]) for column in COLUMNS)
 
 
@@ -76,7 +74,7 @@ def _csv_line(cells: Iterable[object]) -> str:
 
 def _export_jsonl(run: Run) -> Iterator[str]:
     """Yield a line for each planned attempt: the CSV's columns, and `details` with the conversation and checks."""
-    for row, result in rows_of(run):
+    for row, result in _rows(run):
         details = run.details(result).model_dump(mode="json") if result else None
         # In ASCII, so that no reader takes a character inside a string for the end of a line.
         yield json.dumps(row | {"details": details}, separators=(",", ":")) + "\n"

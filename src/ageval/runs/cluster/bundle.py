@@ -14,9 +14,8 @@ import orjson
 from ageval.errors import InputError
 from ageval.files import Entry, cache_folder, creating_folder, entry_at, remove_tree, sha256_of, walk
 from ageval.formats.layout import MANIFEST, PROFILES, is_local
-from ageval.records import seal
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult
-from ageval.records.store import outputs_digest
+from ageval.records.store import outputs_digest, to_json
 from ageval.request import RunRequest
 from ageval.sources import digests
 from ageval.sources.archive import unpack, write_archive
@@ -152,8 +151,8 @@ class SerializedAttempt:
             outputs = archive.getvalue()
             digest = result.outputs_digest or outputs_digest(attempt.outputs)
             result = result.model_copy(update={"outputs_digest": digest})
-        details = seal.to_json(attempt.details).replace(_attached_in(dataset_root), _ATTACHED)
-        return cls(seal.to_json(result), details, outputs)
+        details = to_json(attempt.details).replace(_attached_in(dataset_root), _ATTACHED)
+        return cls(to_json(result), details, outputs)
 
     def open(self, dataset_root: Path, scratch: Path) -> Attempt:
         """Unpack the attempt, with its outputs below `scratch`. Raises `InputError` if they are unsafe or damaged."""
