@@ -26,7 +26,7 @@ def runs(
     Example:
       ageval runs
     """
-    from ageval.records.find import run_folders
+    from ageval.records.store import run_folders
     from ageval.report.overview import ListedRun, newest_first
     from ageval.report.terminal import print_runs
 
@@ -55,8 +55,7 @@ def show(
       ageval show latest
       ageval show latest hello --attempt 1
     """
-    from ageval.records.find import find_run
-    from ageval.records.store import verify
+    from ageval.records.store import find_run, verify
     from ageval.report.overview import Overview
     from ageval.report.terminal import find_attempt, print_attempt, print_summary
 
@@ -96,7 +95,7 @@ def view(
     import threading
     import webbrowser
 
-    from ageval.records.find import find_run
+    from ageval.records.store import find_run
     from ageval.report.viewer import Viewer
 
     with Viewer(Path.cwd(), also=find_run(run).folder if run else None, port=port) as viewer:
@@ -132,8 +131,7 @@ def export(
     Example:
       ageval export latest --format markdown >> "$GITHUB_STEP_SUMMARY"
     """
-    from ageval.records.find import find_run
-    from ageval.records.store import verify
+    from ageval.records.store import find_run, verify
     from ageval.report.exports import EXPORTERS, export_pieces, export_to
     from ageval.report.formatting import count, one_line
     from ageval.report.stored_run import Run
