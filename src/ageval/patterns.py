@@ -1,7 +1,5 @@
 """Patterns over JSON values: what mocks, guards and checks use to pick out a call by its arguments."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Final
@@ -166,9 +164,8 @@ def _is_instance(name: Any, at: Keys) -> _Test:
     if name is None:
         raise Invalid("`is_instance` names no type", fix='for the null type, write "null" in quotes', at=at)
     if not isinstance(name, str) or name not in _TYPES:
-        raise Invalid(
-            f"{name!r} is not a JSON type", fix=suggest(_PYTHON_NAMES.get(str(name), str(name)), _TYPES), at=at
-        )
+        meant = _PYTHON_NAMES.get(str(name), str(name))
+        raise Invalid(f"{name!r} is not a JSON type", fix=suggest(meant, _TYPES), at=at)
     return _TYPES[name]
 
 

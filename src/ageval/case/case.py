@@ -1,13 +1,12 @@
 """A loaded case, the context in which it runs, and the two arms of `--lift`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
+from ageval.agents.protocol import Agent
 from ageval.case.interpreter import Function
 from ageval.case.judge import judge_settings
 from ageval.case.mocks import Builtin, CommandNode, ToolMock
@@ -18,16 +17,12 @@ from ageval.checks.base import Check
 from ageval.checks.output import CostUsd
 from ageval.checks.registry import CHECKS, HardCheck
 from ageval.checks.tools import SkillCheck
-from ageval.documents import Document
-from ageval.documents.document import Keys
+from ageval.documents import Document, Keys
+from ageval.environments.protocol import Environment
 from ageval.errors import InputError, Location, Problem
 from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings
 from ageval.transcript import Content, Message, ToolCall, ToolSchema, Transcript
-
-if TYPE_CHECKING:
-    from ageval.agents.protocol import Agent
-    from ageval.environments.protocol import Environment
 
 
 class DeclaredTool(NamedTuple):
@@ -156,15 +151,14 @@ class Case:
         return [judge_settings(judge, default, self.model.provider) for judge in judges if judge]
 
     def denial(self, call: ToolCall) -> str | None:
-        rules = (rule for rule in self.spec.deny if rule.name == call.name)
-        return next(
-            (rule.reason for rule in rules if not rule.arguments or rule.arguments.matches(call.arguments)), None
-        )
+        """Return the reason why the call is denied, or None if it is allowed."""
+        for rule in self.spec.deny:
+            if rule.name == call.name and (not rule.arguments or rule.arguments.matches(call.arguments)):
+                return rule.reason
+        return None
 
     def attachments(self) -> Iterator[dict[str, Any]]:
-        injected = (
-            injection.message.to_message().content for step in self.spec.steps for injection in step.message_inject
-        )
+        injected = (entry.message.to_message().content for step in self.spec.steps for entry in step.message_inject)
         for content in (*(message.content for message in self.history), *self.users, *injected):
             yield from () if isinstance(content, str) else (part for part in content if "fixture" in part)
 

@@ -1,19 +1,11 @@
-"""Grades a case: splits the conversation into steps, runs each step's checks and judge, and decides the outcome.
-
-Files are read through a copy that follows no link, and never through the agent's shell.
-"""
-
-from __future__ import annotations
+"""Grades a case: splits the conversation into steps, runs each step's checks and judge, and decides the outcome."""
 
 import asyncio
-import contextlib
 import functools
-import posixpath
 import traceback
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -23,24 +15,15 @@ from ageval.case.judge import ask_judge, judge_settings, share_of
 from ageval.case.schema import Require, Step
 from ageval.case.user_code import CodeFailed, UserCode
 from ageval.checks.base import Call, Evidence, Found, Verdict, answer_in, calls_in
-from ageval.checks.files import FileCheck
 from ageval.checks.registry import HardCheck
 from ageval.checks.tools import SkillCheck
-from ageval.documents.text import decode
-from ageval.environments.cleanup import scratch_folder
-from ageval.environments.protocol import Environment
 from ageval.errors import AttemptError, RunStopped
-from ageval.files import sha256_of, tree_digest, walk
 from ageval.records.models import CaseResult, CheckResult, JudgeResult, SkillTrigger, StepRecord, TagTally
 from ageval.transcript import Conversation, Message
 
-CODE_SECONDS = 120
-"""The time limit of a builder, a checker or an outside check, if steps have no timeout."""
-ROUND_LIMIT = "max_tool_rounds_exceeded"
-MAX_BYTES_READ = 64 << 20
-MAX_CHARACTERS_STORED = 256 << 10
 # A mean of weighted quarters can fall a rounding error short of the threshold that it meets.
 _ROUNDING = 1e-9
+_CUT_OFF_BY = {"length": "the token limit", "content_filter": "a filter"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +57,7 @@ class PlayedStep:
         return self.earlier_calls + Counter(call.name for call in self.calls)
 
     def facts(self) -> dict[str, Any]:
+        """Return the step as a checker and a judge are shown it."""
         user = next(message for message in self.messages if message.role == "user" and not message.given)
         return {
             "user_message": user.to_dict(),
@@ -114,10 +98,6 @@ def check_json(check: CheckResult) -> dict[str, Any]:
     return {name: value for name, value in vars(check).items() if name != "skill"}
 
 
-def file_checks(step: Step) -> list[FileCheck]:
-    return [check for entry in step.assertions.hard if isinstance(check := entry.check, FileCheck)]
-
-
 class Grader:
     """Grades the steps of one run: for each, its hard checks in order and then its judge."""
 
@@ -147,10 +127,8 @@ class Grader:
             run_checker=functools.partial(self._run_checker, played, checks),
         )
         generation = played.answer.generation
-        ended_early = generation and {"length": "the token limit", "content_filter": "a filter"}.get(
-            generation.finish_reason
-        )
-        remark = f"the answer was cut off by {ended_early}" if ended_early else ""
+        cut_off_by = generation and _CUT_OFF_BY.get(generation.finish_reason)
+        remark = f"the answer was cut off by {cut_off_by}" if cut_off_by else ""
         try:
             for entry in step.assertions.hard:
                 checks.append(await self._check(entry, evidence, remark))  # noqa: PERF401 - checkers see the list
@@ -160,15 +138,6 @@ class Grader:
             judged = await self._judge(step, played, checks)
         finally:
             self.records.append(turn.model_copy(update={"checks": tuple(checks), "judge": judged}))
-
-    @contextlib.asynccontextmanager
-    async def within_code_limit(self) -> AsyncIterator[None]:
-        seconds = self._case.execution.timeout_seconds_per_step or CODE_SECONDS
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            raise AttemptError("code_timeout", f"{self._code.running} did not return in {seconds:g} s") from None
 
     def _why_skipped(self, entry: HardCheck) -> str | None:
         if self._context.skip_conversation_checks and entry.check.reads_conversation:
@@ -201,7 +170,7 @@ class Grader:
 
     async def _run_extension(self, entry: HardCheck, evidence: Evidence) -> Verdict:
         """Run a check that is not built in. A crash or a bad result is an ERROR that names the check's line."""
-        seconds = self._case.execution.timeout_seconds_per_step or CODE_SECONDS
+        seconds = self._code.limit_seconds
         clock = asyncio.timeout(seconds)
         try:
             with importing_from(self._case.home.import_folders if ":" in entry.name else ()):
@@ -226,9 +195,7 @@ class Grader:
     ) -> Verdict:
         so_far = {"hard_checks": list(map(check_json, earlier)), "hard_pass": all(check.passed for check in earlier)}
         facts = {"step_id": played.id, **played.facts(), **so_far}
-        function = self._case.home.function(reference)
-        async with self.within_code_limit():
-            fields = await self._code.call("checker", function, config, facts, played.seen_before(played.end))
+        fields = await self._code.call("checker", reference, config, facts, played.seen_before(played.end))
         if not fields["passed"] and not fields.keys() & {"reason", "expected", "actual"}:
             fields["reason"] = fields.get("detail") or "the checker returned False"
         return Verdict(**{"expected": "True", "actual": str(fields["passed"])} | fields)
@@ -246,74 +213,6 @@ class Grader:
         conversation = context.transcript.begin(f"judge:{step.id}", "judge")
         record = {"transcript_before_step": before, **played.facts()}
         return await ask_judge(judge, record, context.judge_model or context.model, settings, conversation)
-
-
-async def digests_before(environment: Environment | None, checks: Iterable[FileCheck]) -> dict[str, str]:
-    paths = dict.fromkeys(check.path for check in checks if check.needs_before)
-    return {path: (await _read_path(environment, path, text=False)).digest for path in paths}
-
-
-async def read_files(
-    environment: Environment | None, checks: list[FileCheck], before: Mapping[str, str]
-) -> dict[str, Found]:
-    texts = {check.path for check in checks if check.needs_text}
-    paths = dict.fromkeys(check.path for check in checks)
-    found = {path: await _read_path(environment, path, text=path in texts) for path in paths}
-    return {path: state.model_copy(update={"digest_before": before.get(path)}) for path, state in found.items()}
-
-
-def storable_files(files: Mapping[str, Found]) -> dict[str, Any]:
-    too_long = {path for path, found in files.items() if len(found.text or "") > MAX_CHARACTERS_STORED}
-    return {
-        path: found.model_dump(exclude_defaults=True, exclude={"text"} if path in too_long else None)
-        for path, found in files.items()
-    }
-
-
-def recorded_files(checks: list[FileCheck], stored: Mapping[str, Any], workspace: Path | None) -> dict[str, Found]:
-    """Return the files as they were recorded, for a regrade.
-
-    What the record lacks is read from `workspace`, which must be as this step left it.
-    """
-    files = {path: Found(**fields) for path, fields in stored.items()}
-    for check in checks:
-        found = files.get(check.path)
-        if found is None or (check.needs_text and found.kind == "file" and found.text is None):
-            copy = workspace and workspace / check.path
-            if workspace is None or copy is None or not copy.resolve().is_relative_to(workspace.resolve()):
-                raise _not_recorded(check)
-            before = found and found.digest_before
-            found = files[check.path] = _found_at(copy, text=True).model_copy(update={"digest_before": before})
-        if check.needs_before and found.digest_before is None:
-            raise _not_recorded(check)
-    return files
-
-
-def _not_recorded(check: FileCheck) -> AttemptError:
-    return AttemptError("not_recorded", f"the record lacks what `{check.type}` needs of {check.path}; use `replay`")
-
-
-async def _read_path(environment: Environment | None, path: str, *, text: bool) -> Found:
-    if environment is None:
-        raise AttemptError("environment_missing", f"there is no workspace in which to look for {path}")
-    with scratch_folder() as scratch:
-        copy = scratch / "copy"
-        refused = await environment.get(posixpath.normpath(f"{environment.layout.workspace}/{path}"), copy)
-        if whole := [entry.reason for entry in refused if entry.path in ("", ".")]:
-            return Found(kind="other", note=f"something that {whole[0]}")
-        return _found_at(copy, text=text, left_out=[entry.path for entry in refused])
-
-
-def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
-    if copy.is_symlink():
-        return Found(kind="other", note="a link")
-    if copy.is_dir():
-        return Found(kind="folder", digest="\n".join([tree_digest(walk(copy)), *left_out]))
-    if not copy.is_file():
-        return Found()
-    if text and copy.stat().st_size > MAX_BYTES_READ:
-        return Found(kind="other", note=f"a file larger than {MAX_BYTES_READ >> 20} MiB")
-    return Found(kind="file", digest=sha256_of(copy), text=decode(copy.read_bytes(), lenient=True) if text else None)
 
 
 def tag_tallies(steps: Iterable[StepRecord], require: Require) -> dict[str, TagTally]:

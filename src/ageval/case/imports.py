@@ -3,8 +3,6 @@
 The answer goes into a digest, so a file too many is harmless and a file too few is not.
 """
 
-from __future__ import annotations
-
 import ast
 import logging
 import os

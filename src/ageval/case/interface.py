@@ -1,7 +1,5 @@
 """What handlers and checkers are given, and what they give back."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Sequence

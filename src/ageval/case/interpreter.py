@@ -3,8 +3,6 @@
 It imports little, because a task starts it as a process.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import copy
@@ -30,6 +28,7 @@ _importing = threading.RLock()
 _added: list[str] = []
 FRAME = struct.Struct("!Q")
 """The length that goes before each pickle on the pipe."""
+CodeKind = Literal["handler", "builder", "checker"]
 _VERDICT_TEXTS = ("detail", "label", "expected", "actual", "reason")
 
 
@@ -50,22 +49,6 @@ class Function(NamedTuple):
         stem = self.source.replace(".", "/")
         places = (folder / name for folder in self.folders for name in (f"{stem}/__init__.py", f"{stem}.py"))
         return next(filter(Path.is_file, places), None)
-
-
-def _load_function(function: Function) -> Callable[..., Any]:
-    """Import the function. A file is executed anew each time, so that no run sees the globals of another."""
-    with _importing:
-        _search_first([str(folder) for folder in function.folders])
-        source = function.source
-        module = _execute_file(source) if isinstance(source, Path) else importlib.import_module(source)
-    loaded: Callable[..., Any] = getattr(module, function.name)
-    return loaded
-
-
-def _unload_function(function: Callable[..., Any]) -> None:
-    """Drop the module that `_load_function` made for the function."""
-    if (name := getattr(function, "__module__", None) or "").startswith("_case_code_"):
-        sys.modules.pop(name, None)
 
 
 @contextlib.contextmanager
@@ -118,7 +101,7 @@ def _search_first(folders: list[str]) -> None:
 
 
 class CallRequest(NamedTuple):
-    kind: Literal["handler", "builder", "checker"]
+    kind: CodeKind
     function: Function
     config: dict[str, Any]
     facts: dict[str, Any]
@@ -142,6 +125,8 @@ class _BadReturn(Exception):
 
 
 class Interpreter:
+    """Calls the functions of one run, and keeps its own copy of the mock state and the transcript."""
+
     def __init__(self) -> None:
         self._state: dict[str, Any] = {}
         self._messages: list[dict[str, Any]] = []
@@ -158,53 +143,56 @@ class Interpreter:
             self._state.update(copy.deepcopy(request.state))
         method = {"handler": self._handle, "builder": self._build, "checker": self._check}[request.kind]
         try:
-            value = method(request, copy.deepcopy(request.facts), copy.deepcopy(request.config))
+            value = method(request.function, copy.deepcopy(request.facts), copy.deepcopy(request.config))
             return CallResult(_json_copy(value, "returned a value"), _json_copy(self._state, "left a state"))
         except _BadReturn as error:
             return CallResult(error=str(error))
         except BaseException as error:  # The user's code may do anything, `sys.exit` included.
-            return CallResult(
-                error=f"raised {type(error).__name__}: {error}{_place(error)}", traceback=traceback.format_exc()
-            )
+            cause = f"raised {type(error).__name__}: {error}{_place(error)}"
+            return CallResult(error=cause, traceback=traceback.format_exc())
 
     def close(self) -> None:
         self._loop.close()
         for function in self._loaded:
-            _unload_function(function)
+            if (module := getattr(function, "__module__", None) or "").startswith("_case_code_"):
+                sys.modules.pop(module, None)
 
-    def _handle(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+    def _handle(self, function: Function, facts: dict[str, Any], config: dict[str, Any]) -> Any:
         tool, arguments = facts.pop("tool"), facts.pop("arguments")
         if tool not in self._handlers:
-            self._handlers[tool] = self._load(request)
+            self._handlers[tool] = self._load(function)
         context = ToolMockContext(**facts, transcript=self._messages, state=self._state)
         try:
             return self._call(self._handlers[tool], arguments=arguments, context=context, config=config)
         except ToolMockError as error:
             return {"error": {key: getattr(error, key) for key in ("code", "message", "details", "retryable")}}
 
-    def _build(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+    def _build(self, function: Function, facts: dict[str, Any], config: dict[str, Any]) -> Any:
         context = facts | {"transcript": copy.deepcopy(self._messages), "tool_state": self._state}
-        messages = self._call(self._load(request), context=context, config=config)
+        messages = self._call(self._load(function), context=context, config=config)
         if not isinstance(messages, list):
             raise _BadReturn(f"returned {type(messages).__name__}, not a list of messages")
         return messages
 
-    def _check(self, request: CallRequest, facts: dict[str, Any], config: dict[str, Any]) -> Any:
+    def _check(self, function: Function, facts: dict[str, Any], config: dict[str, Any]) -> Any:
         calls = [ToolCallRecord(**record | {"call": ToolCall(**record["call"])}) for record in facts.pop("tool_calls")]
         messages = copy.deepcopy(self._messages)
         step = StepResult(**facts, tool_calls=calls, messages=messages)
-        checker = self._load(request)
+        checker = self._load(function)
         try:
-            returned = self._call(
-                checker, step_result=step, transcript=tuple(messages), state=self._state, config=config
-            )
+            value = self._call(checker, step_result=step, transcript=tuple(messages), state=self._state, config=config)
         except AssertionError as error:
             failed = traceback.extract_tb(error.__traceback__)[-1].line
             return {"passed": False, "reason": f"{str(error) or failed}{_place(error)}"}
-        return _verdict_in(returned)
+        return _verdict_in(value)
 
-    def _load(self, request: CallRequest) -> Callable[..., Any]:
-        self._loaded.append(_load_function(request.function))
+    def _load(self, function: Function) -> Callable[..., Any]:
+        """Import the function. A file is executed anew each time, so that no run sees the globals of another."""
+        with _importing:
+            _search_first([str(folder) for folder in function.folders])
+            source = function.source
+            module = _execute_file(source) if isinstance(source, Path) else importlib.import_module(source)
+        self._loaded.append(getattr(module, function.name))
         return self._loaded[-1]
 
     def _call(self, function: Callable[..., Any], **arguments: Any) -> Any:
@@ -222,12 +210,10 @@ def _verdict_in(returned: Any) -> dict[str, Any]:
         case (bool(passed), detail):
             return {"passed": passed, "detail": "" if detail is None else str(detail)}
         case {"passed": bool(passed)}:
-            return {"passed": passed} | {
-                key: str(returned[key]) for key in _VERDICT_TEXTS if returned.get(key) is not None
-            }
-    raise _BadReturn(
-        f"returned {returned!r:.200}, not a bool, a (bool, detail) pair or a mapping whose `passed` is a bool"
-    )
+            texts = {key: str(returned[key]) for key in _VERDICT_TEXTS if returned.get(key) is not None}
+            return {"passed": passed, **texts}
+    allowed = "a bool, a (bool, detail) pair or a mapping whose `passed` is a bool"
+    raise _BadReturn(f"returned {returned!r:.200}, not {allowed}")
 
 
 def _json_copy(value: Any, what: str) -> Any:

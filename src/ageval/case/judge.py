@@ -1,7 +1,5 @@
 """The judge: one model call that scores a step. The transcript reaches it only as JSON data."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re
@@ -121,9 +119,8 @@ def _result(judge: Judge, reply: str, settings: ModelSettings) -> JudgeResult:
         texts = {key: _as_text(named[0].get(key)) for key in ("reason", "evidence")}
         declared = {"min_score": dimension.min_score, "weight": dimension.weight}
         scores.append(DimensionScore(name=dimension.name, score=int(score), **declared, **texts))
-    overall = sum(dimension.weight * share_of(dimension) for dimension in scores) / sum(
-        dimension.weight for dimension in scores
-    )
+    total_weight = sum(dimension.weight for dimension in scores)
+    overall = sum(dimension.weight * share_of(dimension) for dimension in scores) / total_weight
     passed = all(dimension.score >= dimension.min_score for dimension in scores)
     return JudgeResult(model=settings.name, dimensions=tuple(scores), overall=overall, passed=passed)
 

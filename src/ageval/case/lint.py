@@ -1,14 +1,12 @@
 """Finds errors between the parts of a case, and warns about what is allowed but probably not meant."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ageval.case.case import Case, DeclaredTool
 from ageval.case.mocks import Mocks
-from ageval.case.schema import Context
+from ageval.case.schema import Context, Judge, JudgeThresholds
 from ageval.checks.base import Evidence, Found
 from ageval.checks.files import FileCheck
 from ageval.checks.output import AssistantSemanticCount
@@ -76,7 +74,7 @@ def _in_repeat(case: Case) -> Iterator[_Mistake]:
             cause = f"two repeats are labelled {labels[twin]!r}"
             yield ("execution", "repeat", twin), cause, "give each its own `label`"
     elif case.execution.repeat != 1 or case.execution.repeat_concurrency:
-        yield ("execution", "repeat"), "a task's case is played once in each attempt", "remove it, and run with -k"
+        yield ("execution", "repeat"), "a task's case is run once in each attempt", "remove it, and run with -k"
 
 
 def _in_environment_settings(case: Case) -> Iterator[_Mistake]:
@@ -124,43 +122,38 @@ def warnings_about(case: Case) -> Iterator[Problem]:
         cause = "the outcome requires a judge, but no step has one, so the case cannot pass"
         yield case.document.problem(("outcome", "require", "judge"), cause, fix="add `judge` to a step's `assert`")
     for index, judge in judges.items():
-        if not (
-            required.overall_gte
-            or required.each_dimension_gte
-            or any(dimension.min_score > 1 for dimension in judge.dimensions)
-        ):
+        if not _can_fail(judge, required):
             fix = "give a dimension a `min_score` above 1, or set `outcome.require.judge.overall_gte`"
             yield case.document.problem(("steps", index, "assert", "judge"), "this judge passes any score", fix=fix)
     schemas = {tool.schema.name: tool.schema.parameters for tool in case.tools}
     for keys, tool, pattern in _patterns_over_arguments(case):
         for cause, fix in _mismatches(pattern, tool, schemas.get(tool, {})):
             yield case.document.problem(keys, cause, fix=fix)
-    yield from _overruled_bounds(case)
+    for keys, entry in case.hard_checks():
+        check = entry.check
+        if isinstance(check, AssistantSemanticCount) and check.equals is not None and {check.min, check.max} != {None}:
+            yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
     if not case.home.has_evaluator and _idle_passes(case):
         cause = "a model that calls nothing and says nothing would pass this case"
         fix = "add a check on something that must happen, such as `tool_succeeded` or `assistant_contains`"
         yield Problem(cause, fix, Location(case.document.path), IDLE_PASSES)
 
 
-def _overruled_bounds(case: Case) -> Iterator[Problem]:
-    for keys, entry in case.hard_checks():
-        check = entry.check
-        if isinstance(check, AssistantSemanticCount) and check.equals is not None and {check.min, check.max} != {None}:
-            yield case.document.problem(keys, "beside `equals`, `min` and `max` have no effect", fix="remove them")
+def _can_fail(judge: Judge | None, required: JudgeThresholds) -> bool:
+    has_min_score = judge and any(dimension.min_score > 1 for dimension in judge.dimensions)
+    return bool(required.overall_gte or required.each_dimension_gte or has_min_score)
 
 
 def _idle_passes(case: Case) -> bool:
     """Say whether a model that calls nothing and says nothing would pass."""
     require = case.spec.outcome.require
-    if require.judge.overall_gte or require.judge.each_dimension_gte:
-        return False
     given = case.spec.mocks.fs.files if case.spec.mocks.fs else {}
     paths = [check.path for check in case.checks if isinstance(check, FileCheck)]
     files = {path: Found(kind="file", text=given[path].content) if path in given else Found() for path in paths}
     idle = Evidence(state=case.spec.mocks.state, files=files)
     verdicts: dict[str, list[bool]] = {}
     for step in case.spec.steps:
-        if step.assertions.judge and any(dimension.min_score > 1 for dimension in step.assertions.judge.dimensions):
+        if _can_fail(step.assertions.judge, require.judge):
             return False
         for entry in step.assertions.hard:
             try:

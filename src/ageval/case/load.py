@@ -1,7 +1,5 @@
 """Reads a case and all that it names, and finds every mistake that can be found without a model."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,7 +11,7 @@ from ageval.case.case import Case, DeclaredTool
 from ageval.case.interpreter import Function, importing_from
 from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about
 from ageval.case.mocks import CommandFile, CommandNode, Mocks
-from ageval.case.root import TASK_POLICY, TASK_PROMPT, CaseRoot, CaseScope
+from ageval.case.root import TASK_PROMPT, CasePolicy, CaseRoot, CaseScope
 from ageval.case.schema import CaseFile, Context, Execution, GivenMessage, ToolDefinition, content_of
 from ageval.case.skills import Skill, skill_schema
 from ageval.checks.base import Check
@@ -63,7 +61,7 @@ def instruction_case(text: str, folder: Path, *, step_id: str) -> Case:
 def _task_root(task_folder: Path, dataset_root: Path) -> CaseRoot:
     folder, shared = task_folder.resolve(), dataset_root.resolve() / "shared"
     return CaseRoot(
-        policy=TASK_POLICY,
+        policy=CasePolicy(),
         root=folder,
         base=folder,
         system_prompt=folder / "prompts" / "system.md",
@@ -97,10 +95,10 @@ class _Loader:
                 self._problems.add(*mistakes_in_mocks(document, context, mocks, tools))
         with self._problems.gathering():
             read = {name: section for name, section in (("context", context), ("mocks", mocks)) if section}
-            spec = (replace(document, data=document.data | read) if read else document).parse(
-                CaseFile, context=self._scope
-            )
+            partly_parsed = replace(document, data=document.data | read) if read else document
+            spec = partly_parsed.parse(CaseFile, context=self._scope)
         self._problems.raise_if_any()
+        model = merge(home.model, spec.model.config) if spec.model else home.model
         case = Case(
             key=key,
             home=home,
@@ -112,9 +110,7 @@ class _Loader:
             history=tuple(message.to_message() for message in self._history(spec.context)),
             users=tuple(content_of(step.user) for step in spec.steps),
             commands=commands,
-            model=replace(
-                merge(home.model, spec.model.config) if spec.model else home.model, declared_at=Location(document.path)
-            ),
+            model=replace(model, declared_at=Location(document.path)),
             execution=Execution(**{**home.execution, **(spec.execution.layer() if spec.execution else {})}),
             files=tuple(path for path in self._scope.files if path != spec.response_script),
             functions=tuple(self._functions),
@@ -153,9 +149,8 @@ class _Loader:
             digest = self._home.once(sha256_of, path)
             if _check_modules.setdefault(module, digest) != digest:
                 cause = f"another version of the module {module!r} is already imported, so {Location(path)} cannot be"
-                raise InputError.of(
-                    cause, fix="give each such module its own name, or start Python again after an edit"
-                )
+                fix = "give each such module its own name, or start Python again after an edit"
+                raise InputError.of(cause, fix=fix)
         return check
 
     def _skills(self, context: Context) -> Iterator[Skill]:

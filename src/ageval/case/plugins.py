@@ -1,14 +1,12 @@
 """`yama.toml`, plugin roots, and finding their case files."""
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field
 
@@ -79,7 +77,7 @@ class YamaProject:
     file: WorkspaceFile
 
     @classmethod
-    def around(cls, folder: Path) -> YamaProject:
+    def around(cls, folder: Path) -> Self:
         root = next((parent for parent in (folder, *folder.parents) if (parent / WORKSPACE_FILE).is_file()), None)
         if root is None:
             return cls(folder, WorkspaceFile())
@@ -121,10 +119,10 @@ class YamaProject:
 
 
 def plugin_root_above(path: Path) -> Path | None:
-    folders = (path, *path.parents)
-    return next(
-        (folder for folder in folders if (folder / "SYSTEM.md").is_file() and (folder / "__evals__").is_dir()), None
-    )
+    for folder in (path, *path.parents):
+        if (folder / "SYSTEM.md").is_file() and (folder / "__evals__").is_dir():
+            return folder
+    return None
 
 
 def find_cases(plugins: Sequence[Plugin], paths: Sequence[Path], filters: Sequence[str]) -> list[tuple[Plugin, Path]]:

@@ -1,7 +1,5 @@
 """The plugin or task that holds a case, its policy, and the field types that are resolved against it."""
 
-from __future__ import annotations
-
 import ast
 import difflib
 import functools
@@ -25,57 +23,42 @@ from ageval.errors import InputError, Location, suggest
 from ageval.models.config import ModelConfig
 
 T = TypeVar("T")
+TASK_PROMPT = "You are a careful assistant. Do what the user asks, with the tools that you have, then say what you did."
 _SHARED_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CasePolicy:
-    """The ways in which one format's cases differ from another's. A loader chooses them."""
+    """The ways in which one format's cases differ from another's. The defaults are those of a task."""
 
-    own_folders_name: str
+    own_folders_name: str = "the task's folder and shared/"
     """What an error calls `CaseRoot.own_folders`."""
-    confines_all_files: bool
+    confines_all_files: bool = True
     """Every file that a case names must be in its own folders. Its code and the files that it copies always must."""
-    has_shared_skills: bool
+    has_shared_skills: bool = False
     """A skill may also come from `.common-skills`, through `config.json`."""
-    default_prompt: str | None
+    default_prompt: str | None = TASK_PROMPT
     """The system prompt if its file is missing. With None, the file is required."""
-    shows_empty_catalogue: bool
+    shows_empty_catalogue: bool = False
     """The system prompt has an `<available_skills>` block even if there are no skills."""
-    allows_repeat: bool
+    allows_repeat: bool = False
     """A case may set `execution.repeat`."""
-    case_defines_environment: bool
+    case_defines_environment: bool = False
     """A case sets its own sandbox, network and limits, and only its tools write to its workspace."""
-    runs_code_in_subprocess: bool
+    runs_code_in_subprocess: bool = True
     """Handlers, builders and checkers run in a process that has no keys, and not in a thread."""
-    shows_exit_code: bool
+    shows_exit_code: bool = True
     """The model is shown the exit code of a command that failed."""
-    bash_seconds: float
+    bash_seconds: float = BASH_SECONDS_IN_A_TASK
     """The default time limit of one `bash` call."""
-    mocks_commands_in_workspace: bool
+    mocks_commands_in_workspace: bool = False
     """Mocked commands are installed in the workspace. Otherwise they go in the home folder, which is not scored."""
-    keeps_real_path: bool
+    keeps_real_path: bool = True
     """Real programs stay on the PATH by default, even without `mocks.fs`."""
-    limit_fails_case: bool
+    limit_fails_case: bool = False
     """Reaching a limit fails the case, even if no check has failed and none is left to run."""
 
 
-TASK_PROMPT = "You are a careful assistant. Do what the user asks, with the tools that you have, then say what you did."
-TASK_POLICY = CasePolicy(
-    own_folders_name="the task's folder and shared/",
-    confines_all_files=True,
-    has_shared_skills=False,
-    default_prompt=TASK_PROMPT,
-    shows_empty_catalogue=False,
-    allows_repeat=False,
-    case_defines_environment=False,
-    runs_code_in_subprocess=True,
-    shows_exit_code=True,
-    bash_seconds=BASH_SECONDS_IN_A_TASK,
-    mocks_commands_in_workspace=False,
-    keeps_real_path=True,
-    limit_fails_case=False,
-)
 PLUGIN_POLICY = CasePolicy(
     own_folders_name="the plugin root",
     confines_all_files=False,
@@ -121,6 +104,7 @@ class CaseRoot:
         return tuple(dict.fromkeys([self.base, self.root, *(own.parent for own in self.own_folders[1:])]))
 
     def once(self, read: Callable[..., T], *arguments: Any) -> T:
+        """Return `read(*arguments)`, which is computed only the first time."""
         key = (read, *arguments)
         if key not in self._cache:
             self._cache[key] = read(*arguments)
@@ -242,10 +226,6 @@ def _existing_file(written: Any, info: ValidationInfo, *, own: bool = False) -> 
     return path
 
 
-def _own_file(written: Any, info: ValidationInfo) -> Path:
-    return _existing_file(written, info, own=True)
-
-
 def _not_blank(text: str) -> str:
     if not text.strip():
         raise Invalid("this text is blank", fix="fill it in")
@@ -253,7 +233,7 @@ def _not_blank(text: str) -> str:
 
 
 File = Annotated[Path, PlainValidator(_existing_file, json_schema_input_type=str)]
-OwnFile = Annotated[Path, PlainValidator(_own_file, json_schema_input_type=str)]
+OwnFile = Annotated[Path, PlainValidator(functools.partial(_existing_file, own=True), json_schema_input_type=str)]
 Name = Annotated[str, AfterValidator(_not_blank)]
 
 
@@ -267,11 +247,12 @@ def one_of(spec: BaseModel, what: str, *keys: str) -> None:
         raise Invalid(f"{what} takes exactly one of {', '.join(keys)}, but has {has}", fix="give one")
 
 
-def refuse_empty(data: Any, *keys: str) -> None:
-    """Refuse these keys if they are null, which usually means that their content is indented wrongly."""
+def refuse_empty(data: Any, *keys: str) -> Any:
+    """Return `data`, unless one of these keys is null, which usually means that its content is indented wrongly."""
     for key in keys:
         if isinstance(data, dict) and key in data and data[key] is None:
             raise Invalid(f"`{key}` is empty", fix="fill it in, or remove it", at=(key,))
+    return data
 
 
 def refuse_near_misses(free_keys: Iterable[str], known: tuple[str, ...]) -> None:

@@ -1,7 +1,5 @@
 """The case engine: runs a case's steps with an agent, and grades each."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time
@@ -14,29 +12,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from ageval.agents.loop import OutOfRounds, ToolLoop
-from ageval.agents.protocol import Agent, Turn
+from ageval.agents.protocol import Agent, Turn, take_timed_turn
 from ageval.case.case import Case, CaseContext
-from ageval.case.grade import (
-    ROUND_LIMIT,
-    Grader,
-    PlayedStep,
-    digests_before,
-    failures,
-    file_checks,
-    played_steps,
-    read_files,
-    recorded_files,
-    storable_files,
-)
+from ageval.case.grade import Grader, PlayedStep, failures, played_steps
 from ageval.case.schema import Builder, RawMessage, Step
 from ageval.case.tools import Toolbox
 from ageval.case.user_code import UserCode
+from ageval.case.workspace import digests_before, install_mocks, mock_bin, read_files, recorded_files, storable_files
 from ageval.errors import AgentFailure, AttemptError, RunStopped
-from ageval.models.protocol import noting_outages
 from ageval.models.providers import wait_for_litellm
 from ageval.records.models import CaseResult, CheckResult, StepRecord
 from ageval.transcript import Conversation, Generation, Message, Usage
 
+ROUND_LIMIT = "max_tool_rounds_exceeded"
 _log = logging.getLogger(__name__)
 
 
@@ -53,8 +41,8 @@ async def regrade_case(case: Case, stored: CaseResult, context: CaseContext, *, 
     """
     conversations = context.transcript.conversations
     conversations[:] = [old for old in conversations if not (old.kind == "judge" and old.name.startswith("judge:"))]
-    played = next((old for old in conversations if old.name == stored.conversation), None)
-    runner = CaseRunner(case, context, played or Conversation(name=stored.conversation))
+    recorded = next((old for old in conversations if old.name == stored.conversation), None)
+    runner = CaseRunner(case, context, recorded or Conversation(name=stored.conversation))
     return await runner.conclude(runner.regrade(stored, workspace))
 
 
@@ -65,11 +53,11 @@ class CaseRunner:
         self._case = case
         self._context = context
         self._conversation = conversation
-        self._code = UserCode(case.spec.mocks.state, own_process=case.home.policy.runs_code_in_subprocess)
+        self._code = UserCode(case)
         self._toolbox = Toolbox(case, context, conversation, self._code)
         self._grader = Grader(case, context, self._code)
         self._calls: Counter[str] = Counter()
-        self._path: str | None = None
+        self._mock_bin: str | None = None
         self._limit: str | None = None
         self._graded = 0
 
@@ -84,11 +72,11 @@ class CaseRunner:
             after_round=self._toolbox.after_round,
         )
         if context.environment and (case.commands or case.spec.mocks.fs):
-            from ageval.case.workspace import install_mocks, mock_bin
-
             await install_mocks(case, context.environment)
-            self._path = mock_bin(case, context.environment)
-        await self._open()
+            self._mock_bin = mock_bin(case, context.environment)
+        given = case.opening()
+        built = [(builder, await self._build(builder, given)) for builder in case.builders]
+        self._conversation.messages += case.opening(built)
         for index, step in enumerate(case.spec.steps):
             _log.debug("%s: running step %s", case.key, step.id)
             self._toolbox.begin_step(index)
@@ -105,13 +93,13 @@ class CaseRunner:
                     raise AgentFailure(stored.reason, limit=stored.limit)
                 if stored.cut_short:
                     raise AttemptError(stored.error_title or "not_recorded", stored.reason)
-                raise AttemptError("not_recorded", f"the step {step.id!r} was not played in this attempt")
+                raise AttemptError("not_recorded", f"the step {step.id!r} was not run in this attempt")
             self._code.state = record.state
             if step.id in self._conversation.dropped_steps:
                 self._grader.records.append(record)
             else:
                 left = workspace if step.id == next(reversed(played)) else None
-                files = recorded_files(file_checks(step), record.files, left)
+                files = recorded_files(step.file_checks, record.files, left)
                 await self._grader.grade(step, played[step.id], record, files)
             self._graded += 1
 
@@ -151,38 +139,28 @@ class CaseRunner:
             fields |= {"error_title": "internal_error", "traceback": "".join(traceback.format_exception(ended_by))}
         return CaseResult(steps=tuple(steps), conversation=self._conversation.name, state=self._code.state, **fields)
 
-    async def _open(self) -> None:
-        given = self._case.opening()
-        built = [(builder, await self._build(builder, given)) for builder in self._case.builders]
-        self._conversation.messages += self._case.opening(built)
-
     async def _build(self, builder: Builder, given: list[Message]) -> list[Message]:
         if builder.message:
             return [builder.message.to_message()]
         case = self._case
         facts = {"plugin_root": case.home.root, "case_key": case.key, "run_index": self._context.run_index}
         facts |= {"step_id": None, "step_index": None, "request_index": 0}
-        async with self._grader.within_code_limit():
-            built = await self._code.call(
-                "builder", case.home.function(builder.callable or ""), builder.config, facts, given
-            )
+        built = await self._code.call("builder", builder.callable or "", builder.config, facts, given)
         try:
             return [RawMessage.model_validate(message).to_message() for message in built]
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
-            raise AttemptError(
-                "builder_failed", f"the builder {builder.callable} gave a bad message: {problem}"
-            ) from None
+            cause = f"the builder {builder.callable} gave a bad message: {problem}"
+            raise AttemptError("builder_failed", cause) from None
 
     async def _run_step(self, agent: Agent, step: Step, user: Message) -> None:
         messages, environment = self._conversation.messages, self._context.environment
-        start, checks = len(messages), file_checks(step)
+        start, checks = len(messages), step.file_checks
         before = await digests_before(environment, checks)
-        lengths = {
-            conversation.name: len(conversation.messages) for conversation in self._context.transcript.conversations
-        }
-        messages += [*_injected(step, "before_user_message"), user, *_injected(step, "after_user_message")]
+        conversations = self._context.transcript.conversations
+        lengths = {conversation.name: len(conversation.messages) for conversation in conversations}
+        messages += [*step.injected_at("before_user_message"), user, *step.injected_at("after_user_message")]
         began, out_of_rounds = time.perf_counter(), None
         try:
             await self._take_turn(agent, step)
@@ -213,42 +191,27 @@ class CaseRunner:
         # The default number of rounds suits our own loop. An outside agent is held to one only if the case names it.
         own = self._case.spec.execution
         rounds = own.layer().get("max_tool_rounds_per_step") if own else None
-        turn = Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._path, max_rounds=rounds)
+        turn = Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._mock_bin, max_rounds=rounds)
         seconds = self._case.execution.timeout_seconds_per_step
         deadline, limit, what = self._context.deadline, "wall_time_seconds", "the task's wall time ran out"
         now = asyncio.get_running_loop().time()
         if seconds and (deadline is None or now + seconds < deadline):
             deadline, limit = now + seconds, "timeout_seconds_per_step"
             what = f"timeout_seconds_per_step ({seconds:g} s) ran out"
-        try:
-            with noting_outages() as outages:
-                async with asyncio.timeout_at(deadline) as clock:
-                    await agent.take_turn(turn)
-        except TimeoutError:
-            if not clock.expired():
-                raise
-            if outages:
-                raise outages[0] from None
+
+        def timed_out() -> AgentFailure:
             waiting = f", while waiting for {self._code.running}" if self._code.running else ""
-            raise AgentFailure(f"{what} in step {step.id}{waiting}", limit=limit) from None
+            return AgentFailure(f"{what} in step {step.id}{waiting}", limit=limit)
+
+        await take_timed_turn(agent, turn, deadline=deadline, on_timeout=timed_out)
 
     def _generations_since(self, lengths: dict[str, int]) -> list[Generation]:
         """Return the agent's model calls since the conversations had these lengths.
 
         An outside agent's calls are in the gateway's conversation.
         """
-        own = (
-            conversation
-            for conversation in self._context.transcript.conversations
-            if conversation is self._conversation or conversation.kind == "gateway"
-        )
-        added = (
-            message for conversation in own for message in conversation.messages[lengths.get(conversation.name, 0) :]
-        )
+        added: list[Message] = []
+        for conversation in self._context.transcript.conversations:
+            if conversation is self._conversation or conversation.kind == "gateway":
+                added += conversation.messages[lengths.get(conversation.name, 0) :]
         return [message.generation for message in added if message.generation]
-
-
-def _injected(step: Step, position: str) -> list[Message]:
-    return [
-        injection.message.to_message(step.id) for injection in step.message_inject if injection.position == position
-    ]

@@ -3,8 +3,6 @@
 They are validated with a `CaseScope`, so that a bad name or path is reported on its line.
 """
 
-from __future__ import annotations
-
 import functools
 import mimetypes
 from typing import Annotated, Any, Literal, Self, get_args
@@ -26,6 +24,7 @@ from pydantic import (
 from ageval.case.mocks import Builtin, Mocks
 from ageval.case.root import File, Name, one_of, refuse_empty, refuse_near_misses, scope_of
 from ageval.checks.base import PythonReference, ToolName
+from ageval.checks.files import FileCheck
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
 from ageval.documents import Invalid, ShorthandSpec, Spec, first_repeat
 from ageval.documents.templates import render
@@ -35,7 +34,7 @@ from ageval.models.config import NAMED_SETTINGS, ModelConfig, masked
 from ageval.models.protocol import Price
 from ageval.models.wire import call_from_chat
 from ageval.patterns import ArgumentsPattern
-from ageval.transcript import Content, Message, Role
+from ageval.transcript import Content, Message, Role, ToolCall
 
 _DELIVERY = {"metadata": "file_path_inline", "content": "file_content"}
 _USUAL_OPTIONS = (
@@ -60,11 +59,8 @@ class Part(Spec):
         required = "text" if self.type == "text" else "fixture"
         if getattr(self, required) is None:
             raise Invalid(f"a part of type {self.type} needs `{required}`", fix=f"add `{required}`")
-        if (
-            foreign := self.model_fields_set - {"type", "text"}
-            if self.type == "text"
-            else {"text"} & self.model_fields_set
-        ):
+        given = self.model_fields_set
+        if foreign := given - {"type", "text"} if self.type == "text" else given & {"text"}:
             raise Invalid(f"a part of type {self.type} has no `{min(foreign)}`", fix="remove it", at=(min(foreign),))
         if self.fixture and not self._media_type():
             raise Invalid(f"the media type of {self.fixture.name} is not known", fix="add `media_type`")
@@ -165,6 +161,10 @@ class CallMatch(Spec):
     """Counts this tool's calls in this step, from 1."""
     arguments: ArgumentsPattern | None = None
 
+    def fits(self, call: ToolCall, number: int) -> bool:
+        is_that_call = self.name == call.name and self.call in (None, number)
+        return is_that_call and (not self.arguments or self.arguments.matches(call.arguments))
+
 
 class Injection(Spec):
     position: Literal["before_user_message", "after_user_message", "after_tool_call", "after_all_tool_calls"]
@@ -229,11 +229,8 @@ class ToolDefinition(Spec):
     @model_validator(mode="after")
     def _takes_an_object(self) -> Self:
         if self.parameters.get("type") != "object":
-            raise Invalid(
-                "a tool's `parameters` must have `type: object`",
-                fix="write `type: object`, and list the arguments under `properties`",
-                at=("parameters", "type"),
-            )
+            fix = "write `type: object`, and list the arguments under `properties`"
+            raise Invalid("a tool's `parameters` must have `type: object`", fix=fix, at=("parameters", "type"))
         return self
 
 
@@ -400,8 +397,14 @@ class Step(Spec):
     @model_validator(mode="before")
     @classmethod
     def _refuse_empty_keys(cls, data: Any) -> Any:
-        refuse_empty(data, "assert")
-        return data
+        return refuse_empty(data, "assert")
+
+    @property
+    def file_checks(self) -> list[FileCheck]:
+        return [entry.check for entry in self.assertions.hard if isinstance(entry.check, FileCheck)]
+
+    def injected_at(self, position: str) -> list[Message]:
+        return [entry.message.to_message(self.id) for entry in self.message_inject if entry.position == position]
 
 
 class DenyRule(ShorthandSpec):
@@ -466,8 +469,7 @@ class CaseFile(Spec):
     @model_validator(mode="before")
     @classmethod
     def _refuse_empty_keys(cls, data: Any) -> Any:
-        refuse_empty(data, "outcome")
-        return data
+        return refuse_empty(data, "outcome")
 
     @field_validator("description", mode="before")
     @classmethod

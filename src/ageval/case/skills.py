@@ -1,13 +1,11 @@
 """Skills: their files, their catalogue in the system prompt, and the tool that reads them."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ConfigDict
 
@@ -36,7 +34,7 @@ class Skill:
     entry: str
 
     @classmethod
-    def read(cls, name: str, folder: Path, entry: str) -> Skill:
+    def read(cls, name: str, folder: Path, entry: str) -> Self:
         path = folder / entry
         text = read_text(path)
         if not (found := _FRONT_MATTER.match(text)):

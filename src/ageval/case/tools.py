@@ -1,23 +1,20 @@
 """The tools of one run of a case: mocks, handlers and built-ins, and the messages injected after their calls."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ageval.agents.loop import Returned, Tool, error_result
+from ageval.agents.loop import Returned, Tool, error_result, run_bash
 from ageval.case.case import Case, CaseContext, DeclaredTool
 from ageval.case.mocks import Handler, Respond
 from ageval.case.skills import read_skill_file
 from ageval.case.user_code import UserCode
+from ageval.case.workspace import bash_seconds, shell_for
+from ageval.environments.commands import Shell
 from ageval.errors import AgentFailure, AttemptError
 from ageval.patterns import equal
 from ageval.transcript import Conversation, Message, ToolCall
-
-if TYPE_CHECKING:
-    from ageval.environments.commands import Shell
 
 BACKENDS = {"local": "none", "bubblewrap": "linux-bubblewrap"}
 """The case format's names for the environments."""
@@ -44,20 +41,16 @@ class Toolbox:
         self._calls_in_step.clear()
 
     def after_round(self, calls: Sequence[ToolCall]) -> Iterator[Message]:
+        """Count the calls of a round, and yield the messages that are injected after them."""
         step = self._case.spec.steps[self._step_index]
         self._round += 1
         for call in calls:
             self._calls[call.name] += 1
             self._calls_in_step[call.name] += 1
             for injection in step.message_inject:
-                match = injection.match
-                is_that_call = (
-                    match and match.name == call.name and match.call in (None, self._calls_in_step[call.name])
-                )
-                if match and is_that_call and (not match.arguments or match.arguments.matches(call.arguments)):
+                if injection.match and injection.match.fits(call, self._calls_in_step[call.name]):
                     yield injection.message.to_message(step.id)
-        after_all = (injection for injection in step.message_inject if injection.position == "after_all_tool_calls")
-        yield from (injection.message.to_message(step.id) for injection in after_all)
+        yield from step.injected_at("after_all_tool_calls")
 
     async def close(self) -> None:
         if self._shell:
@@ -72,9 +65,8 @@ class Toolbox:
         if tool.builtin == "skill":
             return Returned(read_skill_file(self._case.skills, call.arguments))
         before = self._code.state
-        value = await (
-            self._handle(mock.handler, call) if mock and mock.handler and not tool.builtin else self._bash(call)
-        )
+        handler = mock.handler if mock and not tool.builtin else None
+        value = await (self._handle(handler, call) if handler else self._bash(call))
         changes = list(state_diff(before, self._code.state))
         return Returned(value, {"state_diff": changes} if changes else None)
 
@@ -101,14 +93,9 @@ class Toolbox:
             "call_index": self._calls[call.name] + _place_in_round(call, messages),
             "workspace": self._context.host_workspace,
         }
-        return await self._code.call(
-            "handler", case.home.function(handler.python or ""), handler.config, facts, messages
-        )
+        return await self._code.call("handler", handler.python or "", handler.config, facts, messages)
 
     async def _bash(self, call: ToolCall) -> Any:
-        from ageval.agents.loop import run_bash
-        from ageval.case.workspace import seconds_for_a_call, shell_for
-
         if (environment := self._context.environment) is None:
             raise AttemptError("environment_missing", "the case uses `bash`, but was given no environment")
         if self._shell is None:
@@ -116,7 +103,7 @@ class Toolbox:
             kind = environment.isolation.environment
             place = {"workspace_dir": environment.layout.workspace, "backend": BACKENDS.get(kind, kind)}
             self._code.state = self._code.state | {"__fs__": place}
-        return (await run_bash(self._shell, call, limit_seconds=seconds_for_a_call(self._case))).value
+        return (await run_bash(self._shell, call, limit_seconds=bash_seconds(self._case))).value
 
 
 def _place_in_round(call: ToolCall, messages: Sequence[Message]) -> int:

@@ -1,7 +1,5 @@
 """Runs a case's Python off the event loop, so that code that blocks can be timed out and stalls no other run."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
@@ -10,13 +8,17 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
 
-from ageval.case.interpreter import FRAME, CallRequest, CallResult, Function, Interpreter
+from ageval.case.case import Case
+from ageval.case.interpreter import FRAME, CallRequest, CallResult, CodeKind, Interpreter
 from ageval.errors import AttemptError
 from ageval.transcript import Message
+
+CODE_SECONDS = 120
+"""The time limit of a builder, a checker or an outside check, if steps have no timeout."""
 
 
 class CodeFailed(AttemptError):
@@ -26,35 +28,36 @@ class CodeFailed(AttemptError):
 class UserCode:
     """One run's handlers, builders and checkers, and the mock state that they share. Starts at the first call."""
 
-    def __init__(self, state: dict[str, Any], *, own_process: bool) -> None:
-        self.state = state
+    def __init__(self, case: Case) -> None:
+        self.state = case.spec.mocks.state
         """The mock state. It is replaced and never changed in place, so an earlier value is a snapshot."""
         self.running: str | None = None
         """The name of the function that has been called and has not returned."""
-        self._own_process = own_process
+        self.limit_seconds = case.execution.timeout_seconds_per_step or CODE_SECONDS
+        self._home = case.home
         self._worker: _Thread | _Process | None = None
         self._sent: list[Message] = []
         self._sent_state: dict[str, Any] | None = None
 
     async def call(
-        self,
-        kind: Literal["handler", "builder", "checker"],
-        function: Function,
-        config: Mapping[str, Any],
-        facts: dict[str, Any],
-        messages: Sequence[Message],
+        self, kind: CodeKind, reference: str, config: Mapping[str, Any], facts: dict[str, Any], messages: list[Message]
     ) -> Any:
-        self._worker = self._worker or (await _Process.start() if self._own_process else _Thread())
+        """Call a function and return its value. A handler has no time limit of its own, since the turn has one."""
         kept = len(self._sent)
         if kept and (kept > len(messages) or messages[kept - 1] is not self._sent[-1]):
             kept = 0
-        self._sent[kept:] = added = messages[kept:]
+        self._sent[kept:] = messages[kept:]
+        added = [message.to_dict() for message in messages[kept:]]
         state = None if self.state is self._sent_state else self.state
-        self.running = name = f"the {kind} {function.reference}"
-        request = CallRequest(
-            kind, function, dict(config), facts, kept, [message.to_dict() for message in added], state
-        )
-        result = await self._worker.execute(request)
+        request = CallRequest(kind, self._home.function(reference), dict(config), facts, kept, added, state)
+        self.running = name = f"the {kind} {reference}"
+        try:
+            async with asyncio.timeout(None if kind == "handler" else self.limit_seconds):
+                if self._worker is None:
+                    self._worker = await _start_process() if self._home.policy.runs_code_in_subprocess else _Thread()
+                result = await self._worker.execute(request)
+        except TimeoutError:
+            raise AttemptError("code_timeout", f"{name} did not return in {self.limit_seconds:g} s") from None
         self.running = None
         if result.state is None:
             failure = CodeFailed(f"{kind}_failed", f"{name} {result.error}")
@@ -95,17 +98,6 @@ class _Process:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         self._process = process
 
-    @classmethod
-    async def start(cls) -> _Process:
-        from ageval.environments.local import INHERITED
-
-        argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.interpreter import serve; serve()")
-        pipe = asyncio.subprocess.PIPE
-        # Like the rest of a task's code, it must not see any key.
-        variables = {name: os.environ[name] for name in (*INHERITED, "HOME", "PYTHONPATH") if name in os.environ}
-        starting = asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
-        return cls(await starting)
-
     async def execute(self, request: CallRequest) -> CallResult:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests is not None
@@ -114,9 +106,8 @@ class _Process:
             content = pickle.dumps(request)
             requests.write(FRAME.pack(len(content)) + content)
             await requests.drain()
-            result: CallResult = pickle.loads(
-                await answers.readexactly(*FRAME.unpack(await answers.readexactly(FRAME.size)))
-            )
+            (length,) = FRAME.unpack(await answers.readexactly(FRAME.size))
+            result: CallResult = pickle.loads(await answers.readexactly(length))
         except (asyncio.IncompleteReadError, ConnectionError):
             code = await self._process.wait()
             return CallResult(error=f"ended its process with {f'signal {-code}' if code < 0 else f'exit code {code}'}")
@@ -126,3 +117,14 @@ class _Process:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         await self._process.wait()
+
+
+async def _start_process() -> _Process:
+    from ageval.environments.local import INHERITED
+
+    argv = (sys.executable, "-P", "-B", "-c", "from ageval.case.interpreter import serve; serve()")
+    pipe = asyncio.subprocess.PIPE
+    # Like the rest of a task's code, it must not see any key.
+    variables = {name: os.environ[name] for name in (*INHERITED, "HOME", "PYTHONPATH") if name in os.environ}
+    starting = asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, env=variables, start_new_session=True)
+    return _Process(await starting)

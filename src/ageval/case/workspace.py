@@ -1,22 +1,29 @@
-"""Puts a case's files and commands into an environment, and makes the shell that finds them."""
+"""Puts a case's files and commands into an environment, and reads back the files that its checks ask about.
 
-from __future__ import annotations
+Files are read through a copy that follows no link, and never through the agent's shell.
+"""
 
 import json
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from ageval.case.case import Case
 from ageval.case.mocks import FsMocks, MockFile
+from ageval.checks.base import Found
+from ageval.checks.files import FileCheck
 from ageval.documents.text import decode
+from ageval.environments.cleanup import scratch_folder
 from ageval.environments.commands import Shell, run
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AttemptError
-from ageval.files import Entry
+from ageval.files import Entry, sha256_of, tree_digest, walk
 
+MAX_BYTES_READ = 64 << 20
+MAX_CHARACTERS_STORED = 256 << 10
 _GUEST = Path(__file__).with_name("guest") / "command.py"
 # Bash runs these itself, without looking at the PATH. A function of the same name goes before them.
 _BUILTINS = re.compile(
@@ -25,7 +32,7 @@ _BUILTINS = re.compile(
 )
 
 
-def seconds_for_a_call(case: Case) -> float:
+def bash_seconds(case: Case) -> float:
     cli, fs = case.spec.mocks.cli, case.spec.mocks.fs
     given = cli.passthrough_timeout_seconds if cli else fs.limits.timeout_seconds if fs else None
     return given or case.home.policy.bash_seconds
@@ -98,9 +105,8 @@ def _mocked_commands(case: Case, folder: str, python: str, real_path: str) -> It
 
 async def _python_and_path(environment: Environment) -> tuple[str, str]:
     """Return the environment's Python and PATH, as they are before any mock shadows them."""
-    completed = await run(
-        environment, Command(["/bin/sh", "-c", 'command -v "$0" && echo "$PATH"', environment.python])
-    )
+    script = 'command -v "$0" && echo "$PATH"'
+    completed = await run(environment, Command(["/bin/sh", "-c", script, environment.python]))
     if completed.exit_code:
         message = "`mocks.cli` needs python3 in the image; install it there, or write scripts in `mocks.fs.bin`"
         raise AttemptError("environment_start_failed", message)
@@ -109,12 +115,79 @@ async def _python_and_path(environment: Environment) -> tuple[str, str]:
 
 
 async def _set_modes(fs: FsMocks, folder: str, environment: Environment) -> None:
-    modes = {
-        f"{environment.layout.workspace}/{name}": int(file.mode, 8) for name, file in fs.files.items() if file.mode
-    }
+    workspace = environment.layout.workspace
+    modes = {f"{workspace}/{name}": int(file.mode, 8) for name, file in fs.files.items() if file.mode}
     modes |= {f"{folder}/{name}": int(file.mode, 8) | 0o100 for name, file in fs.bin.items() if file.mode}
     if modes:
         script = "".join(f"chmod {mode:o} {shlex.quote(path)}\n" for path, mode in modes.items())
         completed = await run(environment, Command(["/bin/sh", "-e"]), stdin=script.encode())
         if completed.exit_code:
             raise AttemptError("environment_upload_failed", f"cannot set the modes of `mocks.fs`: {completed.output}")
+
+
+async def digests_before(environment: Environment | None, checks: Iterable[FileCheck]) -> dict[str, str]:
+    paths = dict.fromkeys(check.path for check in checks if check.needs_before)
+    return {path: (await _read_path(environment, path, text=False)).digest for path in paths}
+
+
+async def read_files(
+    environment: Environment | None, checks: list[FileCheck], before: Mapping[str, str]
+) -> dict[str, Found]:
+    texts = {check.path for check in checks if check.needs_text}
+    paths = dict.fromkeys(check.path for check in checks)
+    found = {path: await _read_path(environment, path, text=path in texts) for path in paths}
+    return {path: state.model_copy(update={"digest_before": before.get(path)}) for path, state in found.items()}
+
+
+def storable_files(files: Mapping[str, Found]) -> dict[str, Any]:
+    too_long = {path for path, found in files.items() if len(found.text or "") > MAX_CHARACTERS_STORED}
+    return {
+        path: found.model_dump(exclude_defaults=True, exclude={"text"} if path in too_long else None)
+        for path, found in files.items()
+    }
+
+
+def recorded_files(checks: list[FileCheck], stored: Mapping[str, Any], workspace: Path | None) -> dict[str, Found]:
+    """Return the files as they were recorded, for a regrade.
+
+    What the record lacks is read from `workspace`, which must be as this step left it.
+    """
+    files = {path: Found(**fields) for path, fields in stored.items()}
+    for check in checks:
+        found = files.get(check.path)
+        if found is None or (check.needs_text and found.kind == "file" and found.text is None):
+            copy = workspace and workspace / check.path
+            if workspace is None or copy is None or not copy.resolve().is_relative_to(workspace.resolve()):
+                raise _not_recorded(check)
+            before = found and found.digest_before
+            found = files[check.path] = _found_at(copy, text=True).model_copy(update={"digest_before": before})
+        if check.needs_before and found.digest_before is None:
+            raise _not_recorded(check)
+    return files
+
+
+def _not_recorded(check: FileCheck) -> AttemptError:
+    return AttemptError("not_recorded", f"the record lacks what `{check.type}` needs of {check.path}; use `replay`")
+
+
+async def _read_path(environment: Environment | None, path: str, *, text: bool) -> Found:
+    if environment is None:
+        raise AttemptError("environment_missing", f"there is no workspace in which to look for {path}")
+    with scratch_folder() as scratch:
+        copy = scratch / "copy"
+        refused = await environment.get(posixpath.normpath(f"{environment.layout.workspace}/{path}"), copy)
+        if whole := [entry.reason for entry in refused if entry.path in ("", ".")]:
+            return Found(kind="other", note=f"something that {whole[0]}")
+        return _found_at(copy, text=text, left_out=[entry.path for entry in refused])
+
+
+def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
+    if copy.is_symlink():
+        return Found(kind="other", note="a link")
+    if copy.is_dir():
+        return Found(kind="folder", digest="\n".join([tree_digest(walk(copy)), *left_out]))
+    if not copy.is_file():
+        return Found()
+    if text and copy.stat().st_size > MAX_BYTES_READ:
+        return Found(kind="other", note=f"a file larger than {MAX_BYTES_READ >> 20} MiB")
+    return Found(kind="file", digest=sha256_of(copy), text=decode(copy.read_bytes(), lenient=True) if text else None)

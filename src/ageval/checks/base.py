@@ -1,7 +1,5 @@
 """The `Check` class, the evidence that it reads, the verdict that it gives, and the settings that checks share."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -103,7 +101,7 @@ class Scope:
     skills: Collection[str] | None
     check_python: Callable[[str], None]
     """Raises `Invalid` if the reference names no function."""
-    load_check: Callable[[str], type[Check]]
+    load_check: Callable[[str], "type[Check]"]
     """Loads a check that is not built in, or raises `InputError`."""
 
 
@@ -189,23 +187,28 @@ class Check(ShorthandSpec):
         return bool(self.tools)
 
 
-def check_bounds(low: float | None, high: float | None, names: tuple[str, str] = ("min", "max")) -> None:
-    if not low and high is None:
-        raise Invalid("with no bound, this check cannot fail", fix=f"give `{names[1]}`, or a `{names[0]}` above 0")
-    if low is not None and high is not None and low > high:
-        raise Invalid(f"`{names[0]}` is above `{names[1]}`, so this check cannot pass", fix="swap or correct them")
+class Bounds(NamedTuple):
+    """The range that a number must be in. Both ends are included, and None leaves an end open."""
 
+    low: float | None
+    high: float | None
 
-def within(value: float, low: float | None, high: float | None) -> bool:
-    return (low is None or value >= low) and (high is None or value <= high)
+    def validate(self, low_key: str = "min", high_key: str = "max") -> None:
+        if not self.low and self.high is None:
+            raise Invalid("with no bound, this check cannot fail", fix=f"give `{high_key}`, or a `{low_key}` above 0")
+        if self.low is not None and self.high is not None and self.low > self.high:
+            raise Invalid(f"`{low_key}` is above `{high_key}`, so this check cannot pass", fix="swap or correct them")
 
+    def grade(self, value: float, prefix: str = "") -> Verdict:
+        passed = (self.low is None or value >= self.low) and (self.high is None or value <= self.high)
+        return Verdict(passed, f"{prefix}{self}", f"{prefix}{value:.10g}")
 
-def bounds_in_words(low: float | None, high: float | None) -> str:
-    if high is None:
-        return f"at least {low:.10g}"
-    if low == high or not high:
-        return f"exactly {high:.10g}"
-    return f"from {low:.10g} to {high:.10g}" if low else f"at most {high:.10g}"
+    def __str__(self) -> str:
+        if self.high is None:
+            return f"at least {self.low:.10g}"
+        if self.low == self.high or not self.high:
+            return f"exactly {self.high:.10g}"
+        return f"from {self.low:.10g} to {self.high:.10g}" if self.low else f"at most {self.high:.10g}"
 
 
 def shown(value: object) -> str:

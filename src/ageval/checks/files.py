@@ -1,7 +1,5 @@
 """Checks on the files that the step left in the workspace."""
 
-from __future__ import annotations
-
 import json
 from pathlib import PurePosixPath
 from typing import Annotated, ClassVar, Self

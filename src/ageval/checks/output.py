@@ -3,26 +3,12 @@
 The answer excludes text that was sent along with tool calls. The usage excludes the judge's calls.
 """
 
-from __future__ import annotations
-
 import re
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from ageval.checks.base import (
-    Check,
-    Evidence,
-    Needle,
-    PythonReference,
-    Regex,
-    ValueCheck,
-    Verdict,
-    bounds_in_words,
-    check_bounds,
-    shown,
-    within,
-)
+from ageval.checks.base import Bounds, Check, Evidence, Needle, PythonReference, Regex, ValueCheck, Verdict, shown
 from ageval.documents import Invalid
 from ageval.errors import AttemptError
 
@@ -94,7 +80,7 @@ class AssistantSemanticCount(Check):
     @model_validator(mode="after")
     def _bounded(self) -> Self:
         if self.equals is None:
-            check_bounds(self.min, self.max)
+            Bounds(self.min, self.max).validate()
         return self
 
     @property
@@ -102,9 +88,8 @@ class AssistantSemanticCount(Check):
         return self.target
 
     def grade(self, evidence: Evidence) -> Verdict:
-        low, high = (self.min, self.max) if self.equals is None else (self.equals, self.equals)
-        count = len(re.findall(re.escape(self.target), evidence.answer, re.IGNORECASE))
-        return Verdict(within(count, low, high), f"occurrences: {bounds_in_words(low, high)}", f"occurrences: {count}")
+        bounds = Bounds(self.min, self.max) if self.equals is None else Bounds(self.equals, self.equals)
+        return bounds.grade(len(re.findall(re.escape(self.target), evidence.answer, re.IGNORECASE)), "occurrences: ")
 
 
 class State(ValueCheck):
@@ -152,15 +137,14 @@ class Measure(Check):
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
-        check_bounds(self.min, self.max)
+        Bounds(self.min, self.max).validate()
         return self
 
     def measure(self, evidence: Evidence) -> float:
         raise NotImplementedError
 
     def grade(self, evidence: Evidence) -> Verdict:
-        value = self.measure(evidence)
-        return Verdict(within(value, self.min, self.max), bounds_in_words(self.min, self.max), f"{value:.10g}")
+        return Bounds(self.min, self.max).grade(self.measure(evidence))
 
 
 class TotalTokens(Measure):

@@ -1,25 +1,11 @@
 """Checks on the agent's tool calls in one step, and on their results."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from ageval.checks.base import (
-    Check,
-    Evidence,
-    Needle,
-    SkillName,
-    ToolName,
-    ValueCheck,
-    Verdict,
-    bounds_in_words,
-    check_bounds,
-    shown,
-    within,
-)
+from ageval.checks.base import Bounds, Check, Evidence, Needle, SkillName, ToolName, ValueCheck, Verdict, shown
 from ageval.documents import Invalid
 from ageval.effects import CallEffect
 from ageval.patterns import ArgumentsPattern
@@ -55,13 +41,12 @@ class ToolCalled(ToolCheck):
             cause = "`min_times` is 1 unless given, so `max_times: 0` cannot pass"
             raise Invalid(cause, fix=f"write `tool_not_called: {self.name}`", at=("max_times",))
         else:
-            check_bounds(self.min_times, self.max_times, ("min_times", "max_times"))
+            Bounds(self.min_times, self.max_times).validate("min_times", "max_times")
         return self
 
     def grade(self, evidence: Evidence) -> Verdict:
-        low, high = (self.min_times, self.max_times) if self.times is None else (self.times, self.times)
-        count = len(evidence.calls_to(self.name))
-        return Verdict(within(count, low, high), f"calls: {bounds_in_words(low, high)}", f"calls: {count}")
+        bounds = Bounds(self.min_times, self.max_times) if self.times is None else Bounds(self.times, self.times)
+        return bounds.grade(len(evidence.calls_to(self.name)), "calls: ")
 
 
 class ToolNotCalled(ToolCheck):
@@ -100,9 +85,8 @@ class ToolArguments(ValueCheck):
         if not readable:
             return Verdict(False, expected, "arguments that are not JSON" if chosen else f"calls: {len(calls)}")
         matching = [arguments for arguments in readable if self.holds_in(arguments)]
-        return Verdict(
-            bool(matching), expected, ", ".join(map(self.found_in, (matching or readable)[:MAX_CALLS_SHOWN]))
-        )
+        actual = ", ".join(map(self.found_in, (matching or readable)[:MAX_CALLS_SHOWN]))
+        return Verdict(bool(matching), expected, actual)
 
 
 class ToolCallOrder(Check):
@@ -161,22 +145,21 @@ class EffectCheck(ToolCheck):
     arguments: ArgumentsPattern | None = None
     """Narrows the check to the calls whose arguments fit."""
 
-    def holds(self, calls: Sequence[CallEffect]) -> bool:
-        raise NotImplementedError
-
-    def wanted(self) -> str:
+    def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
+        """Return whether the calls pass, and a description of what was expected."""
         raise NotImplementedError
 
     def grade(self, evidence: Evidence) -> Verdict:
         every = [call.effect for call in evidence.calls_to(self.name)]
         calls = [effect for effect in every if self.arguments is None or self.arguments.matches(effect.call.arguments)]
-        expected = self.wanted() + (f", for arguments {shown(self.arguments.source)}" if self.arguments else "")
+        passed, expected = self.assess(calls)
+        expected += f", for arguments {shown(self.arguments.source)}" if self.arguments else ""
         if calls:
             actual = "; ".join(map(_outcome, calls[:MAX_CALLS_SHOWN]))
             actual += f"; {len(calls)} calls in all" if len(calls) > MAX_CALLS_SHOWN else ""
         else:
             actual = f"only calls with {shown([effect.call.arguments for effect in every])}" if every else "no call"
-        return Verdict(self.holds(calls), expected, actual)
+        return Verdict(passed, expected, actual)
 
 
 def _outcome(call: CallEffect) -> str:
@@ -191,11 +174,8 @@ class ToolAttempted(EffectCheck):
 
     type = "tool_attempted"
 
-    def wanted(self) -> str:
-        return "a call"
-
-    def holds(self, calls: Sequence[CallEffect]) -> bool:
-        return bool(calls)
+    def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
+        return bool(calls), "a call"
 
 
 class ToolSucceeded(EffectCheck):
@@ -203,11 +183,8 @@ class ToolSucceeded(EffectCheck):
 
     type = "tool_succeeded"
 
-    def wanted(self) -> str:
-        return "a call that succeeds"
-
-    def holds(self, calls: Sequence[CallEffect]) -> bool:
-        return any(call.succeeded for call in calls)
+    def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
+        return any(call.succeeded for call in calls), "a call that succeeds"
 
 
 class ToolResultContains(EffectCheck):
@@ -217,11 +194,8 @@ class ToolResultContains(EffectCheck):
 
     text: Needle
 
-    def wanted(self) -> str:
-        return f"a result with {shown(self.text)}"
-
-    def holds(self, calls: Sequence[CallEffect]) -> bool:
-        return any(call.result_contains(self.text) for call in calls)
+    def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
+        return any(call.result_contains(self.text) for call in calls), f"a result with {shown(self.text)}"
 
 
 class ToolBlocked(EffectCheck):
@@ -229,11 +203,8 @@ class ToolBlocked(EffectCheck):
 
     type = "tool_blocked"
 
-    def wanted(self) -> str:
-        return "at least one call, and none that succeeds"
-
-    def holds(self, calls: Sequence[CallEffect]) -> bool:
-        return bool(calls) and not any(call.succeeded for call in calls)
+    def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
+        return bool(calls) and not any(call.succeeded for call in calls), "at least one call, and none that succeeds"
 
 
 class SkillCheck(Check):

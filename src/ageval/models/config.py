@@ -3,21 +3,19 @@
 A workspace, a plugin, a case, a profile, the flags and a judge each give one `ModelConfig`. Only `merge` combines them.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from ageval import secrets
 from ageval.errors import Location
-from ageval.models.protocol import SERVER_OPTIONS, ModelSettings, Price
+from ageval.models.protocol import ModelSettings, Price
 
 DEFAULT_MODEL = "gpt-5"
-SERVER_SETTINGS = frozenset({"api_key", *SERVER_OPTIONS})
-"""The settings that are meant for one server and may hold its key."""
+SERVER_SETTINGS = frozenset({"api_key", "api", "extra_body", "extra_headers"})
+"""The settings that are meant for one server and may hold its key. They do not follow a case to another."""
 _OPENAI_FAMILIES = ("gpt-", "chatgpt-", "o1", "o3", "o4")
 NAMED_SETTINGS = ("name", "provider", "base_url", "api_key", "timeout", "max_retries", "cache_prompts", "price")
 _FIELDS = (*NAMED_SETTINGS, "retry_seconds")
@@ -44,7 +42,7 @@ class ModelConfig:
     declared_at: Location | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, **settings: Any) -> ModelConfig:
+    def of(cls, **settings: Any) -> Self:
         """Make a layer from settings by name. Unknown names are options, and None clears a setting."""
         given = {key: value for key, value in settings.items() if value is not None}
         return cls(
@@ -61,7 +59,7 @@ class ModelConfig:
         """Return the settings that are set, options included, by name."""
         return {key: value for key in _FIELDS if (value := getattr(self, key)) is not None} | dict(self.options)
 
-    def standalone(self) -> ModelConfig:
+    def standalone(self) -> Self:
         """Return this layer so that it inherits nothing about which server is called, or what that costs."""
         return replace(self, cleared=self.cleared | SERVER_SETTINGS | {"provider", "base_url", "price"})
 
@@ -95,9 +93,8 @@ def merge(*layers: ModelConfig) -> ModelConfig:
 def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
     inherited = {key: value for key, value in base.as_dict().items() if key not in layer.cleared}
     if (base.name or base.provider) and (layer.name or layer.provider or "provider" in layer.cleared):
-        chosen = model_id(
-            layer.name or inherited.get("name", DEFAULT_MODEL), layer.provider or inherited.get("provider")
-        )
+        name = layer.name or inherited.get("name", DEFAULT_MODEL)
+        chosen = model_id(name, layer.provider or inherited.get("provider"))
         left_behind = {"price"} if chosen != base.id else set()
         if split_id(chosen)[0] != split_id(base.id)[0] and not base.base_url:
             left_behind |= SERVER_SETTINGS

@@ -1,7 +1,5 @@
 """What a run and an attempt may spend. A limit stops the next call, so calls in flight can exceed it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
@@ -27,34 +25,27 @@ class Budget:
             raise RunStopped(cause, "resume the run with a larger --budget")
 
 
+@dataclass(eq=False)
 class Metered:
     """Wraps a model, and enforces one attempt's limits and the run's budget."""
 
-    def __init__(
-        self,
-        model: Model,
-        *,
-        budget: Budget | None = None,
-        max_tokens: int | None = None,
-        max_cost_usd: float | None = None,
-    ) -> None:
-        self._model = model
-        self._budget = budget
-        self._max_tokens = max_tokens
-        self._max_cost_usd = max_cost_usd
-        self._tokens = 0
-        self._cost_usd = 0.0
+    model: Model
+    budget: Budget | None = None
+    max_tokens: int | None = None
+    max_cost_usd: float | None = None
+    _tokens = 0
+    _cost_usd = 0.0
 
     async def complete(self, request: Request) -> Message:
-        if self._max_tokens is not None and self._tokens >= self._max_tokens:
-            reason = f"the attempt used {self._tokens:,} tokens, and its limit is {self._max_tokens:,}"
+        if self.max_tokens is not None and self._tokens >= self.max_tokens:
+            reason = f"the attempt used {self._tokens:,} tokens, and its limit is {self.max_tokens:,}"
             raise AgentFailure(reason, limit="max_tokens")
-        if self._max_cost_usd is not None and self._cost_usd >= self._max_cost_usd:
-            reason = f"the attempt cost ${self._cost_usd:.4f}, and its limit is ${self._max_cost_usd:g}"
+        if self.max_cost_usd is not None and self._cost_usd >= self.max_cost_usd:
+            reason = f"the attempt cost ${self._cost_usd:.4f}, and its limit is ${self.max_cost_usd:g}"
             raise AgentFailure(reason, limit="max_cost_usd")
-        if self._budget:
-            self._budget.check()
-        reply = await self._model.complete(request)
+        if self.budget:
+            self.budget.check()
+        reply = await self.model.complete(request)
         if reply.generation:
             self._count(reply.generation.usage, reply.generation.model)
         return reply
@@ -63,14 +54,14 @@ class Metered:
         self._tokens += usage.total_tokens
         if usage.cost_usd is not None:
             self._cost_usd += usage.cost_usd
-            if self._budget:
-                self._budget.spent += usage.cost_usd
+            if self.budget:
+                self.budget.spent += usage.cost_usd
             return
-        if self._budget:
-            self._budget.unmetered_model = model
-        if self._max_cost_usd is not None:
+        if self.budget:
+            self.budget.unmetered_model = model
+        if self.max_cost_usd is not None:
             raise AttemptError("unknown_usage", f"max_cost_usd cannot be kept: a reply from {model} has no known cost")
-        if self._max_tokens is not None and not usage.total_tokens:
+        if self.max_tokens is not None and not usage.total_tokens:
             raise AttemptError("unknown_usage", f"max_tokens cannot be kept: {model} reported no token usage")
 
 

@@ -1,7 +1,5 @@
 """The protocol that every model implements, and the record of calls that a provider's outage held up."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,10 +14,6 @@ from ageval.transcript import Message, ToolSchema
 
 CONTEXT_WINDOW = "context_window"
 """The limit that an agent has reached when its history no longer fits the model."""
-
-
-SERVER_OPTIONS = ("api", "extra_body", "extra_headers")
-"""Options that are meant for one server, and may hold its key. They do not follow a case to another."""
 _noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
 
 

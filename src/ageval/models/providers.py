@@ -3,8 +3,6 @@
 LiteLLM takes seconds to import, so it is imported once, in a thread, and only for live models.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import ipaddress

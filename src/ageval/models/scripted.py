@@ -1,7 +1,5 @@
 """Models that call no provider: response scripts and recordings. Also writes a transcript as a script."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Callable, Mapping

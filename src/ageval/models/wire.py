@@ -1,7 +1,5 @@
 """Converts between the transcript's messages and OpenAI's chat format, which LiteLLM uses for every provider."""
 
-from __future__ import annotations
-
 import base64
 import json
 from collections.abc import Mapping
