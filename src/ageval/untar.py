@@ -1,7 +1,5 @@
 """Extracts tar archives that are not trusted: an agent's outputs, an image's files, and downloaded datasets."""
 
-from __future__ import annotations
-
 import enum
 import errno
 import math

@@ -1,7 +1,5 @@
 """Holds the built-in executors that start no outside agent."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -96,12 +94,10 @@ class Oracle:
         self._solution = context.solution
 
     async def take_turn(self, turn: Turn) -> None:
-        solution, self._solution = self._solution, None
-        report = (
-            await apply_solution(self._context.environment, solution, self._context.solution_variables)
-            if solution
-            else ""
-        )
+        context, report = self._context, ""
+        if solution := self._solution:
+            self._solution = None
+            report = await apply_solution(context.environment, solution, context.solution_variables)
         turn.conversation.messages.append(Message(role="assistant", content=report, step=turn.step))
 
     async def close(self) -> None:

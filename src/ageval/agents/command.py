@@ -1,7 +1,5 @@
 """Holds the `command` executor, and what it shares with other executors that start an outside program."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Holds the tool loop, which calls the model and runs its tool calls until it answers, and the `bash` tool."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time
@@ -97,14 +95,29 @@ class ToolLoop:
         """Do nothing: whoever made the tools closes them."""
 
     async def _result_of(self, call: ToolCall, turn: Turn, *, cut_off: bool) -> Message:
-        if fault := self._problem_with(call, cut_off=cut_off):
-            return result_message(call, Returned(error_result(*fault, retryable=True)), turn.step)
-        if reason := turn.denial(call):
-            return result_message(call, Returned(error_result("TOOL_DENIED", reason)), turn.step, denied=True)
-        began = time.perf_counter()
-        returned = await self._tools[call.name].call(call)
-        seconds = time.perf_counter() - began
-        return result_message(call, returned, turn.step, seconds=seconds, show_exit_code=self._show_exit_code)
+        """Run a call unless it is invalid or denied, and return the message that shows the result to the model."""
+        seconds, denial = 0.0, None
+        if problem := self._problem_with(call, cut_off=cut_off):
+            value, mock = error_result(*problem, retryable=True), None
+        elif denial := turn.denial(call):
+            value, mock = error_result("TOOL_DENIED", denial), None
+        else:
+            began = time.perf_counter()
+            value, mock = await self._tools[call.name].call(call)
+            seconds = time.perf_counter() - began
+        fields: Mapping[str, Any] = value if isinstance(value, dict) else {}
+        is_text = isinstance(value, str)
+        outcome = ToolOutcome(
+            is_error=fields.get("error") is not None,
+            exit_code=fields.get("exit_code") if type(fields.get("exit_code")) is int else None,
+            denied=bool(denial),
+            result=None if is_text else value,
+            result_is_text=is_text,
+            seconds=seconds,
+            mock=mock,
+        )
+        text = _text_of(value, outcome.exit_code if self._show_exit_code else None)
+        return Message(role="tool", tool_call_id=call.id, content=text, outcome=outcome, step=turn.step)
 
     def _problem_with(self, call: ToolCall, *, cut_off: bool) -> tuple[str, str] | None:
         if cut_off:
@@ -120,38 +133,15 @@ def error_result(code: str, message: str, details: Any = None, retryable: bool =
     return {"error": {"code": code, "message": message, "details": details, "retryable": retryable}}
 
 
-def result_message(
-    call: ToolCall,
-    returned: Returned,
-    step: str | None,
-    *,
-    seconds: float = 0.0,
-    denied: bool = False,
-    show_exit_code: bool = False,
-) -> Message:
-    """Return the message that shows a tool's result to the model."""
-    value = returned.value
-    fields: Mapping[str, Any] = value if isinstance(value, dict) else {}
-    exit_code = fields.get("exit_code") if type(fields.get("exit_code")) is int else None
-    is_text = isinstance(value, str)
-    if is_text:
-        text = value
-    elif isinstance(fields.get("stdout"), str) and isinstance(fields.get("stderr"), str) and "exit_code" in fields:
-        text = fields["stdout"] + fields["stderr"]
-        if show_exit_code and exit_code:
-            text += ("\n" if text and not text.endswith("\n") else "") + f"[exit code {exit_code}]"
-    else:
-        text = json.dumps(value, ensure_ascii=False)
-    outcome = ToolOutcome(
-        is_error=fields.get("error") is not None,
-        exit_code=exit_code,
-        denied=denied,
-        result=None if is_text else value,
-        result_is_text=is_text,
-        seconds=seconds,
-        mock=returned.mock,
-    )
-    return Message(role="tool", tool_call_id=call.id, content=text, outcome=outcome, step=step)
+def _text_of(result: Any, exit_code: int | None) -> str:
+    match result:
+        case str():
+            return result
+        case {"stdout": str(stdout), "stderr": str(stderr), "exit_code": _}:
+            text = stdout + stderr
+            newline = "\n" if text and not text.endswith("\n") else ""
+            return f"{text}{newline}[exit code {exit_code}]" if exit_code else text
+    return json.dumps(result, ensure_ascii=False)
 
 
 async def run_bash(shell: Shell, call: ToolCall, *, limit_seconds: float) -> Returned:

@@ -4,8 +4,6 @@
 Everything that an agent made reaches the host through `unpack`.
 """
 
-from __future__ import annotations
-
 import asyncio
 import io
 import os

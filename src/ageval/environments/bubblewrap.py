@@ -1,7 +1,5 @@
 """Runs the host's programs in a read-only Linux sandbox, with empty home and temporary folders."""
 
-from __future__ import annotations
-
 import functools
 import shutil
 import subprocess

@@ -4,8 +4,6 @@ Every folder, process and container that we create is marked with the process th
 has such a mark and its owner is gone.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -16,16 +14,13 @@ import socket
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ageval.environments.protocol import Removable
 from ageval.environments.start import ENVIRONMENTS
 from ageval.files import remove_tree
 from ageval.progress import reporter
-
-if TYPE_CHECKING:
-    from ageval.records.models import RunHeader
-
+from ageval.records.models import RunHeader
 
 MARK = "AGEVAL_ENVIRONMENT"
 """A variable of every process that runs on the host for an attempt. It holds the name of a scratch folder."""
@@ -154,9 +149,8 @@ def _marks() -> Iterator[tuple[int, str | None]]:
     if not Path("/proc/self/environ").exists():
         import psutil
 
-        yield from (
-            (process.pid, (process.info["environ"] or {}).get(MARK)) for process in psutil.process_iter(["environ"])
-        )
+        for process in psutil.process_iter(["environ"]):
+            yield process.pid, (process.info["environ"] or {}).get(MARK)
         return
     # This runs at the end of every local attempt, and psutil takes ten times as long.
     for name in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208

@@ -1,14 +1,12 @@
 """Runs single commands and long-lived shells in any environment, and reads their output in bounded memory."""
 
-from __future__ import annotations
-
 import asyncio
-import contextlib
 import posixpath
 import shlex
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Command, Environment, Process
@@ -23,6 +21,37 @@ CHUNK = 1 << 16
 _CODE_DIGITS = 3
 
 
+class Capture:
+    """Keeps the first and the last `limit / 2` bytes of a stream."""
+
+    def __init__(self, limit: int) -> None:
+        self._half = limit // 2
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._cut = 0
+
+    def add(self, data: bytes) -> None:
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._tail) - self._half) > 0:
+            del self._tail[:excess]
+            self._cut += excess
+
+    async def drain(self, reader: asyncio.StreamReader) -> None:
+        while data := await reader.read(CHUNK):
+            self.add(data)
+
+    @property
+    def truncated(self) -> bool:
+        return self._cut > 0
+
+    @property
+    def text(self) -> str:
+        gap = f"\n[... {self._cut:,} bytes cut ...]\n".encode() if self._cut else b""
+        return (self._head + gap + self._tail).decode(errors="replace")
+
+
 @dataclass(frozen=True)
 class Completed:
     exit_code: int
@@ -32,7 +61,7 @@ class Completed:
     timed_out: bool = False
 
     @classmethod
-    def of(cls, exit_code: int | None, stdout: Capture, stderr: Capture) -> Completed:
+    def of(cls, exit_code: int | None, stdout: Capture, stderr: Capture) -> Self:
         """Build the result of a command. An exit code of None means that it timed out."""
         code = TIMED_OUT if exit_code is None else exit_code
         return cls(code, stdout.text, stderr.text, stdout.truncated or stderr.truncated, exit_code is None)
@@ -155,17 +184,17 @@ class Shell:
         )
         stdout, stderr = Capture(MAX_SHELL_OUTPUT_BYTES), Capture(MAX_SHELL_OUTPUT_BYTES)
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await process.write(script.encode(errors="replace"))
-                    code, _ = await asyncio.gather(
-                        self._read(0, process.stdout, marker, stdout), self._read(1, process.stderr, marker, stderr)
-                    )
-                    if code is None:
-                        raise ShellDied(Completed.of(await process.wait(), stdout, stderr))
-                    self._process = process
-                    return Completed.of(code, stdout, stderr)
-            raise ShellTimeout(Completed.of(None, stdout, stderr))
+            async with asyncio.timeout(timeout):
+                await process.write(script.encode(errors="replace"))
+                code, _ = await asyncio.gather(
+                    self._read(0, process.stdout, marker, stdout), self._read(1, process.stderr, marker, stderr)
+                )
+                if code is None:
+                    raise ShellDied(Completed.of(await process.wait(), stdout, stderr))
+                self._process = process
+                return Completed.of(code, stdout, stderr)
+        except TimeoutError:
+            raise ShellTimeout(Completed.of(None, stdout, stderr)) from None
         finally:
             if self._process is None:
                 await process.kill()
@@ -177,37 +206,6 @@ class Shell:
             capture.add(until.feed(data))
         self._unread[stream] = until.rest
         return until.code
-
-
-class Capture:
-    """Keeps the first and the last `limit / 2` bytes of a stream."""
-
-    def __init__(self, limit: int) -> None:
-        self._half = limit // 2
-        self._head = bytearray()
-        self._tail = bytearray()
-        self._cut = 0
-
-    def add(self, data: bytes) -> None:
-        room = self._half - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        if (excess := len(self._tail) - self._half) > 0:
-            del self._tail[:excess]
-            self._cut += excess
-
-    async def drain(self, reader: asyncio.StreamReader) -> None:
-        while data := await reader.read(CHUNK):
-            self.add(data)
-
-    @property
-    def truncated(self) -> bool:
-        return self._cut > 0
-
-    @property
-    def text(self) -> str:
-        gap = f"\n[... {self._cut:,} bytes cut ...]\n".encode() if self._cut else b""
-        return (self._head + gap + self._tail).decode(errors="replace")
 
 
 def new_marker() -> str:

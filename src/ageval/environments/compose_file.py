@@ -1,7 +1,5 @@
 """Reads a task's Compose file, and refuses settings that could affect the host or other attempts."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterator

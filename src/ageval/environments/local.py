@@ -1,15 +1,14 @@
 """Runs commands in a folder on this machine, with no isolation."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os
 import signal
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
 
 from ageval.environments import archive, cleanup
 from ageval.environments.protocol import (
@@ -20,7 +19,6 @@ from ageval.environments.protocol import (
     EnvironmentSpec,
     Layout,
     Process,
-    Resources,
 )
 from ageval.errors import AttemptError
 from ageval.files import Entry, remove_tree
@@ -38,7 +36,7 @@ class LocalEnvironment:
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
         self._root = cleanup.new_scratch_folder()
-        self._processes: list[HostProcess] = []
+        self._processes: list[Process] = []
         self.host_workspace: Path | None = spec.host_workspace or self._root / "workspace"
         self.layout = Layout(str(self._root), str(self.host_workspace))
         self.isolation = Isolation(environment=spec.kind, network="host")
@@ -46,21 +44,21 @@ class LocalEnvironment:
             Path(folder).mkdir(parents=True, exist_ok=True)
 
     async def spawn(self, command: Command) -> Process:
-        limited = _with_limits(self._spec.resources, command.argv)
-        process = await self._start(command, limited, {**self._spec.variables, **command.variables})
+        argv, variables = _with_limits(self._spec, command.argv), {**self._spec.variables, **command.variables}
+        process = await self._start(replace(command, argv=argv, variables=variables))
         self._processes.append(process)
         return process
 
     async def put(self, entries: Iterable[Entry], folder: str) -> None:
         try:
             if entries := list(entries):
-                await archive.send_files(self._spawn_own, entries, folder)
+                await archive.send_files(self._start, entries, folder)
         except archive.TransferFailed as error:
             raise AttemptError("environment_upload_failed", f"cannot write to {folder}: {error}") from None
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:
         try:
-            return await archive.receive_files(self._spawn_own, path, into, tolerated=_TAR_SKIPPED_SOME)
+            return await archive.receive_files(self._start, path, into, tolerated=_TAR_SKIPPED_SOME)
         except archive.TransferFailed as error:
             return [RefusedOutput(path="", reason=f"could not be read ({error})")]
 
@@ -74,20 +72,18 @@ class LocalEnvironment:
         await self.stop_processes()
         await asyncio.to_thread(remove_tree, self._root)
 
-    async def _spawn_own(self, command: Command) -> Process:
-        """Start one of our own programs, without the task's limits and PATH, which could break it."""
-        return await self._start(command, command.argv, {})
-
-    async def _start(self, command: Command, argv: Sequence[str], variables: dict[str, str]) -> HostProcess:
+    async def _start(self, command: Command) -> Process:
+        """Start a command without the task's limits and variables, which could break our own programs."""
         inherited = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        variables = inherited | self.layout.variables() | variables | {cleanup.MARK: self._root.name}
-        return await self._launch(argv, command.cwd or self.layout.workspace, variables)
+        variables = {**inherited, **self.layout.variables(), **command.variables, cleanup.MARK: self._root.name}
+        return await self._launch(command.argv, command.cwd or self.layout.workspace, variables)
 
-    async def _launch(self, argv: Sequence[str], cwd: str, variables: dict[str, str]) -> HostProcess:
+    async def _launch(self, argv: Sequence[str], cwd: str, variables: dict[str, str]) -> Process:
         return await HostProcess.start(argv, cwd, variables)
 
 
-def _with_limits(resources: Resources, argv: Sequence[str]) -> Sequence[str]:
+def _with_limits(spec: EnvironmentSpec, argv: Sequence[str]) -> Sequence[str]:
+    resources = spec.resources
     limits = {"-t": resources.cpu_seconds, "-v": (resources.memory_mb or 0) << 10, "-u": resources.max_processes}
     settings = "".join(f"ulimit {flag} {value}; " for flag, value in limits.items() if value)
     return ["bash", "-c", f'{settings}exec "$@"', "bash", *argv] if settings else argv
@@ -115,16 +111,12 @@ class HostProcess(asyncio.SubprocessProtocol):
         self._writable.set()
 
     @classmethod
-    async def start(cls, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> HostProcess:
+    async def start(cls, argv: Sequence[str], cwd: str, variables: Mapping[str, str]) -> Self:
         # Through `sh`, a missing program or folder is an exit code and a message, as it is in a container.
         launch = ["/bin/sh", "-c", IN_FOLDER, cwd, *argv]
         loop = asyncio.get_running_loop()
         _, process = await loop.subprocess_exec(cls, *launch, env=variables, start_new_session=True)
         return process
-
-    @property
-    def has_exited(self) -> bool:
-        return self._exited.is_set()
 
     async def write(self, data: bytes) -> None:
         if not self._pipe(0).is_closing():
@@ -141,7 +133,7 @@ class HostProcess(asyncio.SubprocessProtocol):
 
     async def kill(self) -> None:
         # The id of a reaped process can be reused, unless its group still exists. An open pipe shows that it does.
-        if not self.has_exited or self._open:
+        if not self._exited.is_set() or self._open:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._transport.get_pid(), signal.SIGKILL)
         await self._exited.wait()
@@ -178,7 +170,7 @@ class HostProcess(asyncio.SubprocessProtocol):
         self._writable.set()
 
     def _close_if_done(self) -> None:
-        if self.has_exited and not self._open:
+        if self._exited.is_set() and not self._open:
             self._transport.close()
 
     def _pipe(self, descriptor: int) -> Any:

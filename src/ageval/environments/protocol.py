@@ -1,7 +1,5 @@
 """Defines what an environment and its provider must do. `ageval.testing` checks these promises."""
 
-from __future__ import annotations
-
 import asyncio
 import posixpath
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence

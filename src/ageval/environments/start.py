@@ -1,7 +1,5 @@
 """Finds a kind of environment by name, chooses one for `auto`, and starts it."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterable
 

@@ -3,8 +3,6 @@
 The agent is the ordinary tool loop, with Python functions and bash as its tools.
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import inspect
@@ -33,8 +31,6 @@ from ageval.models.live import LiveModel, check_ready
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.scripted import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern
-from ageval.records.models import Attempt
-from ageval.report.attempt_view import check_rows_of
 from ageval.report.formatting import printable
 from ageval.transcript import Message, ToolCall, ToolSchema, Transcript
 
@@ -113,16 +109,14 @@ class BuiltAgent:
                 self._loop,
                 Turn(self._conversation, denial=self._denial),
                 deadline=None if seconds is None else asyncio.get_running_loop().time() + seconds,
-                on_timeout=self._timed_out,
+                on_timeout=lambda: AgentFailure(
+                    f"the agent had no answer after {seconds:g} seconds", limit="timeout_seconds"
+                ),
             )
         finally:
             self._caller = None
             self._test.add_report_section("call", "ageval conversation", conversation_text(self.messages[earlier:]))
         return self.messages[-1].text
-
-    def _timed_out(self) -> AgentFailure:
-        reason = f"the agent had no answer after {self._options.timeout_seconds:g} seconds"
-        return AgentFailure(reason, limit="timeout_seconds")
 
     def _denial(self, call: ToolCall) -> str | None:
         pattern = self._denied.get(call.name)
@@ -198,8 +192,8 @@ def function_tool(function: Callable[..., Any], caller: Caller) -> Tool:
         try:
             parsed = signature.model_validate(request.arguments)
         except ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            return Returned(error_result("INVALID_ARGUMENTS", faults, retryable=True))
+            problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+            return Returned(error_result("INVALID_ARGUMENTS", problems, retryable=True))
         arguments = {parameter.name: value for parameter, (_, value) in zip(parameters, parsed, strict=True)}
         try:
             value = await caller(functools.partial(function, **arguments))
@@ -279,18 +273,8 @@ def run_in_background(work: Coroutine[Any, Any, T], jobs: SimpleQueue[Callback |
         future.cancel()
 
 
-def failure_text(attempt: Attempt) -> str:
-    lines = [attempt.result.reason]
-    for finding in (row for row in check_rows_of(attempt.details) if row.status in ("FAIL", "ERROR")):
-        lines.append(f"  {finding.group}: {finding.title}")
-        lines += [_shortened(f"    {label}: {note}") for label, note in finding.notes.items()]
-    if attempt.details.case and attempt.details.case.traceback:
-        lines.append(attempt.details.case.traceback)
-    return "\n".join(lines)
-
-
 def conversation_text(messages: Iterable[Message]) -> str:
-    return "\n".join(_shortened(printable(line)) for message in messages for line in _lines(message))
+    return "\n".join(shortened(printable(line)) for message in messages for line in _lines(message))
 
 
 def _lines(message: Message) -> Iterator[str]:
@@ -302,6 +286,6 @@ def _lines(message: Message) -> Iterator[str]:
         yield f"  call: {call.name} {call.malformed or json.dumps(call.arguments, ensure_ascii=False)}"
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     more = f"... ({len(text) - MAX_TEXT_CHARS:,} more characters)" if len(text) > MAX_TEXT_CHARS else ""
     return text[:MAX_TEXT_CHARS].replace("\n", "\n    ") + more

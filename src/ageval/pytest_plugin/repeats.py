@@ -1,21 +1,16 @@
 """Implements `--ageval-repeat`. Each attempt is a separate test item with fresh fixtures, so xdist can spread them."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
 
 import pytest
+from _pytest.terminal import TerminalReporter
 
 from ageval.errors import AttemptError, InputError, RunStopped
 from ageval.report.formatting import count, interval_of, percent
 from ageval.stats import intervals
 from ageval.stats.intervals import Estimate, Tally
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 ATTEMPT = pytest.StashKey[int]()
 _FIXTURE = "_ageval_attempt"

@@ -1,9 +1,8 @@
 """Holds the `acp` executor, which starts an Agent Client Protocol agent inside the task's environment."""
 
-from __future__ import annotations
-
 import importlib.util
 from pathlib import Path
+from typing import Self
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
@@ -33,7 +32,7 @@ class AcpOptions(OutsideOptions):
         return entry
 
     @model_validator(mode="after")
-    def _names_one_agent(self) -> AcpOptions:
+    def _names_one_agent(self) -> Self:
         if (self.entry is None) == (self.command is None):
             fix = "give `entry` for an agent that is known by name, or `command` for any other"
             raise Invalid("`executor: acp` needs exactly one of the options `entry` and `command`", fix=fix)

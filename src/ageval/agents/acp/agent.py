@@ -1,12 +1,9 @@
 """Drives an ACP agent over its standard streams."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +15,10 @@ from pydantic import ValidationError
 from ageval.agents.acp import AcpOptions
 from ageval.agents.acp.recorder import PermissionRequest, Recorder, Reply
 from ageval.agents.command import argv_of, instruction_from, with_output_tail
+from ageval.agents.gateway.dialect import text_part
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import AgentContext, Turn
-from ageval.environments.commands import Capture
+from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Process
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.wire import MAX_DEPTH, nests_deeper_than
@@ -68,12 +66,7 @@ class AcpAgent:
             command = await self._gateway.command_for(argv_of(self._options.command_line(), turn), self._options.env)
             self._session = Session(await self._environment.spawn(command))
             await self._session.begin(self._environment.layout.workspace)
-        return await self._session.prompt(
-            instruction,
-            recorder,
-            idle_seconds=self._options.idle_timeout_seconds,
-            last_busy=lambda: self._gateway.last_busy,
-        )
+        return await self._session.prompt(instruction, recorder, self._options.idle_timeout_seconds, self._gateway)
 
     async def close(self) -> None:
         session, self._session = self._session, None
@@ -113,18 +106,14 @@ class Session:
         except AgentFailure as failure:
             raise AttemptError("agent_start_failed", failure.reason) from None
 
-    async def prompt(
-        self, text: str, recorder: Recorder, *, idle_seconds: float | None, last_busy: Callable[[], float]
-    ) -> str | None:
-        """Send a prompt, and return why the agent stopped. Time until `last_busy()` does not count as idle."""
+    async def prompt(self, text: str, recorder: Recorder, idle_seconds: float | None, gateway: Gateway) -> str | None:
+        """Send a prompt, and return why the agent stopped. Waiting for the model does not count as idle."""
         self._recorder, began = recorder, time.monotonic()
         self._pipe.begin_turn()
-        asking = asyncio.create_task(
-            self._ask("session/prompt", sessionId=self._id, prompt=[{"type": "text", "text": text}])
-        )
+        asking = asyncio.create_task(self._ask("session/prompt", sessionId=self._id, prompt=[text_part(text)]))
         try:
             while idle_seconds is not None and not asking.done():
-                left = max(began, self._pipe.last_message_at, last_busy()) + idle_seconds - time.monotonic()
+                left = max(began, self._pipe.last_message_at, gateway.last_busy) + idle_seconds - time.monotonic()
                 if left <= 0:
                     raise AgentFailure(f"the agent was silent for {idle_seconds:g} s", limit="idle_timeout_seconds")
                 await asyncio.wait([asking], timeout=left)
@@ -148,9 +137,9 @@ class Session:
                 raise AttemptError("agent_start_failed", cause) from None
             raise AgentFailure(cause) from None
         except ConnectionError:
-            raise self._pipe.failure or await self._ending() from None
+            raise self._pipe.failure or await self._exit_failure() from None
 
-    async def _ending(self) -> AgentFailure:
+    async def _exit_failure(self) -> AgentFailure:
         reason = "the agent closed its output"
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_EXIT_SECONDS):
@@ -192,9 +181,7 @@ class Pipe:
         """The reason why reading stopped."""
         self._process = process
         self._on_update = on_update
-        self._lines: deque[bytes] = deque()
-        self._unfinished = bytearray()
-        self._bytes_left, self._lines_left = MAX_TURN_BYTES, MAX_TURN_LINES
+        self.begin_turn()
 
     def begin_turn(self) -> None:
         self._bytes_left, self._lines_left = MAX_TURN_BYTES, MAX_TURN_LINES
@@ -204,7 +191,7 @@ class Pipe:
 
     async def receive(self) -> dict[str, Any] | None:
         try:
-            while (line := await self._next_line()) is not None:
+            while line := await self._next_line():
                 if (message := _message_in(line)) is None:
                     continue
                 self.last_message_at = time.monotonic()
@@ -219,23 +206,14 @@ class Pipe:
     async def close(self) -> None:
         await self._process.kill()
 
-    async def _next_line(self) -> bytes | None:
-        while not self._lines:
-            if not (chunk := await self._process.stdout.read(1 << 16)):
-                return None
-            *ends, rest = chunk.split(b"\n")
-            self._bytes_left -= len(chunk)
-            self._lines_left -= len(ends)
-            if self._bytes_left < 0 or self._lines_left < 0:
-                raise AgentFailure(
-                    f"the agent printed over {MAX_TURN_BYTES >> 20} MiB or {MAX_TURN_LINES:,} lines in one turn"
-                )
-            if ends:
-                ends[0] = bytes(self._unfinished) + ends[0]
-                self._unfinished.clear()
-            self._lines.extend(ends)
-            self._unfinished += rest
-        return self._lines.popleft()
+    async def _next_line(self) -> bytes:
+        line = await read_line(self._process.stdout, MAX_TURN_BYTES)
+        self._bytes_left -= len(line or b"")
+        self._lines_left -= bool(line)
+        if line is None or self._bytes_left < 0 or self._lines_left < 0:
+            limits = f"{MAX_TURN_BYTES >> 20} MiB or {MAX_TURN_LINES:,} lines"
+            raise AgentFailure(f"the agent printed over {limits} in one turn")
+        return line
 
 
 def _message_in(line: bytes) -> dict[str, Any] | None:

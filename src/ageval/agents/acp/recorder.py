@@ -67,9 +67,7 @@ class Recorder:
     def permits(self, update: CallUpdate) -> bool:
         call = self._by_id.get(update.tool_call_id)
         if call is None or call.answered:
-            call = self._find_by_input(update, lambda other: not other.asked and not other.answered) or self._begin(
-                update
-            )
+            call = self._find_or_begin(update, lambda other: not other.asked and not other.answered)
         call.asked = True
         denial = self._turn.denial(self._revise(call, update))
         if denial is not None:
@@ -94,7 +92,7 @@ class Recorder:
     def _note_call(self, update: CallUpdate, *, begins: bool) -> None:
         call = self._by_id.get(update.tool_call_id)
         if call is None or (begins and call.announced and call.answered):
-            call = self._find_by_input(update, lambda other: not other.announced) or self._begin(update)
+            call = self._find_or_begin(update, lambda other: not other.announced)
         call.announced = True
         self._by_id[update.tool_call_id] = call
         if call.answered:
@@ -109,15 +107,12 @@ class Recorder:
             )
             self._answer(call, _shortened(known.output), outcome)
 
-    def _find_by_input(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call | None:
-        """Find a recent call with the same input. Some agents ask permission under another id than the call's own."""
+    def _find_or_begin(self, update: CallUpdate, fits: Callable[[_Call], bool]) -> _Call:
+        """Find a recent call with the same input, or add one. Some agents ask permission under a different id."""
         for call in filter(fits, self._calls[-_RECENT_CALLS:]):
             original = self._requests.calls.get(call.known.tool_call_id)
             if update.arguments in (call.known.arguments, original and original.arguments):
                 return call
-        return None
-
-    def _begin(self, update: CallUpdate) -> _Call:
         if len(self._calls) >= MAX_CALLS:
             raise AgentFailure(f"the agent made over {MAX_CALLS:,} tool calls in one turn")
         call = self._by_id[update.tool_call_id] = _Call(update, len(self._messages))
@@ -135,20 +130,17 @@ class Recorder:
             original = self._requests.calls.get(known.tool_call_id)
             by_kind = "bash" if known.kind == "execute" else known.kind or "other"
             name, arguments = known.name or (original.name if original else by_kind), known.arguments
-        made = ToolCall(id=known.tool_call_id, name=name, arguments=arguments)
-        self._amend(call.position, tool_calls=(made,))
-        return made
+        tool_call = ToolCall(id=known.tool_call_id, name=name, arguments=arguments)
+        self._amend(call.position, tool_calls=(tool_call,))
+        return tool_call
 
     def _amend(self, position: int, **changes: object) -> None:
         self._messages[position] = self._messages[position].model_copy(update=changes)
 
     def _answer(self, call: _Call, text: str, outcome: ToolOutcome) -> None:
         call.result_position = len(self._messages)
-        self._messages.append(
-            Message(
-                role="tool", tool_call_id=call.known.tool_call_id, content=text, outcome=outcome, step=self._turn.step
-            )
-        )
+        call_id, step = call.known.tool_call_id, self._turn.step
+        self._messages.append(Message(role="tool", tool_call_id=call_id, content=text, outcome=outcome, step=step))
 
     def _take_text(self) -> str:
         capture, self._text = self._text, Capture(MAX_TEXT_BYTES)

@@ -1,46 +1,26 @@
 """Translates OpenAI's Chat Completions API."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ageval.agents.gateway.dialect import (
-    Call,
-    DataUrl,
-    Json,
-    Wire,
-    content_of,
-    file_part,
-    forced_tool,
-    image_part,
-    text_part,
-    tool_schema,
-)
+from ageval.agents.gateway import dialect
+from ageval.agents.gateway.dialect import Call, DataUrl, Json, Part, Schema, Text, Wire
 from ageval.models.wire import arguments_as_written, call_from_wire
 from ageval.transcript import Generation, Message, ToolSchema
-
-
-class _Text(Wire):
-    type: Literal["text"]
-    text: str
-
-    def part(self) -> Json:
-        return text_part(self.text)
 
 
 class _Url(Wire):
     url: DataUrl
 
 
-class _Image(Wire):
+class _Image(Part):
     type: Literal["image_url"]
     image_url: _Url
 
     def part(self) -> Json:
-        return image_part(self.image_url.url)
+        return dialect.image_part(self.image_url.url)
 
 
 class _FileData(Wire):
@@ -48,12 +28,12 @@ class _FileData(Wire):
     filename: str | None = None
 
 
-class _File(Wire):
+class _File(Part):
     type: Literal["file"]
     file: _FileData
 
     def part(self) -> Json:
-        return file_part(self.file.file_data, self.file.filename)
+        return dialect.file_part(self.file.file_data, self.file.filename)
 
 
 class _Function(Wire):
@@ -68,6 +48,9 @@ class _Function(Wire):
 class _Tool(Wire):
     function: _Function | None = None
 
+    def forced(self) -> Json | None:
+        return dialect.forced_tool(self.function.name) if self.function else None
+
 
 class _ToolCall(Wire):
     id: str
@@ -76,26 +59,20 @@ class _ToolCall(Wire):
 
 class _Message(Wire):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Annotated[_Text | _Image | _File, Field(discriminator="type")]] | str | None = None
+    content: list[Annotated[Text | _Image | _File, Field(discriminator="type")]] | str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     def message(self) -> Message:
-        content = (
-            content_of([block.part() for block in self.content]) if isinstance(self.content, list) else self.content
-        )
+        content = dialect.content_of(self.content) if isinstance(self.content, list) else self.content
         calls = [call_from_wire(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
         role = "system" if self.role == "developer" else self.role
         return Message(role=role, content=content or "", tool_calls=tuple(calls), tool_call_id=self.tool_call_id)
 
 
-class _Schema(Wire):
-    definition: Json | None = Field(default=None, alias="schema")
-
-
 class _Format(Wire):
     type: str
-    json_schema: _Schema | None = None
+    json_schema: Schema | None = None
 
 
 class _StreamOptions(Wire):
@@ -120,17 +97,15 @@ class ChatCall(Call):
         return (item.message() for item in self.messages)
 
     def offered_tools(self) -> list[ToolSchema]:
-        functions = [tool.function for tool in self.tools or () if tool.function]
-        return [tool_schema(function.name, function.description, function.parameters) for function in functions]
+        own = [tool.function for tool in self.tools or () if tool.function]
+        return [dialect.tool_schema(tool.name, tool.description, tool.parameters) for tool in own]
 
     def options(self) -> Json:
         choice = self.tool_choice
         wants_json = self.response_format and self.response_format.type == "json_object"
         return {
             "max_tokens": self.max_completion_tokens or self.max_tokens,
-            "tool_choice": choice.function and forced_tool(choice.function.name)
-            if isinstance(choice, _Tool)
-            else choice,
+            "tool_choice": choice.forced() if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning_effort,
             "response_format": {"type": "json_object"} if wants_json else None,

@@ -4,14 +4,12 @@ A request comes from the agent, so every field is parsed before it is passed on.
 URL for the host or the provider to fetch, or another server to send the key to.
 """
 
-from __future__ import annotations
-
 import re
 from abc import abstractmethod
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from ageval.transcript import Content, Generation, Message, ToolSchema
 
@@ -63,6 +61,28 @@ class Call(Wire):
         """Yield the answer as server-sent events."""
 
 
+class Part(Wire):
+    @abstractmethod
+    def part(self) -> Json:
+        """Return this text, image or file as a part of a transcript message."""
+
+
+class Text(Part):
+    type: Literal["text"]
+    text: str
+
+    def part(self) -> Json:
+        return text_part(self.text)
+
+
+class Schema(Wire):
+    definition: Json | None = Field(default=None, alias="schema")
+
+
+class OutputOptions(Wire):
+    format: Schema | None = None
+
+
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 
@@ -75,15 +95,12 @@ def file_part(data_url: str, name: str | None) -> Json:
     return {"type": "file", "file": {"file_data": data_url, "filename": name or "document.pdf"}}
 
 
-def content_of(parts: list[Json]) -> Content:
+def content_of(blocks: Iterable[Part]) -> Content:
     """Return plain text if all parts are text. Every server accepts that, and an echoed reply is recognised by it."""
+    parts = [block.part() for block in blocks]
     if all(part["type"] == "text" for part in parts):
         return "\n".join(part["text"] for part in parts)
     return parts
-
-
-def tool_result(call_id: str, parts: list[Json]) -> Message:
-    return Message(role="tool", tool_call_id=call_id, content=content_of(parts))
 
 
 def tool_schema(name: str, description: str | None, parameters: Json | None) -> ToolSchema:

@@ -1,38 +1,17 @@
 """Translates Anthropic's Messages API."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from ageval.agents.gateway.dialect import (
-    Call,
-    Json,
-    Wire,
-    content_of,
-    file_part,
-    forced_tool,
-    image_part,
-    inline_data,
-    text_part,
-    tool_result,
-    tool_schema,
-)
+from ageval.agents.gateway import dialect
+from ageval.agents.gateway.dialect import Call, Json, OutputOptions, Part, Text, Wire
 from ageval.transcript import Generation, Message, ToolCall, ToolSchema
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
-_AS_BLOCKS = BeforeValidator(lambda value: [text_part(value)] if isinstance(value, str) else value)
-
-
-class _Text(Wire):
-    type: Literal["text"]
-    text: str
-
-    def part(self) -> Json:
-        return text_part(self.text)
+_AS_BLOCKS = BeforeValidator(lambda value: [dialect.text_part(value)] if isinstance(value, str) else value)
 
 
 class _Source(Wire):
@@ -44,18 +23,19 @@ class _Source(Wire):
         return f"data:{self.media_type};base64,{self.data}"
 
     @model_validator(mode="after")
-    def _is_inline(self) -> _Source:
-        inline_data(self.url)
+    def _is_inline(self) -> Self:
+        dialect.inline_data(self.url)
         return self
 
 
-class _Attachment(Wire):
+class _Attachment(Part):
     type: Literal["image", "document"]
     source: _Source
     title: str | None = None
 
     def part(self) -> Json:
-        return image_part(self.source.url) if self.type == "image" else file_part(self.source.url, self.title)
+        url = self.source.url
+        return dialect.image_part(url) if self.type == "image" else dialect.file_part(url, self.title)
 
 
 class _ToolUse(Wire):
@@ -68,7 +48,7 @@ class _ToolUse(Wire):
 class _ToolResult(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[_Text | _Attachment, Field(discriminator="type")]], _AS_BLOCKS] = []
+    content: Annotated[list[Annotated[Text | _Attachment, Field(discriminator="type")]], _AS_BLOCKS] = []
 
 
 class _Thought(Wire):
@@ -77,7 +57,7 @@ class _Thought(Wire):
     type: Literal["thinking", "redacted_thinking"]
 
 
-_Block = Annotated[_Text | _Attachment | _ToolUse | _ToolResult | _Thought, Field(discriminator="type")]
+_Block = Annotated[Text | _Attachment | _ToolUse | _ToolResult | _Thought, Field(discriminator="type")]
 
 
 class _Message(Wire):
@@ -88,13 +68,13 @@ class _Message(Wire):
         parts, calls = [], []
         for block in self.content:
             if isinstance(block, _ToolResult):
-                yield tool_result(block.tool_use_id, [inner.part() for inner in block.content])
+                yield Message(role="tool", tool_call_id=block.tool_use_id, content=dialect.content_of(block.content))
             elif isinstance(block, _ToolUse):
                 calls.append(ToolCall(id=block.id, name=block.name, arguments=block.input))
             elif not isinstance(block, _Thought):
-                parts.append(block.part())
+                parts.append(block)
         if parts or calls:
-            yield Message(role=self.role, content=content_of(parts), tool_calls=tuple(calls))
+            yield Message(role=self.role, content=dialect.content_of(parts), tool_calls=tuple(calls))
 
 
 class _Tool(Wire):
@@ -114,40 +94,33 @@ class _Thinking(Wire):
     budget_tokens: int | None = None
 
 
-class _Format(Wire):
-    definition: Json | None = Field(default=None, alias="schema")
-
-
-class _OutputConfig(Wire):
-    format: _Format | None = None
-
-
 class MessagesCall(Call):
     messages: list[_Message] = Field(min_length=1)
-    system: Annotated[list[_Text] | None, _AS_BLOCKS] = None
+    system: Annotated[list[Text] | None, _AS_BLOCKS] = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
     thinking: _Thinking | None = None
-    output_config: _OutputConfig | None = None
+    output_config: OutputOptions | None = None
 
     def history(self) -> Iterator[Message]:
         if self.system:
-            yield Message(role="system", content=content_of([block.part() for block in self.system]))
+            yield Message(role="system", content=dialect.content_of(self.system))
         for message in self.messages:
             yield from message.messages()
 
     def offered_tools(self) -> list[ToolSchema]:
         own = [tool for tool in self.tools or () if tool.input_schema is not None]
-        return [tool_schema(tool.name, tool.description, tool.input_schema) for tool in own]
+        return [dialect.tool_schema(tool.name, tool.description, tool.input_schema) for tool in own]
 
     def options(self) -> Json:
         choice = self.tool_choice or _ToolChoice()
         thinking = self.thinking if self.thinking and self.thinking.type != "disabled" else None
+        choices = {"any": "required", "none": "none", "tool": dialect.forced_tool(choice.name)}
         return {
             "max_tokens": self.max_tokens,
-            "tool_choice": {"any": "required", "none": "none", "tool": forced_tool(choice.name)}.get(choice.type),
+            "tool_choice": choices.get(choice.type),
             "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
             "stop": self.stop_sequences or None,
             "thinking": thinking and thinking.model_dump(exclude_none=True),
@@ -157,7 +130,7 @@ class MessagesCall(Call):
         return self.output_config.format.definition if self.output_config and self.output_config.format else None
 
     def answer(self, reply: Message, generation: Generation, number: int) -> Json:
-        content = [text_part(reply.text)] if reply.text else []
+        content = [dialect.text_part(reply.text)] if reply.text else []
         content += [{"type": "tool_use", "id": c.id, "name": c.name, "input": c.arguments} for c in reply.tool_calls]
         usage = generation.usage
         return {
@@ -180,7 +153,7 @@ class MessagesCall(Call):
         yield {"type": "message_start", "message": answer | {"content": [], "stop_reason": None}}
         for index, block in enumerate(answer["content"]):
             if block["type"] == "text":
-                empty, delta = text_part(""), {"type": "text_delta", "text": block["text"]}
+                empty, delta = dialect.text_part(""), {"type": "text_delta", "text": block["text"]}
             else:
                 empty = block | {"input": {}}
                 delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}

@@ -1,25 +1,12 @@
 """Translates OpenAI's Responses API. No state is stored, so each request must carry its whole history."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from ageval.agents.gateway.dialect import (
-    Call,
-    DataUrl,
-    Json,
-    Wire,
-    content_of,
-    file_part,
-    forced_tool,
-    image_part,
-    text_part,
-    tool_result,
-    tool_schema,
-)
+from ageval.agents.gateway import dialect
+from ageval.agents.gateway.dialect import Call, DataUrl, Json, OutputOptions, Part, Wire
 from ageval.models.wire import arguments_as_written, call_from_wire
 from ageval.transcript import Generation, Message, ToolCall, ToolSchema
 
@@ -32,29 +19,29 @@ _STREAMED_FIELDS = {
 }
 
 
-class _Text(Wire):
+class _Text(Part):
     type: Literal["input_text", "output_text"]
     text: str
 
     def part(self) -> Json:
-        return text_part(self.text)
+        return dialect.text_part(self.text)
 
 
-class _Image(Wire):
+class _Image(Part):
     type: Literal["input_image"]
     image_url: DataUrl
 
     def part(self) -> Json:
-        return image_part(self.image_url)
+        return dialect.image_part(self.image_url)
 
 
-class _File(Wire):
+class _File(Part):
     type: Literal["input_file"]
     file_data: DataUrl
     filename: str | None = None
 
     def part(self) -> Json:
-        return file_part(self.file_data, self.filename)
+        return dialect.file_part(self.file_data, self.filename)
 
 
 _Parts = Annotated[
@@ -70,7 +57,7 @@ class _MessageItem(Wire):
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        return Message(role=role, content=content_of([block.part() for block in self.content]))
+        return Message(role=role, content=dialect.content_of(self.content))
 
 
 class _CallItem(Wire):
@@ -94,7 +81,7 @@ class _OutputItem(Wire):
     output: _Parts
 
     def message(self) -> Message:
-        return tool_result(self.call_id, [block.part() for block in self.output])
+        return Message(role="tool", tool_call_id=self.call_id, content=dialect.content_of(self.output))
 
 
 class _Tool(Wire):
@@ -103,17 +90,12 @@ class _Tool(Wire):
     description: str | None = None
     parameters: Json | None = None
 
+    def forced(self) -> Json | None:
+        return dialect.forced_tool(self.name) if self.name else None
+
 
 class _Reasoning(Wire):
     effort: str | None = None
-
-
-class _Format(Wire):
-    definition: Json | None = Field(default=None, alias="schema")
-
-
-class _TextOptions(Wire):
-    format: _Format | None = None
 
 
 class ResponsesCall(Call):
@@ -124,7 +106,7 @@ class ResponsesCall(Call):
     parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = None
     reasoning: _Reasoning | None = None
-    text: _TextOptions | None = None
+    text: OutputOptions | None = None
     previous_response_id: str | None = None
     conversation: str | Json | None = None
 
@@ -155,7 +137,7 @@ class ResponsesCall(Call):
 
     def offered_tools(self) -> list[ToolSchema]:
         return [
-            tool_schema(tool.name, tool.description, _FREE_TEXT if tool.type == "custom" else tool.parameters)
+            dialect.tool_schema(tool.name, tool.description, _FREE_TEXT if tool.type == "custom" else tool.parameters)
             for tool in self.tools or ()
             if tool.type in ("function", "custom")
         ]
@@ -164,7 +146,7 @@ class ResponsesCall(Call):
         choice = self.tool_choice
         return {
             "max_tokens": self.max_output_tokens,
-            "tool_choice": (forced_tool(choice.name) if choice.name else None) if isinstance(choice, _Tool) else choice,
+            "tool_choice": choice.forced() if isinstance(choice, _Tool) else choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "reasoning_effort": self.reasoning and self.reasoning.effort,
         }

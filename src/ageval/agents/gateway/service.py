@@ -1,7 +1,5 @@
 """Holds the host's end of the gateway: it starts the relay, answers the agent's requests, and records them."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import hashlib
@@ -13,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import orjson
 from pydantic import Field, ValidationError
@@ -28,7 +26,7 @@ from ageval.environments.commands import Capture
 from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import split_id
-from ageval.models.protocol import CONTEXT_WINDOW, Model, ModelSettings, Request
+from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
 from ageval.models.wire import MAX_DEPTH, nests_deeper_than
 from ageval.transcript import Conversation, Generation, Message, ToolCall, ToolSchema
 
@@ -53,38 +51,69 @@ class _Frame(Wire):
     size: int = Field(ge=0, le=MAX_REQUEST_BYTES)
 
 
+@dataclass(frozen=True)
+class HttpResponse:
+    status: int
+    body: bytes
+    media_type: str = "application/json"
+
+    @classmethod
+    def of(cls, document: Json) -> Self:
+        return cls(200, json.dumps(document).encode())
+
+    @classmethod
+    def stream(cls, events: Iterable[Json | str]) -> Self:
+        return cls(200, "".join(map(_server_sent, events)).encode(), "text/event-stream")
+
+    @classmethod
+    def refusal(cls, status: int, message: str, code: str | None = None) -> Self:
+        """Return an error in a shape that both OpenAI's and Anthropic's clients read."""
+        error = {"type": "invalid_request_error", "message": message, "code": code}
+        return cls(status, json.dumps({"type": "error", "error": error}).encode())
+
+
+def _server_sent(event: Json | str) -> str:
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+
+
 @functools.cache
-def _source_of(program: str) -> str:
-    return (Path(__file__).parent / "guest" / program).read_text(encoding="utf-8")
+def _guest_argv(python: str, program: str) -> tuple[str, ...]:
+    return python, "-I", "-S", "-c", (Path(__file__).parent / "guest" / program).read_text(encoding="utf-8")
 
 
 class Gateway:
+    """Serves the attempt's model to one outside agent, through a relay that runs in its environment."""
+
     def __init__(self, context: AgentContext) -> None:
         self.requests = RequestLog(context.transcript.begin("gateway", "gateway"))
         self._context = context
-        self._endpoints = Endpoints(context.model, context.settings, self.requests)
+        self._settings = context.settings
         self._relay: Process | None = None
         self._key = f"gateway-{secrets.token_hex(12)}"
         self._socket = ""
         self._tasks: set[asyncio.Task[Any]] = set()
         self._failure: BaseException | None = None
         self._failed = asyncio.Event()
-        self._calls_under_way = 0
+        self._overflow: AgentFailure | None = None
+        """Set while the context window is full. The agent is told, as it may shorten its history and go on."""
+        self._open_calls = 0
         self._answered_at = 0.0
 
     @property
     def last_busy(self) -> float:
         """Return the time, on the monotonic clock, at which the agent last waited for the model."""
-        return time.monotonic() if self._calls_under_way else self._answered_at
+        return time.monotonic() if self._open_calls else self._answered_at
 
     async def command_for(self, argv: Sequence[str], variables: Mapping[str, str]) -> Command:
         """Return a command that runs `argv` with the gateway's address and key. Start the relay if necessary."""
         if self._relay is None:
             await self._start_relay()
         environment = self._context.environment
-        model = split_id(self._context.settings.name)[1]
+        model = split_id(self._settings.name)[1]
         gateway_variables = {"OPENAI_API_KEY": self._key, "ANTHROPIC_API_KEY": self._key, "AGEVAL_MODEL": model}
-        launch = [*self._guest("launch.py"), f"{environment.layout.home}/{self._socket}"]
+        launch = [*_guest_argv(environment.python, "launch.py"), f"{environment.layout.home}/{self._socket}"]
         return Command([*launch, *argv], variables={**variables, **gateway_variables})
 
     async def serve_during(self, work: Coroutine[Any, Any, T], turn: Turn) -> T:
@@ -100,7 +129,7 @@ class Gateway:
             working.cancel()
             failing.cancel()
             await asyncio.gather(working, failing, return_exceptions=True)
-        if failure := self._failure or self._endpoints.overflow:
+        if failure := self._failure or self._overflow:
             raise failure
         return working.result()
 
@@ -110,19 +139,16 @@ class Gateway:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._failure = self._endpoints.overflow = None
+        self._failure = self._overflow = None
         self._failed.clear()
         if relay is not None:
             await relay.kill()
 
-    def _guest(self, program: str) -> list[str]:
-        return [self._context.environment.python, "-I", "-S", "-c", _source_of(program)]
-
     async def _start_relay(self) -> None:
         environment, self._socket = self._context.environment, f".gateway.{secrets.token_hex(4)}"
         variables = {"AGEVAL_GATEWAY_KEY": self._key, "AGEVAL_GATEWAY_MAX_BYTES": str(MAX_REQUEST_BYTES)}
-        command = Command([*self._guest("relay.py"), self._socket], cwd=environment.layout.home, variables=variables)
-        relay = self._relay = await environment.spawn(command)
+        argv = [*_guest_argv(environment.python, "relay.py"), self._socket]
+        relay = self._relay = await environment.spawn(Command(argv, environment.layout.home, variables))
         stderr = Capture(2000)
         draining = self._start(stderr.drain(relay.stderr))
         if (greeting := await relay.stdout.readline()) != b"ready\n":
@@ -148,11 +174,11 @@ class Gateway:
         slots, writing = asyncio.Semaphore(MAX_CALLS_AT_ONCE), asyncio.Lock()
 
         async def answer(frame: _Frame, body: bytes) -> None:
-            self._calls_under_way += 1
+            self._open_calls += 1
             try:
-                result = await self._endpoints.answer(frame.path, body)
+                result = await self._answer(frame.path, body)
             finally:
-                self._calls_under_way -= 1
+                self._open_calls -= 1
                 self._answered_at = time.monotonic()
             _log.debug("the gateway answered %.80r with status %d", frame.path, result.status)
             head = {"id": frame.id, "status": result.status, "type": result.media_type, "size": len(result.body)}
@@ -165,51 +191,12 @@ class Gateway:
                 frame = _Frame.model_validate_json(await relay.stdout.readline())
                 body = await relay.stdout.readexactly(frame.size)
             except (ValueError, EOFError):
-                raise AgentFailure(
-                    "the model gateway's relay was ended or disturbed from inside the environment"
-                ) from None
+                reason = "the model gateway's relay was ended or disturbed from inside the environment"
+                raise AgentFailure(reason) from None
             self._start(answer(frame, body))
 
-
-@dataclass(frozen=True)
-class HttpResponse:
-    status: int
-    body: bytes
-    media_type: str = "application/json"
-
-    @classmethod
-    def of(cls, document: Json) -> HttpResponse:
-        return cls(200, json.dumps(document).encode())
-
-    @classmethod
-    def stream(cls, events: Iterable[Json | str]) -> HttpResponse:
-        return cls(200, "".join(map(_server_sent, events)).encode(), "text/event-stream")
-
-    @classmethod
-    def refusal(cls, status: int, message: str, code: str | None = None) -> HttpResponse:
-        """Return an error in a shape that both OpenAI's and Anthropic's clients read."""
-        error = {"type": "invalid_request_error", "message": message, "code": code}
-        return cls(status, json.dumps({"type": "error", "error": error}).encode())
-
-
-def _server_sent(event: Json | str) -> str:
-    if isinstance(event, str):
-        return f"data: {event}\n\n"
-    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
-
-
-class Endpoints:
-    """Answers an agent's HTTP requests with the attempt's model, whichever model they name."""
-
-    def __init__(self, model: Model, settings: ModelSettings, requests: RequestLog) -> None:
-        self.overflow: AgentFailure | None = None
-        """Set while the context window is full. The agent is told, as it may shorten its history and go on."""
-        self._model = model
-        self._settings = settings
-        self._requests = requests
-
-    async def answer(self, path: str, body: bytes) -> HttpResponse:
-        """Answer one request. Raises the same errors as `Model.complete`."""
+    async def _answer(self, path: str, body: bytes) -> HttpResponse:
+        """Answer a request with the attempt's model, whichever one it names. Raises what `Model.complete` does."""
         route = path.removeprefix("/v1")
         if route == "/models":
             model = {"id": self._settings.name, "object": "model", "type": "model", "created": 0, "owned_by": "ageval"}
@@ -227,26 +214,25 @@ class Endpoints:
         except AgentFailure as failure:
             if failure.limit != CONTEXT_WINDOW:
                 raise
-            self.overflow = failure
+            self._overflow = failure
             # Agents recognise the condition by one vendor's words or by the other's code.
-            return HttpResponse.refusal(
-                400, "prompt is too long: it exceeds the context window", "context_length_exceeded"
-            )
+            message = "prompt is too long: it exceeds the context window"
+            return HttpResponse.refusal(400, message, "context_length_exceeded")
 
     async def _complete(self, call: Call, *, caches: bool) -> HttpResponse:
         tools = call.offered_tools()
         request = Request(
             self._settings_for(call, tools, caches=caches),
-            self._requests.conversation.name,
-            self._requests.note_request(call.history(), tools),
+            self.requests.conversation.name,
+            self.requests.note_request(call.history(), tools),
             tools,
             call.reply_schema(),
         )
-        reply = await self._model.complete(request)
-        self._requests.note_reply(reply)
-        self.overflow = None
+        reply = await self._context.model.complete(request)
+        self.requests.note_reply(reply)
+        self._overflow = None
         generation = reply.generation or Generation(model=self._settings.name)
-        answer = call.answer(reply, generation, len(self._requests.conversation.messages))
+        answer = call.answer(reply, generation, len(self.requests.conversation.messages))
         return HttpResponse.stream(call.events(answer)) if call.stream else HttpResponse.of(answer)
 
     def _settings_for(self, call: Call, tools: list[ToolSchema], *, caches: bool) -> ModelSettings:

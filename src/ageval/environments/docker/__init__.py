@@ -1,7 +1,5 @@
 """Runs commands in containers, through the Docker SDK."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ageval.environments.docker.container import start

@@ -1,11 +1,8 @@
 """Starts an environment with side services through the Compose command, on networks of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
-import hashlib
 import json
 import logging
 import os
@@ -17,18 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ageval.environments.cleanup import new_scratch_folder
-from ageval.environments.docker.container import (
-    IDLE,
-    Launched,
-    cpus_of,
-    labels_of,
-    layout_of,
-    restrictions_of,
-    variables_of,
-)
+from ageval.environments.cleanup import new_scratch_folder, scratch_folder
+from ageval.environments.docker import images
+from ageval.environments.docker.container import IDLE, Launched, cpus_of, labels_of, layout_of, restrictions_of
 from ageval.environments.docker.engine import IMAGE_LABEL, api, failing_as, labelled
-from ageval.environments.docker.images import BASE_IMAGE, REPOSITORY, base_id, find_or_make_image, image_id_for
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import copy_entries, remove_tree, tree_digest
@@ -59,10 +48,8 @@ class Project:
         # Through JSON, so that services that share a YAML anchor are no longer one object.
         self._definition: dict[str, Any] = json.loads(json.dumps(spec.compose.definition))
         self._definition.pop("name", None)
-        services = self._definition["services"]
-        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | {
-            name: service or {} for name, service in services.items()
-        }
+        services = {name: service or {} for name, service in self._definition["services"].items()}
+        self._services: dict[str, dict[str, Any]] = {MAIN: {}} | services
         self._definition["services"] = self._services
         with failing_as(_FAILED):
             self._find_images()
@@ -85,29 +72,26 @@ class Project:
         main = self._services[MAIN]
         if not self._spec.keep_image_defaults or not (main.get("image") or main.get("build")):
             main.pop("build", None)
-            main["image"] = image_id_for(self._spec)
-        if any(BASE_IMAGE in text for text in self._image_sources()):
-            base_id(self._spec)
+            main["image"] = images.image_id_for(self._spec)
+        if any(images.BASE_IMAGE in text for text in self._texts_naming_images()):
+            images.base_id(self._spec)
         content = tree_digest(self._compose.files)
         for name, service in self._services.items():
             if "build" in service:
                 build = service["build"] if isinstance(service["build"], dict) else {"context": service["build"]}
-                tag = f"{REPOSITORY}:{hashlib.sha256(repr((content, build)).encode()).hexdigest()[:32]}"
+                tag = images.content_tag(content, build)
                 service |= {"image": tag, "build": build | {"labels": {IMAGE_LABEL: tag}}}
-                find_or_make_image(tag, f"Building the service {name}", functools.partial(self._build, name))
+                images.find_or_make_image(tag, f"Building the service {name}", functools.partial(self._build, name))
 
-    def _image_sources(self) -> Iterator[str]:
+    def _texts_naming_images(self) -> Iterator[str]:
         yield json.dumps(self._services)
         for entry in self._compose.files:
             if entry.kind == "file" and "dockerfile" in entry.name.lower() and isinstance(entry.source, Path):
                 yield entry.source.read_text(encoding="utf-8", errors="replace")
 
     def _build(self, service: str) -> str:
-        scratch = new_scratch_folder()
-        try:
+        with scratch_folder() as scratch:
             self._run(scratch, self._definition, "build", "--force-rm", service)
-        finally:
-            remove_tree(scratch)
         return str(self._services[service]["image"])
 
     def _isolated(self) -> dict[str, Any]:
@@ -136,51 +120,37 @@ class Project:
         if spec.keep_image_defaults:
             main.setdefault("command", IDLE)
             main |= {"working_dir": spec.workdir} if spec.workdir else {}
+            variables = spec.variables
         else:
             main |= {"entrypoint": IDLE, "command": [], "user": spec.user, "working_dir": "/", "init": False}
-        variables = (
-            variables_of(spec, layout_of(spec, main["image"])) if not spec.keep_image_defaults else spec.variables
-        )
+            variables = {**layout_of(spec, main["image"]).variables(), **spec.variables}
         escaped = {name: value.replace("$", "$$") for name, value in variables.items()}
         main["environment"] = _mapping(main.get("environment")) | escaped
         if "deploy" not in main:
             main |= {"cpus": cpus} if (cpus := cpus_of(spec)) else {}
-            if gpus := spec.resources.gpus:
-                main["deploy"] = {
-                    "resources": {"reservations": {"devices": [{"count": gpus, "capabilities": ["gpu"]}]}}
-                }
-        restrictions = restrictions_of(spec)
-        main |= {
-            key: value
-            for key, value in restrictions.items()
-            if not (spec.keep_image_defaults and main.keys() & {key, "deploy"})
-        }
+            if spec.resources.gpus:
+                devices = [{"count": spec.resources.gpus, "capabilities": ["gpu"]}]
+                main["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+        for key, value in restrictions_of(spec).items():
+            if not (spec.keep_image_defaults and main.keys() & {key, "deploy"}):
+                main[key] = value
 
     def _run(self, scratch: Path, definition: dict[str, Any], *arguments: str) -> None:
         command = compose_command()
         if command is None:
             raise RunStopped("a task has a Compose file, and Compose is not installed", "install Docker Compose")
         copy_entries(self._compose.files, scratch / "files")
-        folder = scratch / "files" / self._compose.folder
+        folder, file = scratch / "files" / self._compose.folder, scratch / "compose.json"
         folder.mkdir(parents=True, exist_ok=True)
-        (scratch / "compose.json").write_text(json.dumps(definition), encoding="utf-8")
+        file.write_text(json.dumps(definition), encoding="utf-8")
         # The file can name any variable, so Compose is given only the task's own, and no key.
-        variables = {
-            name: value for name, value in os.environ.items() if name.startswith("DOCKER_") or name in ("PATH", "HOME")
-        }
-        options = [
-            "--project-name",
-            self._name,
-            "--project-directory",
-            str(folder),
-            "--file",
-            str(scratch / "compose.json"),
-        ]
+        inherited = [name for name in os.environ if name.startswith("DOCKER_") or name in ("PATH", "HOME")]
+        options = ["--project-name", self._name, "--project-directory", str(folder), "--file", str(file)]
         _log.debug("running Compose for %s: %s", self._name, " ".join(arguments))
         try:
             done = subprocess.run(
                 [*command, *options, *arguments],
-                env=dict(self._spec.variables) | variables,
+                env=dict(self._spec.variables) | {name: os.environ[name] for name in inherited},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -191,9 +161,8 @@ class Project:
             raise AttemptError(_FAILED, f"the services were not up after {_START_SECONDS} s") from None
         if done.returncode:
             api().ping()  # A lost engine stops the run.
-            raise AttemptError(
-                _FAILED, f"Compose could not {arguments[0]}:\n{(done.stdout + done.stderr)[-1500:].strip()}"
-            )
+            output = (done.stdout + done.stderr)[-1500:].strip()
+            raise AttemptError(_FAILED, f"Compose could not {arguments[0]}:\n{output}")
 
     def _healthy_containers(self) -> dict[str, str]:
         deadline = time.monotonic() + _START_SECONDS

@@ -5,8 +5,6 @@ that could tamper with them. The engine's API does the same work more slowly, an
 tool or the agent has broken something.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import copy
@@ -38,11 +36,11 @@ _ANSWER_SECONDS = 10
 _ENDED_FROM_OUTSIDE = (137, 143, 255)
 _KILL_ALL = "kill -9 -1 2>/dev/null; :"
 # After the name in /proc/*/stat come the state, the parent, the group and the session.
-_EACH_PROCESS = 'for file in /proc/[0-9]*/stat; do line=$(cat "$file" 2>/dev/null) || continue; set -- ${line##*) }'
-_LIST_SESSIONS = f'{_EACH_PROCESS}; [ "$4" = $$ ] || echo "$4"; done'
+_FOR_EACH_PROCESS = 'for file in /proc/[0-9]*/stat; do line=$(cat "$file" 2>/dev/null) || continue; set -- ${line##*) }'
+_LIST_SESSIONS = f'{_FOR_EACH_PROCESS}; [ "$4" = $$ ] || echo "$4"; done'
 # Every exec starts a session, and no process can join an older one.
 _KILL_OTHER_SESSIONS = f"""spared=" 1 $1 $$ "; again=1
-while [ "$again" ]; do again=; {_EACH_PROCESS}
+while [ "$again" ]; do again=; {_FOR_EACH_PROCESS}
 case "$spared" in *" $4 "*) ;; *) [ "$1" = Z ] || ! kill -9 "${{line%% *}}" 2>/dev/null || again=1;; esac
 done; done"""
 ROOT = "/attempt"
@@ -50,43 +48,6 @@ DEFAULT_MEMORY_MB = 4096
 DEFAULT_MAX_PROCESSES = 1024
 IDLE = ["sh", "-c", "sleep infinity"]
 _log = logging.getLogger(__name__)
-
-
-async def start(spec: EnvironmentSpec) -> DockerEnvironment:
-    """Start a container. If that fails or is interrupted, none is left behind."""
-    if spec.compose:
-        from ageval.environments.docker.compose import Project
-
-        launch = (await in_thread(lambda: Project(spec))).launch
-    else:
-        launch = functools.partial(_launch, spec, await in_thread(lambda: image_id_for(spec)))
-    launching = in_thread(launch)
-    environment = None
-    try:
-        environment = DockerEnvironment(spec, await asyncio.shield(launching))
-        await environment.make_layout()
-    except BaseException:
-        # After Ctrl-C the engine still finishes the container, so wait for it in order to remove it.
-        with contextlib.suppress(Exception):
-            await (environment or DockerEnvironment(spec, await launching)).close()
-        raise
-    return environment
-
-
-def _launch(spec: EnvironmentSpec, image_id: str) -> Launched:
-    if spec.host_workspace:
-        spec.host_workspace.mkdir(parents=True, exist_ok=True)
-    with failing_as("environment_start_failed"):
-        layout = layout_of(spec, image_id)
-        container_id = api().create_container(**container_settings(spec, image_id, layout))["Id"]
-        try:
-            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-            console = None if spec.keep_image_defaults else api().attach_socket(container_id, params=streams)
-            api().start(container_id)
-        except BaseException:
-            remove_container(container_id)
-            raise
-    return Launched(container_id, image_id, layout, functools.partial(remove_container, container_id), console)
 
 
 @dataclass(frozen=True)
@@ -110,7 +71,8 @@ class DockerEnvironment:
         self._keep_image_defaults = spec.keep_image_defaults
         self._user = self._owner = user_of(spec)
         self._console = Console(launched.console, self._kill_group) if launched.console else None
-        self._only_ours_ran = self._console is not None
+        self._is_trusted = self._console is not None
+        """No program but ours can be running, so files may go over the console."""
         self._spared: list[str] = []
         self._closed = False
         self.host_workspace = spec.host_workspace
@@ -122,7 +84,7 @@ class DockerEnvironment:
     def as_user(self, user: str | None) -> Self:
         view = copy.copy(self)
         view._user = view._owner = user
-        view._console, view._only_ours_ran = None, False
+        view._console, view._is_trusted = None, False
         return view
 
     def service(self, name: str) -> Self:
@@ -154,34 +116,32 @@ class DockerEnvironment:
         self._spared[:] = listed.stdout.split()
 
     async def spawn(self, command: Command) -> Process:
-        self._only_ours_ran = False
+        self._is_trusted = False
         return await self._spawn(command)
 
     async def put(self, entries: Iterable[Entry], folder: str) -> None:
         if not (entries := list(entries)):
             return
-        if self._only_ours_ran and self._free_console():
+        if self._is_trusted and self._free_console():
             with contextlib.suppress(archive.TransferFailed):
                 await archive.send_files(self._spawn, entries, folder)
                 return
         await self._put_by_api(entries, folder)
 
     async def get(self, path: str, into: Path) -> list[RefusedOutput]:
-        if self._only_ours_ran and self._free_console():
+        if self._is_trusted and self._free_console():
             with contextlib.suppress(archive.TransferFailed):
                 return await archive.receive_files(self._spawn, path, into)
         return await in_thread(lambda: self._get_by_api(path, into))
 
     async def stop_processes(self) -> None:
-        if self._only_ours_ran:
+        if self._is_trusted:
             return
         if (console := self._free_console()) and await console.ask(_KILL_ALL, _ANSWER_SECONDS):
-            self._only_ours_ran = True
+            self._is_trusted = True
             return
-        script = _KILL_OTHER_SESSIONS if self._keep_image_defaults else _KILL_ALL
-        command = Command(
-            ["sh", "-c", script, "sh", " ".join(self._spared)], "/", user="0" if self._keep_image_defaults else None
-        )
+        script, user = (_KILL_OTHER_SESSIONS, "0") if self._keep_image_defaults else (_KILL_ALL, None)
+        command = Command(["sh", "-c", script, "sh", " ".join(self._spared)], "/", user=user)
         stopped = await commands.run(self, command, timeout=_ANSWER_SECONDS)
         if stopped.exit_code != 0:
             # Nothing more can be started, as after a fork bomb. Files can still be read from a stopped container.
@@ -212,24 +172,20 @@ class DockerEnvironment:
         )
 
     async def _kill_group(self, group: int, user: str | None = None) -> None:
-        command = Command(["sh", "-c", f"kill -9 -{group} {group}"], cwd="/", user=user)
-        process = await self._spawn(command)
+        process = await self._spawn(Command(["sh", "-c", f"kill -9 -{group} {group}"], cwd="/", user=user))
         await process.wait()
 
     def _start_exec(self, command: Command, cwd: str) -> tuple[str, Any]:
-        def create() -> str:
-            argv, user = exec_argv(command.argv, cwd), command.user or self._user or ""
-            made = api().exec_create(self._id, argv, stdin=True, user=user, environment=dict(command.variables))
-            return str(made["Id"])
-
+        argv = exec_argv(command.argv, cwd)
+        options = {"stdin": True, "user": command.user or self._user or "", "environment": dict(command.variables)}
         with failing_as("environment_lost"):
             try:
-                exec_id = create()
+                exec_id = api().exec_create(self._id, argv, **options)["Id"]
             except APIError as error:
                 if error.status_code != 409:
                     raise
                 self._start_again()
-                exec_id = create()
+                exec_id = api().exec_create(self._id, argv, **options)["Id"]
             return exec_id, api().exec_start(exec_id, socket=True)
 
     def _exit_code(self, exec_id: str) -> int:
@@ -309,6 +265,43 @@ class DockerEnvironment:
         return int(ids[0]), int(ids[1])
 
 
+async def start(spec: EnvironmentSpec) -> DockerEnvironment:
+    """Start a container. If that fails or is interrupted, none is left behind."""
+    if spec.compose:
+        from ageval.environments.docker.compose import Project
+
+        launch = (await in_thread(lambda: Project(spec))).launch
+    else:
+        launch = functools.partial(_launch, spec, await in_thread(lambda: image_id_for(spec)))
+    launching = in_thread(launch)
+    environment = None
+    try:
+        environment = DockerEnvironment(spec, await asyncio.shield(launching))
+        await environment.make_layout()
+    except BaseException:
+        # After Ctrl-C the engine still finishes the container, so wait for it in order to remove it.
+        with contextlib.suppress(Exception):
+            await (environment or DockerEnvironment(spec, await launching)).close()
+        raise
+    return environment
+
+
+def _launch(spec: EnvironmentSpec, image_id: str) -> Launched:
+    if spec.host_workspace:
+        spec.host_workspace.mkdir(parents=True, exist_ok=True)
+    with failing_as("environment_start_failed"):
+        layout = layout_of(spec, image_id)
+        container_id = api().create_container(**container_settings(spec, image_id, layout))["Id"]
+        try:
+            streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+            console = None if spec.keep_image_defaults else api().attach_socket(container_id, params=streams)
+            api().start(container_id)
+        except BaseException:
+            remove_container(container_id)
+            raise
+    return Launched(container_id, image_id, layout, functools.partial(remove_container, container_id), console)
+
+
 def layout_of(spec: EnvironmentSpec, image_id: str) -> Layout:
     if spec.keep_image_defaults:
         return Layout(ROOT, spec.workdir or api().inspect_image(image_id)["Config"].get("WorkingDir") or "/", "/")
@@ -344,10 +337,6 @@ def cpus_of(spec: EnvironmentSpec) -> float | None:
     return min(spec.resources.cpus, _engine_cpus()) if spec.resources.cpus else None
 
 
-def variables_of(spec: EnvironmentSpec, layout: Layout) -> dict[str, str]:
-    return dict(spec.variables) if spec.keep_image_defaults else layout.variables() | dict(spec.variables)
-
-
 def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> dict[str, Any]:
     seconds, gpus = spec.resources.cpu_seconds, spec.resources.gpus
     mounts = [Mount(str(path), str(path), "bind", read_only=True) for path in spec.shown]
@@ -371,7 +360,7 @@ def container_settings(spec: EnvironmentSpec, image_id: str, layout: Layout) -> 
         "image": image_id,
         "user": user_of(spec),
         "hostname": "attempt",
-        "environment": variables_of(spec, layout),
+        "environment": ({} if spec.keep_image_defaults else layout.variables()) | dict(spec.variables),
         "labels": labels_of(spec),
         "healthcheck": {"test": ["NONE"]},
         "host_config": host,

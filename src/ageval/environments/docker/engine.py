@@ -1,7 +1,5 @@
 """Holds the Docker client, translates its errors, and finds the objects that carry our labels."""
 
-from __future__ import annotations
-
 import asyncio
 import concurrent.futures
 import contextlib

@@ -4,8 +4,6 @@ An image is built once, however many attempts wait for it, and is then found by 
 the base image, which has bash, coreutils, git, Python, pytest and a user 10001, but no `USER` line.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -67,7 +65,7 @@ def image_id_for(spec: EnvironmentSpec) -> str:
     """
 
     def resolve() -> str:
-        with failing_as("environment_image_unresolved"):
+        with failing_as(UNRESOLVED):
             image_id = _resolve(spec)
             for script in spec.installs:
                 image_id = _with_installed(image_id, script, spec.platform)
@@ -91,9 +89,8 @@ def _once(key: object, resolve: Callable[[], str]) -> str:
 def _resolve(spec: EnvironmentSpec) -> str:
     if isinstance(spec.image, Build):
         return _built(spec.image, spec)
-    if spec.image in (None, BASE_IMAGE):
+    if spec.image is None or spec.image == BASE_IMAGE:
         return base_id(spec)
-    assert spec.image is not None
     if found := find_image(spec.image):
         return found
     with reporter().activity(f"Pulling {spec.image}"):
@@ -103,10 +100,8 @@ def _resolve(spec: EnvironmentSpec) -> str:
 def base_id(spec: EnvironmentSpec) -> str:
     tag = tag_for(spec.python_version, spec.platform)
     label = f"Making the base image {tag}; this happens once"
-    return _once(
-        (spec.run_id, tag),
-        lambda: find_or_make_image(tag, label, lambda: _make_base(spec.python_version, spec.platform)),
-    )
+    make = functools.partial(_make_base, tag, spec.python_version, spec.platform)
+    return _once((spec.run_id, tag), lambda: find_or_make_image(tag, label, make))
 
 
 def _built(build: Build, spec: EnvironmentSpec) -> str:
@@ -124,9 +119,8 @@ def _with_installed(image_id: str, script: str, platform: str | None) -> str:
         f"FROM {image_id}\nUSER root\nCOPY install.sh /tmp/ageval-install.sh\n"
         f"RUN sh -e /tmp/ageval-install.sh && rm /tmp/ageval-install.sh\nUSER {user}\n"
     )
-    return _cached_build(
-        dockerfile, [Entry("install.sh", "file", script.encode())], "the agent's install step", platform
-    )
+    context = [Entry("install.sh", "file", script.encode())]
+    return _cached_build(dockerfile, context, "the agent's install step", platform)
 
 
 def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: str | None) -> str:
@@ -134,9 +128,7 @@ def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: s
 
     def tag() -> str:
         parents = [find_image(name) for name in _FROM.findall(dockerfile) if "$" not in name and name != "scratch"]
-        return (
-            f"{REPOSITORY}:{hashlib.sha256(repr((dockerfile, content, parents, platform)).encode()).hexdigest()[:32]}"
-        )
+        return content_tag(dockerfile, content, parents, platform)
 
     def build() -> str:
         image_id = build_image(dockerfile, context, tag=wanted, label=label, platform=platform)
@@ -146,6 +138,10 @@ def _cached_build(dockerfile: str, context: list[Entry], label: str, platform: s
 
     wanted = tag()
     return find_or_make_image(wanted, f"Building {label}", build)
+
+
+def content_tag(*content: object) -> str:
+    return f"{REPOSITORY}:{hashlib.sha256(repr(content).encode()).hexdigest()[:32]}"
 
 
 def find_or_make_image(tag: str, activity: str, make: Callable[[], str]) -> str:
@@ -251,9 +247,8 @@ def tag_for(python_version: str | None, platform: str | None) -> str:
     return "-".join([BASE_IMAGE, *(re.sub(r"[^\w.]", "-", part) for part in (python_version, platform) if part)])
 
 
-def _make_base(python_version: str | None, platform: str | None) -> str:
+def _make_base(tag: str, python_version: str | None, platform: str | None) -> str:
     """Build the base image from the public Python image or, if that cannot be pulled, from the host's apt sources."""
-    tag = tag_for(python_version, platform)
     public = f"python:{python_version or DEFAULT_PYTHON}-slim-bookworm"
     try:
         if platform or not find_image(public):

@@ -5,8 +5,6 @@ The port is opened here because under bubblewrap each command has a loopback of 
 Usage: launch.py RELAY_SOCKET PROGRAM [ARGUMENT...]
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import socket
