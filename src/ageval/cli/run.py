@@ -64,7 +64,7 @@ def _deriving(kind: Literal["regrade", "replay"], help_text: str) -> options.Com
         as_json: options.JsonOption = False,
     ) -> None:
         from ageval.cli.output import Output, watch
-        from ageval.records.find import find_run
+        from ageval.records.store import find_run
         from ageval.runs.regrade import derive_run, divergences
 
         output, source = Output(wants_json(as_json), report, junit), find_run(run)
