@@ -1,7 +1,5 @@
 """The Python interface. `ageval` exports these names, and the command line calls them."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import Callable, Coroutine, Mapping, Sequence
@@ -13,9 +11,8 @@ from typing import Any, TypedDict, TypeVar, Unpack
 from pydantic import TypeAdapter, ValidationError
 
 from ageval.errors import InputError, RunStopped
-from ageval.records.find import all_runs, find_run
 from ageval.records.models import RunHeader
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, all_runs, find_run
 from ageval.report.stored_run import Run
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer

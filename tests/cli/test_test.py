@@ -4,7 +4,7 @@ import xml.etree.ElementTree as ET
 import pytest
 import yaml
 
-from ageval.records.find import all_runs, find_run
+from ageval.records.store import all_runs, find_run
 from tests.support.commands import yama
 from tests.support.files import copy_example, write_files
 from tests.support.model_server import Fault, ModelServer, Reply
@@ -212,3 +212,9 @@ def test_a_path_that_cannot_be_written_is_refused_before_the_run(tmp_path, flag)
     done = yama(flag, "SYSTEM.md/out", cwd=copy_example("authoring-skill", tmp_path))
     assert (done.code, "no file can be written here" in done.stderr) == (2, True)
     assert not list(tmp_path.glob("*/.ageval"))
+
+
+@pytest.mark.parametrize("flags", [("--repeat", 100_001), ("--run-concurrency", 10_001)])
+def test_a_count_that_must_be_a_typing_mistake_is_refused(tmp_path, flags):
+    done = yama("--list", *flags, cwd=plugin(tmp_path, step("assistant_contains: Done")))
+    assert (done.code, f"Invalid value for {flags[0]!r}" in done.stderr) == (2, True)

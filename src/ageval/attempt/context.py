@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ageval.agents.protocol import AgentContext
@@ -123,23 +123,19 @@ class PhaseTimeout(AttemptError):
         self.limit = f"{phase}_seconds"
 
 
+@dataclass(eq=False)
 class AttemptContext:
     """Serves the phases of one attempt. It holds nothing that decides the verdict: phases return that."""
 
-    def __init__(
-        self,
-        plan: TaskPlan,
-        number: int,
-        resources: RunResources,
-        hooks: AttemptHooks,
-        earlier: Transcript | None = None,
-    ) -> None:
-        """`earlier` is the transcript of the stored attempt that is being scored again."""
-        self.plan = plan
-        self.number = number
-        self.config = plan.config_of(number)
-        self.resources = resources
-        self.hooks = hooks
+    plan: TaskPlan
+    number: int
+    resources: RunResources
+    hooks: AttemptHooks
+    earlier: Transcript | None = None
+    """The transcript of the stored attempt that is being scored again."""
+
+    def __post_init__(self) -> None:
+        self.config = self.plan.config_of(self.number)
         self.id = new_attempt_id()
         self.started_at = now()
         self.transcript = Transcript()
@@ -149,7 +145,6 @@ class AttemptContext:
         self.isolation: Isolation | None = None
         self.own_scripts: dict[str, ScriptedModel] = {}
         """Each role's place in its response script."""
-        self._earlier = earlier
         self._models: dict[str, Model] = {}
         self._environments: list[Environment] = []
         self._starting: dict[int, asyncio.Task[Environment]] = {}
@@ -182,6 +177,7 @@ class AttemptContext:
         _log.debug("%s #%d: %s", self.plan.id, self.number, phase)
         try:
             async with asyncio.timeout(seconds or None) as clock:
+                self._clock = clock
                 yield
         except TimeoutError:
             if not clock.expired():
@@ -189,6 +185,10 @@ class AttemptContext:
             raise PhaseTimeout(phase, f"the limit of {seconds:g} s ({phase}_seconds) was reached") from None
         finally:
             self.seconds[phase] = round(self.seconds.get(phase, 0) + time.monotonic() - began, 4)
+
+    def restart_clock(self, seconds: float | None) -> None:
+        """Give the current phase `seconds` from now."""
+        self._clock.reschedule(asyncio.get_running_loop().time() + seconds if seconds else None)
 
     def log(self, name: str, text: str) -> None:
         self.logs[name] = self.logs.get(name, "") + text
@@ -246,9 +246,9 @@ class AttemptContext:
         agent = self.config.roles[role]
         if agent.script is None:
             return self.resources.live_model
-        if self._earlier and role == self.first_role:
+        if self.earlier and role == self.first_role:
             # The judge's place among the agent's replies cannot be found again, but what it said is on record.
-            return RecordedModel(self._earlier)
+            return RecordedModel(self.earlier)
         if agent.shares_script:
             return self.resources.shared_scripts.setdefault(agent.script.path, ScriptedModel(agent.script))
         return self.own_scripts.setdefault(role, ScriptedModel(agent.script))

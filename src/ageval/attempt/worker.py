@@ -1,7 +1,5 @@
 """Runs `run.py` or an evaluator in a process of its own, and answers what it asks of the host."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import signal
@@ -41,6 +39,10 @@ class ScriptRaised(AttemptError):
     def is_missing_file(self) -> bool:
         return self.title == FileNotFoundError.__name__
 
+    def is_about(self, path: Path) -> bool:
+        """Say whether the exception names `path` or a file below it."""
+        return Path(self.path).is_relative_to(path) if self.path else str(path) in self.message
+
     def path_below(self, folder: Path) -> str | None:
         """Return the file below `folder` that the exception was about, if there is one."""
         # An exception that the script made itself has no `filename`, and can only name the file in its message.
@@ -64,9 +66,8 @@ async def call_script(
         logs[name] = printed.text
     if outcome is None:
         ending = f"was killed by {signal.Signals(code - 128).name}" if 128 < code < 160 else f"exited with code {code}"
-        raise AttemptError(
-            "task_worker_no_result", f"{name} {ending} before it returned\n{printed.text[-1000:]}".strip()
-        )
+        cause = f"{name} {ending} before it returned\n{printed.text[-1000:]}"
+        raise AttemptError("task_worker_no_result", cause.strip())
     if "raised" in outcome:
         raise ScriptRaised(**outcome["raised"])
     return outcome["returned"]

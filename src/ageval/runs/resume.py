@@ -1,7 +1,5 @@
 """Plans a stored run again, and refuses to resume it under other files or another set-up."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterator
@@ -12,11 +10,10 @@ from typing import Any
 from ageval import secrets
 from ageval.errors import InputError, Location, Problem, abbreviated_list
 from ageval.progress import reporter
-from ageval.records.find import RUNS
 from ageval.records.models import Attempt, PlannedTask, RunHeader
-from ageval.records.store import RunStore
+from ageval.records.store import RUNS, RunStore
 from ageval.request import RunRequest
-from ageval.runs.runner import Assignment, AttemptRunner
+from ageval.runs.execute import Assignment, AttemptRunner
 from ageval.sources.planner import RunPlan, plan_run
 from ageval.sources.source import LOADERS
 from ageval.transcript import Usage

@@ -3,10 +3,7 @@
 `checked_arms` makes every check that can refuse a command, for all of its arms. Only then is a model called.
 """
 
-from __future__ import annotations
-
 import asyncio
-import itertools
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -14,17 +11,24 @@ from pathlib import Path
 
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import remove_attempt_folders
+from ageval.concurrency import task_group
 from ageval.environments.cleanup import sweep_run
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, InputError, Location, Problem, Problems
 from ageval.progress import WarningLog, reporter, reporting_to
-from ageval.records.find import find_run, runs_folder
 from ageval.records.models import Attempt, RunHeader, Slot
-from ageval.records.store import RunStore, new_run_id
+from ageval.records.store import RunStore, find_run, new_run_id, runs_folder
 from ageval.request import RunRequest
-from ageval.runs.execute import Observer, TaskConcurrency, execute, recorded_cost
+from ageval.runs.execute import (
+    Assignment,
+    AttemptRunner,
+    LocalRunner,
+    Observer,
+    TaskConcurrency,
+    execute,
+    recorded_cost,
+)
 from ageval.runs.resume import plan_resumed_run, retry_attempt
-from ageval.runs.runner import Assignment, AttemptRunner, LocalRunner
 from ageval.sources.planner import RunPlan, plan_run
 
 
@@ -221,6 +225,8 @@ async def _try_environments(arms: Sequence[Arm], problems: Problems) -> None:
                 problems.add(Problem(error.message, fix, Location(folder), error.title))
 
     try:
-        await asyncio.gather(*itertools.starmap(try_one, distinct.values()))
+        async with task_group() as group:
+            for spec, folder in distinct.values():
+                group.create_task(try_one(spec, folder))
     finally:
         await resources.close()
