@@ -30,7 +30,7 @@ from pathlib import Path
 
 import psutil
 
-from ageval.environments.start import problem_with
+from ageval.environments.protocol import problem_with
 from benchmarks import in_docker, on_the_host
 from benchmarks.bench import HERE, PROGRAMS, Absent, Bench, Failed, Ratio, Sample, Workload
 

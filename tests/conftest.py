@@ -5,7 +5,7 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ageval.environments.start import problem_with
+from ageval.environments.protocol import problem_with
 
 pytest_plugins = ["pytester"]
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ageval.audit.snapshot import _unpacked
-from ageval.sources.archive import unpack
+from ageval.sources.fetch import unpack
 from ageval.untar import LinkRule, OverLimit, extract_tar
 from tests.support.datasets import refusal
 

@@ -8,8 +8,6 @@ To run them on your own environment, subclass the contract in a test file:
         kind = "my_package:PROVIDER"
 """
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import os
@@ -23,8 +21,17 @@ from typing import Any, ClassVar, ParamSpec
 import pytest
 
 from ageval.environments.commands import Shell, ShellDied, ShellTimeout, read_file, run
-from ageval.environments.protocol import Build, Command, Container, Environment, EnvironmentSpec, Resources
-from ageval.environments.start import capabilities_of, problem_with, start_environment
+from ageval.environments.protocol import (
+    Build,
+    Command,
+    Container,
+    Environment,
+    EnvironmentSpec,
+    Resources,
+    capabilities_of,
+    problem_with,
+    start_environment,
+)
 from ageval.files import Entry, tree_digest, walk
 
 __all__ = ["EnvironmentContract"]

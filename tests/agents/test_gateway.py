@@ -13,9 +13,8 @@ from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import Turn
 from ageval.environments.commands import run
 from ageval.errors import AgentFailure, RunStopped
-from ageval.models.limits import Budget, Metered
 from ageval.models.live import LiveModel
-from ageval.models.protocol import ModelSettings
+from ageval.models.protocol import Budget, Metered, ModelSettings
 from ageval.transcript import Conversation
 from tests.support.model_server import Fault, ModelServer, Reply
 from tests.support.seats import scripted, seat_for

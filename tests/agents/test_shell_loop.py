@@ -1,7 +1,6 @@
 from ageval.agents.builtin import SHELL_LOOP
 from ageval.agents.protocol import AgentContext, Options, Turn
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import EnvironmentSpec, start_environment
 from ageval.models.protocol import ModelSettings
 from ageval.models.scripted import ScriptedModel, load_script
 from ageval.transcript import Transcript

@@ -8,8 +8,7 @@ from ageval.case.case import CaseContext
 from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
 from ageval.case.load import case_from_data, instruction_case, load_task_case
 from ageval.case.run import regrade_case, run_case
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import EnvironmentSpec, start_environment
 from ageval.errors import InputError
 from ageval.models.scripted import ScriptedModel, load_script
 from ageval.transcript import Message, ToolCall, ToolOutcome, Transcript

@@ -2,10 +2,9 @@ import os
 
 import pytest
 
-from ageval.environments import start
+from ageval.environments import protocol
 from ageval.environments.commands import run
-from ageval.environments.protocol import Command, EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import Command, EnvironmentSpec, start_environment
 from ageval.errors import Problem
 from tests.support.attempts import answer_task
 from tests.support.commands import ageval
@@ -14,7 +13,7 @@ from tests.support.files import PROJECT
 
 
 def lacking(monkeypatch, *kinds):
-    monkeypatch.setattr(start, "problem_with", lambda kind: Problem("absent", "get it") if kind in kinds else None)
+    monkeypatch.setattr(protocol, "problem_with", lambda kind: Problem("absent", "get it") if kind in kinds else None)
 
 
 @pytest.mark.parametrize(
@@ -23,14 +22,14 @@ def lacking(monkeypatch, *kinds):
 def test_auto_takes_the_strongest_wall_and_says_which(monkeypatch, absent, chosen):
     lacking(monkeypatch, *absent)
     with heard() as lines:
-        assert start.choose_kind("auto", live_shell=False) == chosen
+        assert protocol.choose_kind("auto", live_shell=False) == chosen
     assert chosen in lines[0]
 
 
 def test_a_live_model_gets_an_unsandboxed_shell_only_on_request(monkeypatch):
     lacking(monkeypatch, "docker", "bubblewrap")
-    assert "--environment local" in refusal(start.choose_kind, "auto", live_shell=True).fix
-    assert start.choose_kind("local", live_shell=True) == "local"
+    assert "--environment local" in refusal(protocol.choose_kind, "auto", live_shell=True).fix
+    assert protocol.choose_kind("local", live_shell=True) == "local"
 
 
 def test_no_docker_is_refused_before_any_attempt_with_the_line_that_asked_for_it(tmp_path):

@@ -4,8 +4,7 @@ import psutil
 import pytest
 
 from ageval.environments.compose_file import read_compose
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import EnvironmentSpec, start_environment
 from tests.support.datasets import refusal
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ageval.environments import cleanup, start
+from ageval.environments import cleanup, protocol
 from ageval.errors import Problem
 from ageval.registry import Registry
 from tests.support.commands import ageval
@@ -103,9 +103,11 @@ def test_sweeping_a_run_removes_all_of_its_leftovers_and_no_others(machines):
 
 
 def test_auto_never_picks_an_extension(monkeypatch):
-    monkeypatch.setattr(start.ENVIRONMENTS, "names", lambda: ["cloud", *start.ENVIRONMENTS.built_ins])
-    monkeypatch.setattr(start, "problem_with", lambda kind: None if kind in ("cloud", "local") else Problem("no", "no"))
-    assert "needs a sandbox" in refusal(start.choose_kind, "auto", live_shell=True, prefer="cloud").cause
+    monkeypatch.setattr(protocol.ENVIRONMENTS, "names", lambda: ["cloud", *protocol.ENVIRONMENTS.built_ins])
+    monkeypatch.setattr(
+        protocol, "problem_with", lambda kind: None if kind in ("cloud", "local") else Problem("no", "no")
+    )
+    assert "needs a sandbox" in refusal(protocol.choose_kind, "auto", live_shell=True, prefer="cloud").cause
 
 
 def test_doctor_lists_extensions_and_reports_broken_ones(site, tmp_path):

@@ -1,9 +1,8 @@
 import pytest
 
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
-from ageval.models.limits import Budget, Metered, parse_price
 from ageval.models.live import LiveModel
-from ageval.models.protocol import ModelSettings, Price, Request
+from ageval.models.protocol import Budget, Metered, ModelSettings, Price, Request, parse_price
 from ageval.transcript import Message
 from tests.support.model_server import ModelServer, Reply
 

@@ -81,7 +81,7 @@ def test_a_scheduler_without_workers_is_refused(cluster, tmp_path):
 
 
 def test_another_version_is_refused(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("ageval.runs.cluster.pool._VERSIONS", {"ageval": ("ageval.version:__version__", "0.0.1")})
+    monkeypatch.setattr("ageval.runs.cluster.runner._VERSIONS", {"ageval": ("ageval.version:__version__", "0.0.1")})
     problem = refusal(ageval.run, gated(tmp_path), scheduler=cluster.address)
     assert problem.cause == f"on the scheduler, ageval is version {ageval.__version__}, and here it is 0.0.1"
 
@@ -91,7 +91,7 @@ def test_a_client_without_certificates_is_told_where_they_go(started, tmp_path):
 
 
 def test_an_unreachable_scheduler_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("ageval.runs.cluster.pool._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("ageval.runs.cluster.runner._CONNECT_SECONDS", 0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"

@@ -8,7 +8,7 @@ from ageval.records.models import Attempt, AttemptDetails, AttemptResult
 from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
 from ageval.runs.cluster.bundle import SerializedAttempt
-from ageval.sources.archive import write_archive
+from ageval.sources.fetch import write_archive
 from ageval.sources.native import Dataset
 from ageval.sources.planner import plan_run
 from tests.support.datasets import make_dataset, names_in, refusal, task_files

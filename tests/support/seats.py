@@ -4,8 +4,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from ageval.agents.protocol import AGENTS, AgentContext, Turn
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import EnvironmentSpec, start_environment
 from ageval.models.protocol import ModelSettings
 from ageval.models.scripted import Response, Script, ScriptedModel
 from ageval.transcript import Message, Transcript

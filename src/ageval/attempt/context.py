@@ -15,12 +15,10 @@ from pathlib import Path
 from ageval.agents.protocol import AgentContext
 from ageval.attempt.plan import Solution, TaskPlan
 from ageval.environments.cleanup import new_scratch_folder
-from ageval.environments.protocol import Environment, EnvironmentSpec
-from ageval.environments.start import start_environment
+from ageval.environments.protocol import Environment, EnvironmentSpec, start_environment
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import remove_tree
-from ageval.models.limits import Metered
-from ageval.models.protocol import Model
+from ageval.models.protocol import Metered, Model
 from ageval.models.scripted import RecordedModel, ScriptedModel
 from ageval.progress import reporter
 from ageval.records.models import Isolation, Phase, new_attempt_id, now

@@ -10,15 +10,14 @@ from typing import Any
 
 from ageval import secrets
 from ageval.attempt.case_driver import case_for_scripts
-from ageval.attempt.collect import CONTAINER_ROOT, artifacts_in, file_entry, path_in
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, Methods, RequestRejected, ScriptRaised, call_script
+from ageval.attempt.workspace import CONTAINER_ROOT, artifacts_in, file_entry, path_in
 from ageval.environments import commands
 from ageval.environments.commands import Capture, read_line
-from ageval.environments.protocol import Command, Environment, EnvironmentSpec, Process
-from ageval.environments.start import HOST, capabilities_of
+from ageval.environments.protocol import HOST, Command, Environment, EnvironmentSpec, Process, capabilities_of
 from ageval.errors import AttemptError
 from ageval.files import Entry, below, walk
 from ageval.formats.task_file import Artifact, EvaluationSpec

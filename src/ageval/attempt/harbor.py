@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ageval.attempt.case_driver import CaseDriver, deadline_in
-from ageval.attempt.collect import tree_of
 from ageval.attempt.context import AttemptContext, PhaseTimeout
 from ageval.attempt.plan import WorkspaceSetup
 from ageval.attempt.verdict import Outcome
+from ageval.attempt.workspace import tree_of
 from ageval.case.case import Case
 from ageval.documents.text import decode
 from ageval.environments import commands

@@ -13,8 +13,7 @@ from ageval.attempt.context import AttemptContext, AttemptHooks, PhaseTimeout, R
 from ageval.attempt.plan import Stage, TaskPlan
 from ageval.attempt.verdict import Outcome, decide_verdict
 from ageval.case.grade import skill_triggers, tag_fields
-from ageval.environments.protocol import Environment, EnvironmentSpec
-from ageval.environments.start import capabilities_of
+from ageval.environments.protocol import Environment, EnvironmentSpec, capabilities_of
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import Entry, copy_entries, remove_tree, walk
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation
@@ -61,6 +60,8 @@ async def _run_stages(context: AttemptContext) -> AsyncGenerator[Outcome]:
                 await context.hooks.before_collecting(context, environment)
                 outcome = outcome.then(await stage.collector.collect(context, environment, before))
                 outcome = replace(outcome, outputs_digest=await asyncio.to_thread(outputs_digest, context.outputs))
+            if procedure.copies_workspace:
+                context.note_isolation(workspace_crossed=True)
             yield outcome
         if environment and stage is procedure.stages[-1] and not stage.scores_in_agent_environment:
             context.release(environment)
@@ -91,7 +92,7 @@ async def _start_agent_environment(context: AttemptContext, spec: EnvironmentSpe
         spec = replace(spec, host_workspace=workspace)
     environment = await context.start(spec)
     context.isolation = environment.isolation
-    context.note_isolation(sandboxed=capabilities.sandbox, workspace_crossed=procedure.copies_workspace)
+    context.note_isolation(sandboxed=capabilities.sandbox)
     if any(stage.scores_in_agent_environment for stage in procedure.stages):
         context.note_isolation(scored_in="agent_container", workspace_crossed=True)
     return environment

@@ -13,8 +13,7 @@ from ageval.attempt.sessions import Sessions, WorkspaceSync
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, RequestRejected, ScriptRaised, call_script
 from ageval.case.case import Case
-from ageval.environments.protocol import Command, Environment, EnvironmentSpec
-from ageval.environments.start import HOST
+from ageval.environments.protocol import HOST, Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry
 from ageval.records.models import ErrorInfo

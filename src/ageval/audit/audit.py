@@ -23,8 +23,7 @@ from ageval.case.judge import is_judge_reply
 from ageval.case.schema import JudgeThresholds
 from ageval.concurrency import task_group
 from ageval.environments.cleanup import scratch_folder
-from ageval.environments.protocol import Environment, EnvironmentSpec
-from ageval.environments.start import HOST, capabilities_of
+from ageval.environments.protocol import HOST, Environment, EnvironmentSpec, capabilities_of
 from ageval.errors import AttemptError, InputError, Problems
 from ageval.files import Entry, below, remove_tree, without
 from ageval.models.config import ModelConfig

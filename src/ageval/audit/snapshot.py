@@ -11,18 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from ageval.attempt.collect import ArtifactCollector
 from ageval.attempt.context import RunResources
 from ageval.attempt.plan import Procedure
-from ageval.attempt.setup import ScriptedSetup
+from ageval.attempt.workspace import ArtifactCollector, ScriptedSetup
 from ageval.case.mocks import Mocks
-from ageval.checks.files import FileCheck
-from ageval.checks.output import Python
+from ageval.checks.output import FileCheck, Python
 from ageval.documents.text import decode
 from ageval.environments import archive, commands
 from ageval.environments.commands import CHUNK, Capture
-from ageval.environments.protocol import Command, Environment, EnvironmentSpec
-from ageval.environments.start import capabilities_of
+from ageval.environments.protocol import Command, Environment, EnvironmentSpec, capabilities_of
 from ageval.errors import AttemptError
 from ageval.files import Entry, walk
 from ageval.sources.source import TaskDefinition

@@ -27,7 +27,7 @@ _CUT_OFF_BY = {"length": "the token limit", "content_filter": "a filter"}
 
 
 @dataclass(frozen=True)
-class PlayedStep:
+class StepView:
     id: str
     conversation: Conversation
     start: int
@@ -80,7 +80,7 @@ class PlayedStep:
             }
 
 
-def played_steps(conversation: Conversation) -> Iterator[PlayedStep]:
+def steps_in(conversation: Conversation) -> Iterator[StepView]:
     """Yield every step that began, finished or not."""
     starts: dict[str, int] = {}
     for index, message in enumerate(conversation.messages):
@@ -89,7 +89,7 @@ def played_steps(conversation: Conversation) -> Iterator[PlayedStep]:
     counts: Counter[str] = Counter()
     ends = [*starts.values(), len(conversation.messages)][1:]
     for (step_id, start), end in zip(starts.items(), ends, strict=True):
-        step = PlayedStep(step_id, conversation, start, end, counts)
+        step = StepView(step_id, conversation, start, end, counts)
         yield step
         counts = step.call_counts()
 
@@ -111,7 +111,7 @@ class Grader:
         judges = step.assertions.judge is not None and not self._context.skip_judge
         return judges or any(not self._why_skipped(entry) for entry in step.assertions.hard)
 
-    async def grade(self, step: Step, played: PlayedStep, turn: StepRecord, files: Mapping[str, Found]) -> None:
+    async def grade(self, step: Step, played: StepView, turn: StepRecord, files: Mapping[str, Found]) -> None:
         """Grade the step, and add `turn` to the records with its grades. If grading breaks, those so far are kept."""
         checks: list[CheckResult] = []
         judged = None
@@ -191,7 +191,7 @@ class Grader:
             raise failure from None
 
     async def _run_checker(
-        self, played: PlayedStep, earlier: list[CheckResult], reference: str, config: Mapping[str, Any]
+        self, played: StepView, earlier: list[CheckResult], reference: str, config: Mapping[str, Any]
     ) -> Verdict:
         so_far = {"hard_checks": list(map(check_json, earlier)), "hard_pass": all(check.passed for check in earlier)}
         facts = {"step_id": played.id, **played.facts(), **so_far}
@@ -200,7 +200,7 @@ class Grader:
             fields["reason"] = fields.get("detail") or "the checker returned False"
         return Verdict(**{"expected": "True", "actual": str(fields["passed"])} | fields)
 
-    async def _judge(self, step: Step, played: PlayedStep, checks: list[CheckResult]) -> JudgeResult | None:
+    async def _judge(self, step: Step, played: StepView, checks: list[CheckResult]) -> JudgeResult | None:
         judge, context = step.assertions.judge, self._context
         if judge is None or context.skip_judge:
             return None

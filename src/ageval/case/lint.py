@@ -8,8 +8,7 @@ from ageval.case.case import Case, DeclaredTool
 from ageval.case.mocks import Mocks
 from ageval.case.schema import Context, Judge, JudgeThresholds
 from ageval.checks.base import Evidence, Found
-from ageval.checks.files import FileCheck
-from ageval.checks.output import AssistantSemanticCount
+from ageval.checks.output import AssistantSemanticCount, FileCheck
 from ageval.checks.tools import EffectCheck, ToolArguments
 from ageval.documents import Document, Keys, first_repeat
 from ageval.errors import Location, Problem, suggest

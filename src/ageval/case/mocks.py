@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 
 from ageval.case.root import OwnFile, one_of, refuse_near_misses
 from ageval.checks.base import PythonReference
-from ageval.checks.files import WorkspacePath
+from ageval.checks.output import WorkspacePath
 from ageval.documents import Invalid, ShorthandSpec, Spec
 from ageval.errors import suggest
 from ageval.patterns import OPERATORS, ArgumentsPattern, Pattern

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from ageval.agents.loop import OutOfRounds, ToolLoop
 from ageval.agents.protocol import Agent, Turn, take_timed_turn
 from ageval.case.case import Case, CaseContext
-from ageval.case.grade import Grader, PlayedStep, failures, played_steps
+from ageval.case.grade import Grader, StepView, failures, steps_in
 from ageval.case.schema import Builder, RawMessage, Step
 from ageval.case.tools import Toolbox
 from ageval.case.user_code import UserCode
@@ -85,7 +85,7 @@ class CaseRunner:
 
     async def regrade(self, stored: CaseResult, workspace: Path | None) -> None:
         records = {record.step_id: record for record in stored.steps}
-        played = {step.id: step for step in played_steps(self._conversation)}
+        played = {step.id: step for step in steps_in(self._conversation)}
         self._limit = stored.limit
         for step in self._case.spec.steps:
             if (record := records.get(step.id)) is None:
@@ -174,7 +174,7 @@ class CaseRunner:
             "usage": Usage.total(generation.usage for generation in generations),
             "cache_read_tokens": generations[-1].usage.cache_read_tokens if generations else 0,
         }
-        played = PlayedStep(step.id, self._conversation, start, len(messages), self._calls)
+        played = StepView(step.id, self._conversation, start, len(messages), self._calls)
         self._calls = played.call_counts()
         if out_of_rounds:
             self._limit = out_of_rounds.limit

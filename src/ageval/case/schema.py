@@ -24,7 +24,7 @@ from pydantic import (
 from ageval.case.mocks import Builtin, Mocks
 from ageval.case.root import File, Name, one_of, refuse_empty, refuse_near_misses, scope_of
 from ageval.checks.base import PythonReference, ToolName
-from ageval.checks.files import FileCheck
+from ageval.checks.output import FileCheck
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
 from ageval.documents import Invalid, ShorthandSpec, Spec, first_repeat
 from ageval.documents.templates import render

@@ -14,7 +14,7 @@ from typing import Any
 from ageval.case.case import Case
 from ageval.case.mocks import FsMocks, MockFile
 from ageval.checks.base import Found
-from ageval.checks.files import FileCheck
+from ageval.checks.output import FileCheck
 from ageval.documents.text import decode
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.commands import Shell, run

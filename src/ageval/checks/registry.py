@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import ConfigDict, TypeAdapter, ValidationError, ValidationInfo, create_model, model_validator
 from pydantic_core import InitErrorDetails
 
-from ageval.checks import files, output, tools
+from ageval.checks import output, tools
 from ageval.checks.base import Check
 from ageval.documents import Invalid, Spec
 from ageval.documents.spec import UnknownKey
@@ -32,11 +32,11 @@ _BUILT_INS: tuple[type[Check], ...] = (
     tools.ToolBlocked,
     tools.SkillLoaded,
     tools.SkillNotLoaded,
-    files.FileExists,
-    files.FileAbsent,
-    files.FileContains,
-    files.FileJson,
-    files.FileUnchanged,
+    output.FileExists,
+    output.FileAbsent,
+    output.FileContains,
+    output.FileJson,
+    output.FileUnchanged,
     output.State,
     output.TotalTokens,
     output.CostUsd,

@@ -12,7 +12,7 @@ import yaml
 
 from ageval.attempt.plan import AttemptConfig, TaskPlan, attempt_folder_name
 from ageval.case.case import Case
-from ageval.case.grade import PlayedStep, check_json, played_steps, tag_tallies
+from ageval.case.grade import StepView, check_json, steps_in, tag_tallies
 from ageval.errors import RunStopped
 from ageval.files import remove_tree
 from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
@@ -40,7 +40,7 @@ class CaseRunJson:
             self._result = self._result.model_copy(update={"error_title": error.title, "reason": error.message})
         self._conversations = {one.name: one for one in attempt.details.transcript.conversations}
         self._conversation = self._conversations.get(self._result.conversation) or Conversation(name="")
-        self._played = {step.id: step for step in played_steps(self._conversation)}
+        self._played = {step.id: step for step in steps_in(self._conversation)}
         self._facts = {step.id: step.facts() for step in self._played.values()}
         self._model = _model_of(plan.config_of(attempt.result.number))
 
@@ -145,7 +145,7 @@ class CaseRunJson:
                 if message:
                     sent.append(wires[id(message)])
 
-    def _failed_in_a_request(self, step: PlayedStep) -> bool:
+    def _failed_in_a_request(self, step: StepView) -> bool:
         is_unfinished = self._result.cut_short and all(record.step_id != step.id for record in self._result.steps)
         return is_unfinished and not step.messages[-1].generation and all(call.effect.result for call in step.calls)
 

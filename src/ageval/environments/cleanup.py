@@ -16,8 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
-from ageval.environments.protocol import Removable
-from ageval.environments.start import ENVIRONMENTS
+from ageval.environments.protocol import ENVIRONMENTS, Removable
 from ageval.files import remove_tree
 from ageval.progress import reporter
 from ageval.records.models import RunHeader

@@ -20,7 +20,7 @@ from pydantic_core import PydanticKnownError
 
 from ageval.agents.protocol import AGENTS, TOOL_LOOP
 from ageval.documents import Document, Invalid, Spec
-from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of
+from ageval.environments.protocol import AUTO, DEFAULT_ENVIRONMENT, ENVIRONMENTS, capabilities_of
 from ageval.errors import suggest
 from ageval.formats.fields import Text, check_format, inside
 from ageval.models.protocol import Price

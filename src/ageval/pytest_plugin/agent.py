@@ -23,8 +23,14 @@ from pydantic_core import to_jsonable_python
 from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
 from ageval.agents.protocol import Turn, take_timed_turn
 from ageval.environments.commands import Shell
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import AUTO, ENVIRONMENTS, LIGHT_SANDBOX, choose_kind, start_environment
+from ageval.environments.protocol import (
+    AUTO,
+    ENVIRONMENTS,
+    LIGHT_SANDBOX,
+    EnvironmentSpec,
+    choose_kind,
+    start_environment,
+)
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready

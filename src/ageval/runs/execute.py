@@ -17,9 +17,8 @@ from ageval.attempt.pipeline import regrade_attempt, run_attempt
 from ageval.attempt.plan import TaskPlan
 from ageval.concurrency import task_group
 from ageval.errors import RunStopped
-from ageval.models.limits import Budget, Metered
 from ageval.models.live import check_ready
-from ageval.models.protocol import Model
+from ageval.models.protocol import Budget, Metered, Model
 from ageval.progress import WarningLog
 from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot, now
 from ageval.records.store import RunStore
@@ -125,7 +124,7 @@ class UnsavedRun(RunStore):
         self._results.append(attempt.result)
         return attempt.result
 
-    def results(self, *, skip: object = (), superseded: bool = False) -> Iterator[AttemptResult]:
+    def results(self, *, superseded: bool = False) -> Iterator[AttemptResult]:
         return iter(self._results)
 
 

@@ -1,7 +1,5 @@
 """Implements `ageval doctor` and `ageval clean`."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import logging
@@ -16,8 +14,7 @@ from typing import Any
 
 from ageval.agents.protocol import AGENTS
 from ageval.environments.cleanup import is_any_run_live, old_images, orphans
-from ageval.environments.protocol import Diagnostic, Removable
-from ageval.environments.start import DEFAULT_ENVIRONMENT, ENVIRONMENTS
+from ageval.environments.protocol import DEFAULT_ENVIRONMENT, ENVIRONMENTS, Diagnostic, Removable
 from ageval.errors import InputError
 from ageval.files import cache_folder, remove_tree
 from ageval.models.providers import KEY_VARIABLES

@@ -9,6 +9,7 @@ from typing import Any
 
 from ageval import secrets
 from ageval.errors import InputError, Location, Problem, abbreviated_list
+from ageval.models.config import masked
 from ageval.progress import reporter
 from ageval.records.models import Attempt, PlannedTask, RunHeader
 from ageval.records.store import RUNS, RunStore
@@ -122,4 +123,6 @@ def _changes(before: PlannedTask | None, after: PlannedTask | None) -> Iterator[
 
 def _comparable(name: str, value: Any) -> str:
     """Return a setting without the order of its parts, and with secrets masked, as they were when it was stored."""
-    return secrets.redact(json.dumps(sorted(value.split(", ")) if name == "judge" and value else value, sort_keys=True))
+    if name == "judge" and value:
+        value = sorted(value.split(", "))
+    return secrets.redact(json.dumps(masked(value) if name == "sampling" else value, sort_keys=True))

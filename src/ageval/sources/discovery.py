@@ -1,7 +1,5 @@
 """From what the user typed to the loader that reads it."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections import Counter
@@ -18,7 +16,7 @@ from ageval.progress import reporter
 from ageval.registry import add_import_folder, extensions_refused
 from ageval.request import RunRequest
 from ageval.sources import trust
-from ageval.sources.archive import is_our_archive
+from ageval.sources.fetch import is_our_archive
 from ageval.sources.folders import TaskFolders
 from ageval.sources.source import LOADERS, TaskSource
 

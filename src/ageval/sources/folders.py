@@ -1,7 +1,5 @@
 """What datasets and Harbor tasks have in common: a folder for each task, and a lock over their files."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re
@@ -21,8 +19,8 @@ from ageval.formats.fields import check_format
 from ageval.formats.layout import LOCK
 from ageval.progress import reporter
 from ageval.request import RunRequest
-from ageval.sources import digests
-from ageval.sources.digests import Listing
+from ageval.sources import contents
+from ageval.sources.contents import Listing
 from ageval.sources.run_config import load_profiles, network_of
 from ageval.sources.source import TaskDefinition, TaskSource
 
@@ -58,14 +56,14 @@ class TaskFolders(TaskSource):
 
     def digest_of(self, listing: Listing) -> str:
         """Return the digest of the task whose folder has this listing."""
-        return digests.digest_of({"task": digests.digest_of(listing), "dataset": self._common_digest})
+        return contents.digest_of({"task": contents.digest_of(listing), "dataset": self._common_digest})
 
     def digest_of_files(self, entries: Sequence[Entry]) -> str:
-        return self.digest_of(digests.listing_of(entries, self.sha256))
+        return self.digest_of(contents.listing_of(entries, self.sha256))
 
     @functools.cached_property
     def _common_digest(self) -> str:
-        return digests.digest_of(self.common_listing)
+        return contents.digest_of(self.common_listing)
 
     def check_ids(self, ids: Sequence[str]) -> None:
         problems = Problems()
@@ -213,11 +211,11 @@ def changes_since_lock(dataset: TaskFolders, tasks: Sequence[TaskDefinition], *,
     return changes
 
 
-def _root_files(dataset: TaskFolders) -> digests.Listing:
-    documents = digests.job_files(dataset.root)
-    named = [digests.named_by_profiles(dataset.root, documents, key) for key in ("overlays", "response_script")]
+def _root_files(dataset: TaskFolders) -> contents.Listing:
+    documents = contents.job_files(dataset.root)
+    named = [contents.named_by_profiles(dataset.root, documents, key) for key in ("overlays", "response_script")]
     entries = dataset.contents.at(*dict.fromkeys([*documents, *named[0], *named[1]]))
-    return dict(sorted((digests.listing_of(entries, dataset.sha256) | dataset.common_listing).items()))
+    return dict(sorted((contents.listing_of(entries, dataset.sha256) | dataset.common_listing).items()))
 
 
 def _locked_tasks(dataset: TaskFolders, ids: Sequence[str], loaded: Sequence[TaskDefinition]) -> dict[str, LockedTask]:
@@ -229,7 +227,7 @@ def _locked_tasks(dataset: TaskFolders, ids: Sequence[str], loaded: Sequence[Tas
             entries = known.get(task_id) or dataset.contents.of_task(dataset.tasks_root / task_id)
             pins = dataset.pinned_files(task_id)
             # The assets of a task that is not being run need not have been fetched.
-            files = pins | digests.listing_of(entries, dataset.sha256)
+            files = pins | contents.listing_of(entries, dataset.sha256)
             implied = {str(parent) for name in pins for parent in PurePosixPath(name).parents}
             files = {name: files[name] for name in sorted(files) if not (name in implied and files[name] == "folder")}
             tasks[task_id] = LockedTask(digest=dataset.digest_of(files), files=files)

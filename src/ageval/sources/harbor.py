@@ -18,8 +18,7 @@ from ageval.case.load import instruction_case
 from ageval.documents.document import Document, Keys
 from ageval.documents.text import read_text
 from ageval.environments.compose_file import read_compose
-from ageval.environments.protocol import Build, EnvironmentSpec, Resources
-from ageval.environments.start import DEFAULT_ENVIRONMENT
+from ageval.environments.protocol import DEFAULT_ENVIRONMENT, Build, EnvironmentSpec, Resources
 from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, below
 from ageval.formats import layout
@@ -28,7 +27,7 @@ from ageval.formats.layout import HARBOR_TASK, LOCK, PROFILES
 from ageval.formats.task_file import Limits
 from ageval.progress import reporter
 from ageval.records.models import Evaluation, Setup
-from ageval.sources import digests
+from ageval.sources import contents
 from ageval.sources.contents import Contents
 from ageval.sources.folders import TaskFolders, file_warnings, read_task_file
 from ageval.sources.overrides import Overrides
@@ -80,7 +79,7 @@ class HarborDataset(TaskFolders):
 
     def package_digest(self) -> str:
         tasks = {name: self.digest_of_files(self.contents.of_task(self.tasks_root / name)) for name in self.task_ids}
-        return digests.digest_of(tasks)
+        return contents.digest_of(tasks)
 
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
         paths = [entry.name for entry in tasks[0].entries] if self.is_one_task else [task.id for task in tasks]

@@ -9,17 +9,15 @@ from pathlib import Path
 from typing import Self
 
 from ageval.attempt.case_driver import CaseDriver
-from ageval.attempt.collect import ArtifactCollector
 from ageval.attempt.evaluator import EvaluatorScorer
 from ageval.attempt.plan import Driver, Procedure, Solution, Stage
 from ageval.attempt.script_driver import ScriptDriver
-from ageval.attempt.setup import ScriptedSetup
+from ageval.attempt.workspace import ArtifactCollector, ScriptedSetup
 from ageval.documents.document import Document, Keys
 from ageval.documents.spec import Spec
 from ageval.documents.text import read_text
 from ageval.environments.compose_file import read_compose
-from ageval.environments.protocol import Build, EnvironmentSpec, Resources
-from ageval.environments.start import capabilities_of
+from ageval.environments.protocol import Build, EnvironmentSpec, Resources, capabilities_of
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry, below, without
 from ageval.formats import layout
@@ -28,9 +26,8 @@ from ageval.formats.layout import LOCK, MANIFEST, unknown_path_problems
 from ageval.formats.manifest import Asset, read_manifest
 from ageval.formats.task_file import Reserved, TaskFile, broken_references
 from ageval.request import RunRequest
-from ageval.sources import digests
-from ageval.sources.contents import Contents
-from ageval.sources.digests import Listing
+from ageval.sources import contents
+from ageval.sources.contents import Contents, Listing
 from ageval.sources.folders import TaskFolders, file_warnings, read_task_file
 from ageval.sources.overrides import Overrides
 from ageval.sources.source import DEFAULT_ROLE, Requirement, TaskChoices, TaskDefinition, portable_paths
@@ -253,7 +250,7 @@ class Dataset(TaskFolders):
         script = self.contents.at(self.manifest.prepare) if self.manifest.prepare else ()
         pins = {asset.path: f"file:{asset.sha256}" for asset in self.manifest.assets if not self.task_of(asset)}
         unpinned = [entry for entry in (*self.shared, *self.root_modules, *script) if entry.name != "shared"]
-        return pins | digests.listing_of(unpinned, self.sha256)
+        return pins | contents.listing_of(unpinned, self.sha256)
 
     def task_of(self, asset: Asset) -> str | None:
         """Return the task in whose folder the asset lies."""
@@ -290,7 +287,7 @@ class Dataset(TaskFolders):
 
     def package_digest(self) -> str:
         folders = (f"{self.manifest.tasks.root}/{task_id}" for task_id in self.task_ids)
-        return digests.package_digest(self.root, folders, self.sha256)
+        return contents.package_digest(self.root, folders, self.sha256)
 
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
         """Return the files that the tasks' digests cover, and the other files in the root that their code may read."""

@@ -12,13 +12,11 @@ from ageval.agents.protocol import AGENTS, NOP, ORACLE, TOOL_LOOP
 from ageval.attempt.plan import JUDGE_ROLE, AgentConfig, AttemptConfig, FileWatch, TaskPlan
 from ageval.case.case import Case
 from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import ENVIRONMENTS, capabilities_of
+from ageval.environments.protocol import ENVIRONMENTS, EnvironmentSpec, capabilities_of
 from ageval.errors import InputError, Location, Problems, suggest
 from ageval.files import Entry, sha256_of, tree_digest
 from ageval.models.config import masked, merge
-from ageval.models.limits import parse_price
-from ageval.models.protocol import ModelSettings
+from ageval.models.protocol import ModelSettings, parse_price
 from ageval.models.scripted import Script, load_script
 from ageval.records.models import PlannedTask, Setup, Source
 from ageval.registry import Registry

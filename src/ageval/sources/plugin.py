@@ -20,10 +20,9 @@ from ageval.case.case import Case
 from ageval.case.load import load_case
 from ageval.case.mocks import FsMocks
 from ageval.case.plugins import Plugin, YamaProject, find_cases, plugin_root_above
-from ageval.checks.files import FileCheck
+from ageval.checks.output import FileCheck
 from ageval.documents.document import Document
-from ageval.environments.protocol import EnvironmentSpec, Resources
-from ageval.environments.start import AUTO, HOST, LIGHT_SANDBOX, capabilities_of
+from ageval.environments.protocol import AUTO, HOST, LIGHT_SANDBOX, EnvironmentSpec, Resources, capabilities_of
 from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, sha256_of, tree_digest, walk
 from ageval.formats.task_file import Limits

@@ -25,7 +25,7 @@ from ageval.formats import layout
 from ageval.formats.manifest import Asset
 from ageval.models.providers import without_credentials
 from ageval.progress import reporter
-from ageval.sources import digests, trust
+from ageval.sources import contents, trust
 from ageval.sources.native import PREPARED_MARKER, Dataset
 
 SCRIPT_SECONDS = 600
@@ -122,7 +122,7 @@ def _script_inputs(dataset: Dataset) -> bytes:
     """Hash the script, the assets, and the root's Python files, which a script often calls."""
     script = dataset.contents.at(dataset.manifest.prepare or "")
     pins = {asset.path: asset.sha256 for asset in dataset.manifest.assets}
-    return digests.digest_of(digests.listing_of([*script, *dataset.root_modules], dataset.sha256) | pins).encode()
+    return contents.digest_of(contents.listing_of([*script, *dataset.root_modules], dataset.sha256) | pins).encode()
 
 
 def _state_folder(dataset: Dataset) -> Path:

@@ -7,8 +7,7 @@ from typing import Any
 
 from ageval.agents.protocol import AGENTS
 from ageval.documents.document import Document
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.environments.start import AUTO, ENVIRONMENTS, capabilities_of, first_kind_with
+from ageval.environments.protocol import AUTO, ENVIRONMENTS, EnvironmentSpec, capabilities_of, first_kind_with
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.formats.profiles import EnvironmentOptions, Profiles, ScoringOptions, read_profiles
 from ageval.models.providers import is_web_address

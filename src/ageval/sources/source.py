@@ -22,7 +22,7 @@ from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
 from ageval.case.case import with_skill, without_skill
 from ageval.case.load import case_from_data
-from ageval.environments.start import AUTO, DEFAULT_ENVIRONMENT, capabilities_of, choose_kind
+from ageval.environments.protocol import AUTO, DEFAULT_ENVIRONMENT, capabilities_of, choose_kind
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry, below, tree_digest, walk
 from ageval.formats.layout import PROFILES, is_local
@@ -32,8 +32,8 @@ from ageval.progress import reporter
 from ageval.records.models import Setup
 from ageval.registry import Registry
 from ageval.request import RunRequest
-from ageval.sources.archive import is_our_archive
 from ageval.sources.contents import Contents
+from ageval.sources.fetch import is_our_archive
 from ageval.sources.keys import read_variables
 from ageval.sources.overrides import Overrides
 
@@ -223,7 +223,7 @@ class TaskDefinition:
 
     def procedure(self, choices: TaskChoices) -> Procedure:
         """Say where the task's attempts run and what is done there. Raises `InputError` if they cannot run."""
-        from ageval.attempt.collect import ArtifactCollector
+        from ageval.attempt.workspace import ArtifactCollector
 
         assert self.case is not None, "a task without a case must say what its procedure is"
         spec = choices.config.environment_spec(choices.kind(), hidden=(self.root,), installs=choices.installs)

@@ -15,7 +15,7 @@ from ageval.errors import InputError, Location, Problem, Problems
 from ageval.files import Entry, replacing, sha256_of, walk
 from ageval.formats.layout import LOCK, is_local
 from ageval.request import RunRequest
-from ageval.sources.archive import is_our_archive, write_archive
+from ageval.sources.fetch import is_our_archive, write_archive
 from ageval.sources.folders import Lock, TaskFolders, make_lock
 from ageval.sources.keys import leaks, own_keys
 from ageval.sources.native import COMPOSE, DOCKERFILE, SCORING_DOCKERFILE, SETUP, Dataset, Task

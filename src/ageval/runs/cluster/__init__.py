@@ -1,7 +1,5 @@
 """Spreads a run's attempts over a Dask cluster. The record stays on the machine that started the run."""
 
-from __future__ import annotations
-
 import importlib
 
 from ageval.errors import InputError
@@ -17,7 +15,6 @@ async def connect(plan: RunPlan, address: str) -> AttemptRunner:
     if importlib.util.find_spec("distributed") is None:
         fix = "install the extra; in a clone of ageval: pip install '.[cluster]'"
         raise InputError.of("--scheduler needs Dask, which is not installed", fix=fix)
-    from ageval.runs.cluster.pool import WorkerPool
-    from ageval.runs.cluster.runner import ClusterRunner
+    from ageval.runs.cluster.runner import ClusterRunner, WorkerPool
 
     return ClusterRunner(plan, await WorkerPool.connect(plan, address))

@@ -4,8 +4,6 @@ Each worker writes its own total into the scheduler's metadata after every reply
 call. So what a dead worker spent stays counted, and the scheduler runs no code of ours for it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import uuid
@@ -13,8 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ageval.errors import RunStopped
-from ageval.models.limits import Budget, Metered
-from ageval.models.protocol import Model, Request
+from ageval.models.protocol import Budget, Metered, Model, Request
 from ageval.transcript import Message
 
 

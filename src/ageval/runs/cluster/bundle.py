@@ -17,8 +17,8 @@ from ageval.formats.layout import MANIFEST, PROFILES, is_local
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult
 from ageval.records.store import outputs_digest, to_json
 from ageval.request import RunRequest
-from ageval.sources import digests
-from ageval.sources.archive import unpack, write_archive
+from ageval.sources import contents
+from ageval.sources.fetch import unpack, write_archive
 from ageval.sources.keys import leaks, own_keys
 from ageval.sources.planner import RunPlan
 
@@ -96,7 +96,7 @@ def request_at(digest: str, request: RunRequest) -> RunRequest:
 
 
 def _digest_of(entries: list[Entry]) -> str:
-    return digests.digest_of(digests.listing_of([entry for entry in entries if entry.kind != "folder"], sha256_of))
+    return contents.digest_of(contents.listing_of([entry for entry in entries if entry.kind != "folder"], sha256_of))
 
 
 class _Files:

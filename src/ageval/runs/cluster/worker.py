@@ -1,7 +1,5 @@
 """What runs on a Dask worker, in its event loop. Attempts go through the same `LocalRunner` as on one machine."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
@@ -18,7 +16,7 @@ from ageval import secrets
 from ageval.environments import cleanup
 from ageval.errors import AttemptError, InputError, Problem, RunStopped, abbreviated_list
 from ageval.files import remove_tree
-from ageval.models.limits import Budget
+from ageval.models.protocol import Budget
 from ageval.records.models import Slot
 from ageval.request import RunRequest
 from ageval.runs.cluster import bundle
