@@ -10,7 +10,8 @@ import pytest
 from ageval import secrets
 from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.models import live
-from ageval.models.live import LiveModel, check_ready
+from ageval.models.live import LiveModel
+from ageval.models.pricing import check_ready
 from ageval.models.protocol import ModelSettings, Price, Request, noting_outages
 from ageval.progress import Reporter, reporting_to
 from ageval.transcript import Message, ToolSchema

@@ -9,19 +9,20 @@ import re
 import time
 import uuid
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ageval import secrets
-from ageval.errors import AgentFailure, AttemptError, Problem, Problems, RunStopped
+from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.config import split_id
-from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Price, Request, note_outage
-from ageval.models.providers import address_of, get_litellm, import_litellm, key_for, key_problem, key_source
+from ageval.models.pricing import usage_of
+from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request, note_outage
+from ageval.models.providers import address_of, get_litellm, key_for, key_source
 from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.progress import reporter
-from ageval.transcript import Generation, Message, ToolCall, Usage
+from ageval.transcript import Generation, Message, ToolCall
 
 FIRST_WAIT_SECONDS = {"transient": 0.5, "rate_limit": 2.0}
 MAX_WAIT_SECONDS = 120.0
@@ -43,37 +44,6 @@ _CLASS_NAMES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)|litellm\.
 _log = logging.getLogger(__name__)
 
 FaultKind = Literal["bad_key", "no_quota", "context_full", "rate_limit", "transient", "refused"]
-
-
-def check_ready(settings: Sequence[ModelSettings], *, need_price: bool) -> None:
-    """Check that the models can be called. Raises `InputError` for a missing key, or a needed price that is unknown."""
-    if not settings:
-        return
-    secrets.remember_variables()
-    problems = Problems()
-    distinct = {
-        (model.name, model.base_url, model.api_key, model.price, model.needs_price): model for model in settings
-    }.values()
-    problems.add(*filter(None, map(key_problem, distinct)))
-    problems.add(*filter(None, (_price_problem(model) for model in distinct if need_price or model.needs_price)))
-    problems.raise_if_any()
-    import_litellm()
-
-
-def _price_problem(settings: ModelSettings) -> Problem | None:
-    if settings.price or _has_listed_price("/".join(split_id(settings.name))):
-        return None
-    cause = f"the price of the model {settings.name} is unknown, so its cost cannot be limited or checked"
-    fix = "give US dollars for a million tokens: --price IN,OUT, or `price: {input: IN, output: OUT}` under `model`"
-    return Problem(cause, fix, settings.declared_at)
-
-
-def _has_listed_price(model: str) -> bool:
-    litellm = import_litellm().result()
-    try:
-        return any(litellm.cost_per_token(model, prompt_tokens=1, completion_tokens=1))
-    except Exception:  # LiteLLM raises the base class for a model that it does not know.
-        return False
 
 
 @dataclass(frozen=True)
@@ -353,7 +323,7 @@ def message_of(response: Any, request: Request, generation: Generation) -> Messa
     provider_fields = {name: value for name, value in fields.pop("provider_specific_fields", {}).items() if value}
     # LiteLLM gives thinking blocks twice.
     fields["provider_specific_fields"] = {name: value for name, value in provider_fields.items() if name not in fields}
-    update = {"usage": _usage_of(response, request.settings.price), "finish_reason": choice.finish_reason or "stop"}
+    update = {"usage": usage_of(response, request.settings), "finish_reason": choice.finish_reason or "stop"}
     return Message(
         role="assistant",
         content=content,
@@ -369,25 +339,6 @@ def _call_of(call: dict[str, Any], request: Request) -> ToolCall:
     if not arguments and not any(tool.name == name and tool.parameters.get("required") for tool in request.tools):
         arguments = "{}"
     return call_from_wire(call.get("id") or f"call_{uuid.uuid4().hex[:24]}", name, arguments)
-
-
-def _usage_of(response: Any, price: Price | None) -> Usage:
-    usage = getattr(response, "usage", None)
-    if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
-        return Usage(calls=1, cost_usd=None)
-    if price is None:
-        cost = response._hidden_params.get("response_cost")
-    else:
-        cost = (usage.prompt_tokens * price.input + usage.completion_tokens * price.output) / 1e6
-    return Usage(
-        calls=1,
-        input_tokens=usage.prompt_tokens,
-        output_tokens=usage.completion_tokens,
-        cache_read_tokens=getattr(usage.prompt_tokens_details, "cached_tokens", None) or 0,
-        cache_write_tokens=getattr(usage, "cache_creation_input_tokens", None) or 0,
-        reasoning_tokens=getattr(usage.completion_tokens_details, "reasoning_tokens", None) or 0,
-        cost_usd=cost,
-    )
 
 
 def _storable(value: Any) -> Any:

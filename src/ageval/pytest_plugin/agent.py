@@ -33,7 +33,8 @@ from ageval.environments.protocol import (
 )
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
-from ageval.models.live import LiveModel, check_ready
+from ageval.models.live import LiveModel
+from ageval.models.pricing import check_ready
 from ageval.models.protocol import Model, ModelSettings
 from ageval.models.scripted import SCRIPTED, ScriptedModel, load_script
 from ageval.patterns import Pattern

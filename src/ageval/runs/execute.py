@@ -17,7 +17,7 @@ from ageval.attempt.pipeline import regrade_attempt, run_attempt
 from ageval.attempt.plan import TaskPlan
 from ageval.concurrency import task_group
 from ageval.errors import RunStopped
-from ageval.models.live import check_ready
+from ageval.models.pricing import check_ready
 from ageval.models.protocol import Budget, Metered, Model
 from ageval.progress import WarningLog
 from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot, now

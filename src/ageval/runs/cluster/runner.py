@@ -23,7 +23,7 @@ from distributed.comm.addressing import parse_address, parse_host_port
 from ageval.environments.cleanup import new_scratch_folder
 from ageval.errors import InputError, Problem, RunStopped, abbreviated_list
 from ageval.files import remove_tree
-from ageval.models.live import check_ready
+from ageval.models.pricing import check_ready
 from ageval.models.protocol import Budget
 from ageval.models.providers import NO_KEY
 from ageval.progress import reporter
