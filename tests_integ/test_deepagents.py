@@ -34,7 +34,7 @@ FILES = {
     "deepagents.yaml": """
         environment: docker
         agent_profiles:
-          solver: {executor: acp, model: openai/gpt-4o, options: {entry: deepagents}}
+          solver: {executor: acp, model: openai/gpt-5.4-mini, options: {entry: deepagents}}
     """,
 }
 

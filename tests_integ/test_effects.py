@@ -1,6 +1,6 @@
 """Effect tests against a live model. They cost money, so they are outside `testpaths`:
 
-    AGEVAL_INTEG_MODEL=openai/gpt-5 pytest tests_integ --ageval-repeat 5
+    AGEVAL_INTEG_MODEL=openai/gpt-6.2-sol pytest tests_integ --ageval-repeat 5
 
 No assertion reads the model's answer.
 """

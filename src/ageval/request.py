@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from ageval.errors import InputError, Problem
+from ageval.model_names import EXAMPLE_MODEL
 
 CommandName = Literal["run", "yama"]
 _YAMA_KEYS = {"attempts": "repeat", "skill": "with_skill"}
@@ -86,7 +87,9 @@ class RunRequest:
 
     # Who runs it, and where.
     agent: str | None = _option(None, "An executor, such as yama, oracle or nop.", "NAME", both="--agent")
-    model: str | None = _option(None, "A LiteLLM model id, such as openai/gpt-5.", "NAME", both="--model")
+    model: str | None = _option(None, f"A LiteLLM model id, such as {EXAMPLE_MODEL}.", "NAME", both="--model")
+    default_models: tuple[str, ...] = _option(())
+    """The `DefaultModels` of the earlier release that began the run, when it is resumed or replayed."""
     base_url: str | None = _option(None, "The model server's address.", "URL", both="--base-url")
     response_script: Path | None = _option(
         None, "Use these replies in place of a model.", "FILE", both="--response-script", is_path=True
@@ -96,7 +99,12 @@ class RunRequest:
     )
     environment: str | None = _option(None, "docker, bubblewrap, local or auto.", "KIND", both="--environment")
     network: str | None = _option(None, "none, or a Docker network such as bridge.", "NAME", run="--network")
-    price: str | None = _option(None, "USD for a million tokens, if the price is unknown.", "IN,OUT", both="--price")
+    price: str | None = _option(
+        None,
+        "USD for a million tokens, if the price is unknown. Cache reads and writes may follow.",
+        "IN,OUT",
+        both="--price",
+    )
     lift: str | None = _option(
         None, "Run without and with this skill, and compare.", "SKILL", both="--lift", is_stored=False
     )

@@ -269,7 +269,7 @@ def test_a_skill_may_have_a_byte_order_mark_and_dashes(tmp_path):
 def test_the_default_model_is_sent_no_temperature(tmp_path):
     sent = play(tmp_path, PLAIN + ONE_STEP, "Hi").run["requests"][0]["invocation"]["arguments"]
     assert sent.keys() == {"model", "messages"}
-    assert sent["model"] == "openai/gpt-5"
+    assert sent["model"] == "openai/gpt-6.2-sol"
 
 
 def test_keys_are_written_nowhere(tmp_path):

@@ -53,7 +53,7 @@ def test_a_role_takes_its_own_profile_or_the_star_and_never_a_mix(job):
 @pytest.mark.parametrize(
     ("profile", "expected"),
     [
-        ("executor: openai-http", ModelSettings("openai/gpt-4.1-mini", options={"temperature": 0})),
+        ("executor: openai-http", ModelSettings("openai/gpt-5.4-mini", options={"temperature": 0})),
         (
             "executor: openai-http, model: openai/gpt-5, base_url: 'https://router.example/v1'",
             ModelSettings("openai/openai/gpt-5", "https://router.example/v1", options={"temperature": 0}),

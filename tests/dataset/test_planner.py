@@ -21,14 +21,14 @@ def on_workers(root, **flags):
     [
         ("executor: openai-http", "", {"agent": "yama", "model": "anthropic/m"}, "anthropic/m", None),
         ("executor: openai-http", "model: anthropic/m", {"agent": "yama"}, "anthropic/m", None),
-        ("executor: openai-http", "", {"agent": "yama"}, "openai/gpt-5", KEY),
+        ("executor: openai-http", "", {"agent": "yama"}, "openai/gpt-6.2-sol", KEY),
         ("executor: anthropic-http, model: m", "", {"agent": "yama"}, "openai/m", None),
         ("executor: anthropic-http, model: m", "", {"agent": "openai-http"}, "openai/m", None),
         ("executor: anthropic-http, model: m", "", {"agent": "yama", "model": "anthropic/n"}, "anthropic/n", KEY),
         ("executor: anthropic-http, model: m, base_url: 'http://a.example'", "", {"agent": "yama"}, "openai/m", KEY),
         ("executor: acp, model: m, options: {entry: claude-code}", "", {"agent": "yama"}, "openai/m", None),
-        ("executor: anthropic-http", "", {}, "openai/gpt-5", None),
-        ("executor: anthropic-http", "", {"agent": "openai-http"}, "openai/gpt-4.1-mini", None),
+        ("executor: anthropic-http", "", {}, "openai/gpt-6.2-sol", None),
+        ("executor: anthropic-http", "", {"agent": "openai-http"}, "openai/gpt-5.4-mini", None),
         ("executor: anthropic-http", "model: anthropic/m", {}, "anthropic/m", KEY),
     ],
 )

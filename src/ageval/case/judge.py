@@ -9,7 +9,7 @@ from typing import Any
 
 from ageval.case.schema import CaseModel, Judge
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.config import DEFAULT_MODEL, ModelConfig, merge
+from ageval.models.config import ModelConfig, merge
 from ageval.models.protocol import Model, ModelSettings, Request
 from ageval.records.models import DimensionScore, JudgeResult
 from ageval.transcript import Conversation, Message
@@ -35,12 +35,13 @@ class _Unreadable(Exception):
 def judge_settings(judge: Judge, default: ModelConfig, provider: str | None) -> ModelSettings:
     """Resolve a judge's model. `default` is used unless the judge gives a mapping, and `provider` is the case's."""
     base = ModelConfig(timeout=TIMEOUT_SECONDS, variables=default.variables, declared_at=default.declared_at)
+    base = replace(base, default_name=default.default_name)
     temperature = ModelConfig.of(temperature=judge.temperature)
     if isinstance(judge.model, CaseModel):
         asked = [temperature] if "temperature" in judge.model_fields_set else []
         return merge(base, judge.model.config, *asked).resolve()
     # The default model is named here, so that a key that was meant for it does not follow the judge elsewhere.
-    default = replace(default, name=default.name or DEFAULT_MODEL)
+    default = replace(default, name=default.name_or_default)
     named = [ModelConfig.of(name=judge.model, provider=provider)] if judge.model else []
     no_tools = ModelConfig.of(tool_choice=None, parallel_tool_calls=None)
     return merge(base, default, *named, temperature, no_tools).resolve()

@@ -11,6 +11,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from ageval.model_names import EXAMPLE_MODEL
 from ageval.request import FLAGS, CommandName, RunRequest
 from ageval.version import __version__
 
@@ -63,6 +64,7 @@ def _parameters_of(function: CommandFunction) -> list[Parameter]:
 def _wrapping(function: CommandFunction, wrapper: CommandFunction, parameters: list[Parameter]) -> CommandFunction:
     """Give `wrapper` the name and help of `function`, and the parameters from which Typer is to make its options."""
     functools.update_wrapper(wrapper, function)
+    wrapper.__doc__ = (function.__doc__ or "").replace("EXAMPLE_MODEL", EXAMPLE_MODEL)
     vars(wrapper)["__signature__"] = Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper

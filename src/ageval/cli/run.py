@@ -34,7 +34,7 @@ def run(
     \b
     Examples:
       ageval run datasets/hello --set k=Ada
-      ageval run datasets/hello -k 5 --model openai/gpt-5 --report
+      ageval run datasets/hello -k 5 --model EXAMPLE_MODEL --report
       ageval run datasets/authoring-skill
     """
     from ageval.cli.output import Output, watch
@@ -53,40 +53,70 @@ def run(
     raise typer.Exit(BROKEN if request.lift else summary.exit_code)
 
 
-def _deriving(kind: Literal["regrade", "replay"], help_text: str) -> options.CommandFunction:
-    """Make a command that derives a run from a stored one, and prints what `run` does and what differs."""
+def regrade(
+    run: options.RunArgument,
+    concurrency: options.ConcurrencyOption = None,
+    budget: Annotated[float | None, options.option_for("budget")] = None,
+    price: Annotated[str | None, options.option_for("price")] = None,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Score a run's stored outputs with today's evaluators and checks, without calling the agent.
 
-    def command(
-        run: options.RunArgument,
-        concurrency: options.ConcurrencyOption = None,
-        report: options.ReportOption = None,
-        junit: options.JunitOption = None,
-        as_json: options.JsonOption = False,
-    ) -> None:
-        from ageval.cli.output import Output, watch
-        from ageval.records.store import find_run
-        from ageval.runs.regrade import derive_run, divergences
+    \b
+    Example:
+      ageval regrade latest
+    """
+    from ageval.cli.output import Output
 
-        output, source = Output(wants_json(as_json), report, junit), find_run(run)
-        store = watch(lambda observer: derive_run(kind, source, concurrency=concurrency, observer=observer))
-        found = list(divergences(source, store))
-        _print_differences(found, kind, source.header.id, to_stderr=output.as_json)
-        summary = output.conclude(store)
-        code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
-        differences = [difference.model_dump() for difference in found]
-        output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
-        raise typer.Exit(code)
-
-    command.__doc__ = f"{help_text}\n\n\b\nExample:\n  ageval {kind} latest"
-    return command
+    _derive("regrade", run, Output(wants_json(as_json), report, junit), concurrency, budget, price)
 
 
-regrade = _deriving(
-    "regrade", "Score a run's stored outputs with today's evaluators and checks, without calling the agent."
-)
-replay = _deriving(
-    "replay", "Replay a run's recorded replies against fresh environments, and show where it now goes differently."
-)
+def replay(
+    run: options.RunArgument,
+    concurrency: options.ConcurrencyOption = None,
+    report: options.ReportOption = None,
+    junit: options.JunitOption = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Replay a run's recorded replies against fresh environments, and show where it now goes differently.
+
+    \b
+    Example:
+      ageval replay latest
+    """
+    from ageval.cli.output import Output
+
+    _derive("replay", run, Output(wants_json(as_json), report, junit), concurrency)
+
+
+def _derive(
+    kind: Literal["regrade", "replay"],
+    run: str,
+    output: "Output",
+    concurrency: int | None,
+    budget: float | None = None,
+    price: str | None = None,
+) -> None:
+    """Derive a run from a stored one, and print what `run` does and what differs."""
+    from ageval.cli.output import watch
+    from ageval.records.store import find_run
+    from ageval.runs.regrade import derive_run, divergences
+
+    source = find_run(run)
+    store = watch(
+        lambda observer: derive_run(
+            kind, source, concurrency=concurrency, observer=observer, budget=budget, price=price
+        )
+    )
+    found = list(divergences(source, store))
+    _print_differences(found, kind, source.header.id, to_stderr=output.as_json)
+    summary = output.conclude(store)
+    code = max(summary.exit_code, FAILED) if kind == "replay" and found else summary.exit_code
+    differences = [difference.model_dump() for difference in found]
+    output.emit_run(store, summary, source_run_id=source.header.id, differences=differences, exit_code=code)
+    raise typer.Exit(code)
 
 
 def _probe(request: RunRequest, output: "Output") -> None:

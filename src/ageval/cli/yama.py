@@ -33,7 +33,7 @@ def test(
     \b
     Examples:
       yama --plugin-root datasets/authoring-skill
-      yama --repeat 5 --model openai/gpt-5 --report
+      yama --repeat 5 --model EXAMPLE_MODEL --report
     """
     from ageval.cli import yama_modes
     from ageval.cli.output import Output

@@ -15,7 +15,7 @@ from ageval.case.case import Case
 from ageval.case.grade import StepView, check_json, steps_in, tag_tallies
 from ageval.errors import RunStopped
 from ageval.files import remove_tree
-from ageval.models.config import DEFAULT_MODEL, ModelConfig, masked
+from ageval.models.config import ModelConfig, masked
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.records.models import Attempt, CaseResult, JudgeResult, StepRecord, TagTally, now
 from ageval.secrets import json_bytes, redact
@@ -197,7 +197,7 @@ def _model_of(config: AttemptConfig) -> ModelConfig:
 
 def shown_model(model: ModelConfig) -> Json:
     price = {"price": model.price.model_dump()} if model.price else {}
-    return {"name": DEFAULT_MODEL} | masked(model.as_dict() | price)
+    return {"name": model.name_or_default} | masked(model.as_dict() | price)
 
 
 def resolved_case(case: Case, config: AttemptConfig) -> Json:

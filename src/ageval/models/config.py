@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from ageval import secrets
 from ageval.errors import Location
+from ageval.model_names import DEFAULT_MODELS
 from ageval.models.protocol import ModelSettings, Price
 
-DEFAULT_MODEL = "gpt-5"
 SERVER_SETTINGS = frozenset({"api_key", "api", "extra_body", "extra_headers"})
 """The settings that are meant for one server and may hold its key. They do not follow a case to another."""
 _OPENAI_FAMILIES = ("gpt-", "chatgpt-", "o1", "o3", "o4")
@@ -40,6 +40,8 @@ class ModelConfig:
     """The settings that this layer removes from the layers below."""
     variables: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
     declared_at: Location | None = field(default=None, compare=False)
+    default_name: str | None = None
+    """The default of the release that began the run, if that is not today's."""
 
     @classmethod
     def of(cls, **settings: Any) -> Self:
@@ -52,8 +54,12 @@ class ModelConfig:
         )
 
     @property
+    def name_or_default(self) -> str:
+        return self.name or self.default_name or DEFAULT_MODELS.general
+
+    @property
     def id(self) -> str:
-        return model_id(self.name or DEFAULT_MODEL, self.provider)
+        return model_id(self.name_or_default, self.provider)
 
     def as_dict(self) -> dict[str, Any]:
         """Return the settings that are set, options included, by name."""
@@ -91,9 +97,10 @@ def merge(*layers: ModelConfig) -> ModelConfig:
 
 
 def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
+    base = replace(base, default_name=layer.default_name or base.default_name)
     inherited = {key: value for key, value in base.as_dict().items() if key not in layer.cleared}
     if (base.name or base.provider) and (layer.name or layer.provider or "provider" in layer.cleared):
-        name = layer.name or inherited.get("name", DEFAULT_MODEL)
+        name = layer.name or inherited.get("name") or replace(base, name=None).name_or_default
         chosen = model_id(name, layer.provider or inherited.get("provider"))
         left_behind = {"price"} if chosen != base.id else set()
         if split_id(chosen)[0] != split_id(base.id)[0] and not base.base_url:
@@ -104,6 +111,7 @@ def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
         cleared=base.cleared | layer.cleared,
         variables=base.variables if layer.variables is None else layer.variables,
         declared_at=layer.declared_at or base.declared_at,
+        default_name=base.default_name,
     )
 
 
@@ -135,5 +143,9 @@ def masked(settings: Mapping[str, Any]) -> dict[str, Any]:
             secrets.SECRET_NAME.search(key.replace("-", "_")) or key.lower() == "authorization"
         ):
             secrets.remember(value.removeprefix("Bearer "))
+            shown[key] = secrets.MASK
+        elif key.endswith("_credentials") and isinstance(value, str) and value.lstrip().startswith("{"):
+            # Vertex takes a service account's whole key file, as well as its path.
+            secrets.remember(value)
             shown[key] = secrets.MASK
     return shown

@@ -19,7 +19,7 @@ from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.config import split_id
 from ageval.models.pricing import usage_of
 from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request, note_outage
-from ageval.models.providers import address_of, get_litellm, key_for, key_source
+from ageval.models.providers import connection_for, get_litellm, key_source
 from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
 from ageval.progress import reporter
 from ageval.transcript import Generation, Message, ToolCall
@@ -303,8 +303,7 @@ def arguments_for(request: Request) -> dict[str, Any]:
     return arguments | {
         "model": model,
         "messages": [to_wire(message) for message in request.messages],
-        "api_base": address_of(settings),
-        "api_key": key_for(settings),
+        **connection_for(settings),
         "timeout": settings.timeout_seconds,
         # Retries are ours alone: the client's own would go unrecorded and bypass the rate limiter.
         "max_retries": 0,

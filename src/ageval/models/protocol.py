@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
-from pydantic import NonNegativeFloat
+from pydantic import Field
 
 from ageval.documents import Spec
 from ageval.errors import AgentFailure, AttemptError, InputError, Location, RunStopped
@@ -15,19 +15,32 @@ from ageval.transcript import Message, ToolSchema, Usage
 CONTEXT_WINDOW = "context_window"
 """The limit that an agent has reached when its history no longer fits the model."""
 _noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
+_Dollars = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Price(Spec):
     """In US dollars for a million tokens."""
 
-    input: NonNegativeFloat
-    output: NonNegativeFloat
+    input: _Dollars
+    output: _Dollars
+    cache_read: _Dollars | None = Field(default=None, exclude_if=lambda price: price is None)
+    """For input that is read from the provider's cache. Default: as `input`."""
+    cache_write: _Dollars | None = Field(default=None, exclude_if=lambda price: price is None)
+    """For input that is written to the provider's cache. Default: as `input`."""
+
+    def cost_of(self, usage: Usage) -> float:
+        """Return what the tokens cost, in US dollars."""
+        cached = ((usage.cache_read_tokens, self.cache_read), (usage.cache_write_tokens, self.cache_write))
+        apart = [(tokens, price) for tokens, price in cached if price is not None]
+        plain = usage.input_tokens - sum(tokens for tokens, _ in apart)
+        parts = [(plain, self.input), (usage.output_tokens, self.output), *apart]
+        return sum(tokens * price for tokens, price in parts) / 1e6
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     name: str
-    """A LiteLLM model id, such as `openai/gpt-5`."""
+    """A LiteLLM model id, in the form `provider/name`."""
     base_url: str | None = None
     api_key: str | None = field(default=None, repr=False)
     """The key itself. Without one, the provider's usual variable is read."""
@@ -96,14 +109,18 @@ class Budget:
     spent: float = 0.0
     unmetered_model: str | None = None
     """A model that gave a reply of unknown cost, after which `spent` is too low."""
+    can_resume: bool = True
+    """False for a regrade, which can only be made again."""
 
     def check(self) -> None:
         if self.unmetered_model:
             cause = f"the budget cannot be kept: the cost of a reply from {self.unmetered_model} is unknown"
-            raise RunStopped(cause, "a resumed run keeps its budget, so start a new one without --budget")
+            fix = "a resumed run keeps its budget, so start a new one" if self.can_resume else "regrade again"
+            raise RunStopped(cause, f"{fix} without --budget")
         if self.spent >= self.usd:
             cause = f"the budget of ${self.usd:g} is spent (${self.spent:.4f} so far)"
-            raise RunStopped(cause, "resume the run with a larger --budget")
+            fix = "resume the run" if self.can_resume else "regrade again"
+            raise RunStopped(cause, f"{fix} with a larger --budget")
 
 
 @dataclass(eq=False)
@@ -150,10 +167,13 @@ class Metered:
 
 
 def parse_price(text: str) -> Price:
-    """Parse `IN,OUT`, in US dollars for a million tokens."""
+    """Parse `IN,OUT[,CACHE_READ[,CACHE_WRITE]]`, in US dollars for a million tokens."""
     try:
-        for_input, for_output = map(float, text.split(","))
-        return Price(input=for_input, output=for_output)
+        prices = list(map(float, text.split(",")))
+        return Price(**dict(zip(list(Price.model_fields)[: len(prices)], prices, strict=True)))
     except ValueError:
-        fix = "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10"
+        fix = (
+            "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10;"
+            " the prices of cache reads and cache writes may follow"
+        )
         raise InputError.of(f"{text!r} is not a price", fix=fix) from None

@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from ageval.model_names import EXAMPLE_MODEL
+
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
@@ -90,7 +92,7 @@ def build_agent(request: pytest.FixtureRequest, work_dir: Path) -> Iterator[Call
                 overrides.setdefault(name, value)
         options = AgentOptions(**overrides)
         if not options.model and not options.response_script:
-            pytest.skip("no model is configured: set AGEVAL_INTEG_MODEL, for example to openai/gpt-5")
+            pytest.skip(f"no model is configured: set AGEVAL_INTEG_MODEL, for example to {EXAMPLE_MODEL}")
         agent = BuiltAgent(options, work_dir, request.node)
         agents.callback(agent.close)
         return agent

@@ -147,6 +147,7 @@ async def execute(
     secrets.remember_variables()
     if header.budget_usd is not None:
         budget = Budget(header.budget_usd, spent=recorded_cost(store) + header.unrecorded_cost_usd)
+        budget.can_resume = header.origin is None
     pending, stops = limits.order(slots), list[RunStopped]()
 
     async def work() -> None:

@@ -9,47 +9,67 @@ from dataclasses import replace
 from typing import Literal
 
 from ageval.errors import InputError, Location, abbreviated_list
+from ageval.models.protocol import parse_price
 from ageval.models.scripted import RecordedModel
 from ageval.progress import WarningLog, reporter, reporting_to
 from ageval.records.models import Attempt, AttemptResult, Origin, PlannedTask, new_attempt_id
 from ageval.records.store import RunStore
+from ageval.request import RunRequest
 from ageval.runs.execute import Assignment, AttemptRunner, LocalRunner, Observer, TaskConcurrency, execute
-from ageval.runs.resume import stored_request
+from ageval.runs.judges import Judges, Priced
+from ageval.runs.resume import plan_with_own_defaults, stored_request
 from ageval.runs.run import new_header
 from ageval.sources.planner import plan_run
 from ageval.transcript import Conversation, Message, Record, Transcript
 
 
 async def derive_run(
-    kind: Literal["regrade", "replay"], source: RunStore, *, concurrency: int | None, observer: Observer
+    kind: Literal["regrade", "replay"],
+    source: RunStore,
+    *,
+    concurrency: int | None,
+    observer: Observer,
+    budget: float | None = None,
+    price: str | None = None,
 ) -> RunStore:
-    """Regrade or replay a run with today's files, as a new run beside it."""
+    """Regrade or replay a run with today's files, as a new run beside it. `budget` and `price` are for the judges."""
+    RunRequest(budget=budget, price=price).check()
+    judge_price = parse_price(price) if price else None
     if kind == "regrade" and (stuck := next((r for r in source.results() if not r.can_be_scored_again), None)):
         cause = f"the task {stuck.task_id} was graded in the agent's container, which is gone"
         raise InputError.of(cause, fix="use `ageval replay`, or give the task a separate verifier")
     with reporting_to(warnings := WarningLog(reporter())):
-        plan = plan_run(replace(stored_request(source), locked=False))
+        # A regrade calls its judges, and an earlier release's default model may be gone.
+        request = replace(stored_request(source), locked=False, default_models=())
+        plan = plan_run(request) if kind == "regrade" else plan_with_own_defaults(request, source.header)
         runner, today = LocalRunner(plan), {task.id: task for task in plan.recorded_tasks}
         if gone := [task.id for task in source.header.tasks if task.id not in today]:
             cause = f"the run has tasks that are no longer there: {abbreviated_list(gone)}"
             raise InputError.of(cause, fix="restore them", at=Location(plan.source.home), code="unknown_task")
         # Every stored attempt is checked against its hashes before a judge is paid for.
-        slots = [source.load(result).result.slot for result in source.results()]
+        slots, judges = [], Judges(plan)
+        for stored in map(source.load, source.results()):
+            slots.append(stored.result.slot)
+            if kind == "regrade":
+                judges.add(stored)
         if not slots:
             raise InputError.of(f"run {source.header.id} has no finished attempt", fix="resume it first")
+        prices = judges.prices(judge_price) if judge_price else {}
+        judges.check(prices, has_budget=budget is not None)
 
         async def make(assignment: Assignment) -> Attempt:
             result = source.result(assignment.slot)
             assert result is not None
             stored = source.load(result)
             if kind == "regrade":
-                return await runner.regrade(assignment, stored)
+                return await runner.regrade(replace(assignment, model=lambda model: Priced(model, prices)), stored)
             return await _replay(runner, assignment, stored)
 
         header = new_header(
             plan,
             tasks=[_derived_task(kind, task, today[task.id]) for task in source.header.tasks],
             concurrency=concurrency or source.header.concurrency,
+            budget_usd=budget,
             min_pass_rate=source.header.min_pass_rate,
             origin=Origin(kind=kind, run_id=source.header.id),
         )

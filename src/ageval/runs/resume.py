@@ -9,6 +9,7 @@ from typing import Any
 
 from ageval import secrets
 from ageval.errors import InputError, Location, Problem, abbreviated_list
+from ageval.model_names import FORMER_DEFAULT_MODELS
 from ageval.models.config import masked
 from ageval.progress import reporter
 from ageval.records.models import Attempt, PlannedTask, RunHeader
@@ -63,7 +64,7 @@ def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:
     given.pop("folder", None)
     if stored.folder:
         given.pop("dataset", None)
-    plan = plan_run(replace(stored, **given))
+    plan = plan_with_own_defaults(replace(stored, **given), header)
     if plan.shared_script:
         cause = "a run with --response-script cannot be resumed, since all its cases read one script in turn"
         raise InputError.of(cause, fix="run it again; it calls no model")
@@ -77,6 +78,27 @@ def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:
         causes = (f"since run {header.id} began, {change} ({abbreviated_list(ids)})" for change, ids in changes.items())
         raise InputError(*(Problem(cause, _KEEPS_ITS_SETUP, at, "run_changed") for cause in causes))
     return plan
+
+
+def plan_with_own_defaults(request: RunRequest, header: RunHeader) -> RunPlan:
+    """Plan a stored run with the default models that it began with, which only the names of its models show."""
+    before = {task.id: _models_of(task) for task in header.tasks}
+
+    def differences(plan: RunPlan) -> int:
+        return sum(len(before[task.id] ^ _models_of(task)) for task in plan.recorded_tasks if task.id in before)
+
+    plans = [plan_run(request)]
+    used = {model.rpartition("/")[2] for models in before.values() for _, model in models}
+    if differences(plans[0]):
+        former = (defaults for defaults in FORMER_DEFAULT_MODELS if used.intersection(defaults))
+        plans += [plan_run(replace(request, default_models=defaults)) for defaults in former]
+    return min(plans, key=differences)
+
+
+def _models_of(task: PlannedTask) -> set[tuple[str, str]]:
+    """Return each model of the task's set-up, with the part that it plays."""
+    parts = [("agent", task.setup.model), ("judges", task.setup.judge), *task.setup.other_roles.items()]
+    return {(part, model) for part, models in parts for model in (models or "").split(", ")}
 
 
 async def retry_attempt(store: RunStore, runner: AttemptRunner, assignment: Assignment) -> Attempt:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import httpx
 import tenacity
 
+from ageval.addresses import bypass_proxy_for_loopback
 from ageval.progress import reporter
 from ageval.version import __version__
 
@@ -37,6 +38,7 @@ def download(url: str, into: Path, label: str) -> bool:
     )
     # The hash is of the bytes as stored, so nothing may be compressed or decompressed on the way.
     headers = {"Accept-Encoding": "identity", "User-Agent": f"ageval/{__version__}"}
+    bypass_proxy_for_loopback(url)
     with httpx.Client(
         headers=headers, timeout=STALL_SECONDS, follow_redirects=True, max_redirects=MAX_REDIRECTS
     ) as client:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from ageval.addresses import bypass_proxy_for_loopback
 from ageval.documents import Invalid
 from ageval.errors import InputError, Location
 from ageval.files import Entry, cache_folder, creating_folder, is_junk, remove_tree, sha256_of
@@ -96,6 +97,7 @@ def _from_git(url: str) -> Fetched:
 
 
 def _fetch_commit(repository: Path, remote: str, revision: str) -> str:
+    bypass_proxy_for_loopback(remote)
     _git(repository, "init", "--quiet", "--bare", "--template=")
     try:
         _git(repository, "fetch", "--quiet", "--depth=1", "--", remote, revision)

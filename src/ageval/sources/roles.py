@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ageval import secrets
+from ageval.addresses import is_loopback
 from ageval.agents.protocol import AGENTS, Options
 from ageval.documents import Document
 from ageval.documents.document import ModelT
@@ -15,15 +16,15 @@ from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry
 from ageval.formats.layout import PROFILES
 from ageval.formats.profiles import VARIABLE, Profile, Profiles, Sampling
+from ageval.model_names import DEFAULT_MODELS, DefaultModels
 from ageval.models.config import ModelConfig, merge, split_id
-from ageval.models.providers import NO_KEY, is_loopback, is_web_address, without_credentials
+from ageval.models.providers import NO_KEY, is_web_address, without_credentials
 from ageval.progress import reporter
 from ageval.sources.keys import leaks, own_keys
 from ageval.sources.overrides import Override, with_value
 from ageval.sources.source import TaskDefinition, TaskSource
 
 _PROVIDERS = {"openai-http": "openai", "anthropic-http": "anthropic"}
-_DEFAULT_MODELS = {"openai-http": "gpt-4.1-mini"}
 _ADDRESS_VARIABLES = {"openai-http": "AGEVAL_OPENAI_BASE_URL", "anthropic-http": "AGEVAL_ANTHROPIC_BASE_URL"}
 
 
@@ -107,7 +108,7 @@ def _with_flags(config: ModelConfig, profile: Profile, flags: Flags) -> ModelCon
     """Merge the flags over `config`. `profile` has the executor that `--agent` chose, which may imply a provider."""
     if flags.model and "/" in flags.model:
         provider = None
-    elif name := flags.model or config.name or _DEFAULT_MODELS.get(profile.executor):
+    elif name := flags.model or config.name or _default_of(profile, DEFAULT_MODELS):
         provider = _provider_for(profile, name)
     else:
         return merge(config, ModelConfig(base_url=flags.base_url))
@@ -115,6 +116,11 @@ def _with_flags(config: ModelConfig, profile: Profile, flags: Flags) -> ModelCon
     if config.provider or "/" in (flags.model or ""):
         chosen = replace(chosen, cleared=frozenset({"provider"}))
     return merge(config, chosen if flags.model else replace(chosen, price=config.price))
+
+
+def _default_of(profile: Profile, defaults: DefaultModels) -> str | None:
+    """Return the model that the profile's executor calls if none is named. Most leave that to the case."""
+    return defaults.openai_http if profile.executor == "openai-http" else None
 
 
 def _provider_for(profile: Profile, model: str) -> str | None:
@@ -152,16 +158,16 @@ def _with_variables(
     return replace(config, base_url=base_url, api_key=api_key), tuple(missing.values())
 
 
-def _for_executor(config: ModelConfig, profile: Profile, options: Options) -> ModelConfig:
+def _for_executor(config: ModelConfig, profile: Profile, options: Options, defaults: DefaultModels) -> ModelConfig:
     """Add the executor's defaults, and put the profile's settings into the form that the chosen provider takes."""
     stall = options.upstream_stall_seconds
     config = replace(config, retry_seconds=stall or None, max_retries=0 if stall == 0 else None)
-    if not config.name and (default := _DEFAULT_MODELS.get(profile.executor)):
+    if not config.name and (default := _default_of(profile, defaults)):
         config = replace(config, name=default).standalone()
     if not config.name:
         return replace(config, provider=None)
     if profile.executor in _PROVIDERS and config.provider and config.base_url:
-        # A router's own names hold slashes, as in `openai/gpt-5`, and must reach it whole.
+        # A router's own names hold slashes, as in `openai/NAME`, and must reach it whole.
         config = replace(config, name=f"{config.provider}/{config.name}")
     call = dict(config.options)
     provider, _, rest = config.id.partition("/")
@@ -197,6 +203,7 @@ class RoleResolver:
     overrides: tuple[Override, ...]
     flags: Flags
     only_profile: str | None
+    defaults: DefaultModels = DEFAULT_MODELS
     roles: dict[str, RoleProfile] = field(default_factory=dict)
     overlay: dict[str, Any] = field(default_factory=dict)
 
@@ -266,8 +273,9 @@ class RoleResolver:
                 model = replace(model, base_url=None, api_key=None)
             else:
                 model, missing = _with_variables(model, profile.executor, self.source.variables, at)
-            model = _for_executor(model, profile, options)
-        model = replace(model, variables=self.source.variables)
+            model = _for_executor(model, profile, options, self.defaults)
+        former_default = None if self.defaults == DEFAULT_MODELS else self.defaults.general
+        model = replace(model, variables=self.source.variables, default_name=former_default)
         overlays = self._overlays(profile, key)
         key_provider = written.provider if model.api_key and not model.name else None
         resolved = RoleProfile(profile.executor, options, model, script, overlays, profile.label, missing, key_provider)

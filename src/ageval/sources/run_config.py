@@ -10,6 +10,7 @@ from ageval.documents.document import Document
 from ageval.environments.protocol import AUTO, ENVIRONMENTS, EnvironmentSpec, capabilities_of, first_kind_with
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.formats.profiles import EnvironmentOptions, Profiles, ScoringOptions, read_profiles
+from ageval.model_names import DEFAULT_MODELS, DefaultModels
 from ageval.models.providers import is_web_address
 from ageval.progress import reporter
 from ageval.request import RunRequest
@@ -71,7 +72,8 @@ def resolve_run_config(
     problems.raise_if_any()
 
     flags = Flags(request.agent, request.model, request.base_url, request.response_script)
-    resolver = RoleResolver(source, spec, document, overrides.profiles, flags, only_profile)
+    defaults = DefaultModels(*request.default_models or DEFAULT_MODELS)
+    resolver = RoleResolver(source, spec, document, overrides.profiles, flags, only_profile, defaults)
     with problems.gathering():
         resolver.resolve(tasks)
     with problems.gathering():

@@ -12,6 +12,7 @@ from ageval.documents import yaml_values
 from ageval.errors import InputError, Location, Problem
 from ageval.files import walk
 from ageval.formats import layout
+from ageval.model_names import EXAMPLE_MODEL
 from ageval.sources.native import Dataset
 from ageval.sources.schemas import schema_text
 
@@ -43,7 +44,7 @@ def start_dataset(root: Path, task_id: str | None) -> Scaffold:
     if layout.portable_name(task_id) in taken:
         at = Location(tasks_root / task_id)
         raise InputError.of("there is already a task of this name", fix="choose another with --task", at=at)
-    files = _filled("dataset", root, root, DATASET_ID=_dataset_id(root)) if is_new else {}
+    files = _filled("dataset", root, root, DATASET_ID=_dataset_id(root), EXAMPLE_MODEL=EXAMPLE_MODEL) if is_new else {}
     files |= _filled("task", root, tasks_root / task_id, TASK_ID=task_id)
     return Scaffold("dataset" if is_new else "task", _write(root, files), task_id)
 

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import docker
 from docker.errors import APIError, DockerException, NotFound
 from requests import RequestException
 
+from ageval.addresses import bypass_proxy_for_loopback
 from ageval.environments.protocol import Removable
 from ageval.errors import AttemptError, Problem, RunStopped
 
@@ -26,6 +28,7 @@ T = TypeVar("T")
 
 @functools.cache
 def api() -> Any:
+    bypass_proxy_for_loopback(os.environ.get("DOCKER_HOST"))
     return docker.from_env(max_pool_size=64, timeout=120).api
 
 

@@ -4,5 +4,5 @@ environment: auto # Docker if there is an engine, else bubblewrap, else this mac
 agent_profiles:
   "*":
     # Replies written down in each task stand in for a model, so no key is needed.
-    # For a real one, pass --model, or replace the next line with `model: openai/gpt-5`.
+    # For a real one, pass --model, or replace the next line with `model: EXAMPLE_MODEL`.
     response_script: solution/responses.yaml

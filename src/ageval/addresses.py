@@ -1,0 +1,52 @@
+"""Tells which addresses are on this machine or its network, and keeps this machine's away from a proxy."""
+
+import ipaddress
+import os
+from urllib.parse import urlsplit
+
+_LOOPBACK_HOSTS = ("localhost", "127.0.0.1", "::1")
+_PRIVATE_DOMAINS = (".local", ".lan", ".internal", ".home.arpa", ".svc")
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
+
+
+def host_of(url: str | None) -> str:
+    """Return the host in lower case, or nothing if the text is no address."""
+    try:
+        return urlsplit(url or "").hostname or ""
+    except ValueError:
+        return ""
+
+
+def is_loopback(url: str | None) -> bool:
+    """Say whether the address leads to this machine. That includes 0.0.0.0, which servers print as their address."""
+    host = host_of(url)
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified
+
+
+def is_private(url: str | None) -> bool:
+    """Say whether the address is on this machine or on a private network, by its spelling alone."""
+    host = host_of(url)
+    try:
+        return not ipaddress.ip_address(host).is_global
+    except ValueError:
+        return bool(host) and ("." not in host or host.endswith(_PRIVATE_DOMAINS) or is_loopback(url))
+
+
+def bypass_proxy_for_loopback(url: str | None = None) -> None:
+    """Add the usual names of loopback to `no_proxy`, and the host of `url` if it is another. Call this before a client.
+
+    A proxy cannot reach this machine's loopback. The variable is the one setting that LiteLLM's several clients, httpx,
+    the Docker SDK and git all obey.
+    """
+    if not any(os.environ.get(name) or os.environ.get(name.upper()) for name in _PROXY_VARIABLES):
+        return
+    wanted = [*_LOOPBACK_HOSTS, *([host_of(url)] if is_loopback(url) else [])]
+    for name, other in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
+        listed = (os.environ.get(name) or os.environ.get(other) or "").strip()
+        # A star means every host only when it stands alone.
+        hosts = [listed] if listed == "*" else [*map(str.strip, listed.split(",")), *wanted]
+        os.environ[name] = ",".join(dict.fromkeys(filter(None, hosts)))
