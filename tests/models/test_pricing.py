@@ -82,13 +82,17 @@ async def test_a_reported_cost_is_used(name, usage, cost):
     assert (await used(name, usage)).cost_usd == pytest.approx(cost)
 
 
-@pytest.mark.parametrize(("price", "cost"), [("1,10", 2000), ("1,10,0.1", 1640), ("1,10,0,2", 1700)])
+@pytest.mark.parametrize(
+    ("price", "cost"), [("1,10", 2000), ("1,10,cache_read=0.1", 1640), ("1,10,cache_write=2,cache_read=0", 1700)]
+)
 async def test_the_users_price_wins_and_may_cover_cached_tokens(price, cost):
     usage = {"cost": 9, "prompt_tokens_details": {"cached_tokens": 400, "cache_write_tokens": 100}}
     assert (await used("openai/gpt-4o", usage, price=parse_price(price))).cost_usd == pytest.approx(cost / 1e6)
 
 
-@pytest.mark.parametrize("text", ["1", "1,2,3,4,5", "1,-2", "1,inf", "nan,1", "1,2,", "$1,$2"])
+@pytest.mark.parametrize(
+    "text", ["1", "1,25,10", "1,2,cached=3", "1,2,input=3", "1,-2", "1,inf", "nan,1", "1,2,", "$1,$2"]
+)
 def test_a_bad_price_is_refused(text):
     with pytest.raises(InputError, match="is not a price"):
         parse_price(text)
@@ -108,7 +112,7 @@ def test_the_cost_does_not_depend_on_where_thinking_is_counted(prompt, answer, t
         prompt_tokens_details={"cached_tokens": cached},
         completion_tokens_details=None if counted == "total" else {"reasoning_tokens": thinking},
     )
-    usage = usage_of(SimpleNamespace(usage=sent), ModelSettings("openai/m", price=parse_price("2,10,1")))
+    usage = usage_of(SimpleNamespace(usage=sent), ModelSettings("openai/m", price=parse_price("2,10,cache_read=1")))
     assert usage.total_tokens == sent.total_tokens
     # A surplus that equals the cached tokens, and is not said to be thinking, is taken for those.
     if counted != "total" or thinking != cached:

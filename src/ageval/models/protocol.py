@@ -167,13 +167,17 @@ class Metered:
 
 
 def parse_price(text: str) -> Price:
-    """Parse `IN,OUT[,CACHE_READ[,CACHE_WRITE]]`, in US dollars for a million tokens."""
+    """Parse `IN,OUT`, in US dollars for a million tokens. `cache_read=N` and `cache_write=N` may follow.
+
+    Those must be named, or a decimal comma, as in `1,25,10`, would give a wrong price without a word.
+    """
     try:
-        prices = list(map(float, text.split(",")))
-        return Price(**dict(zip(list(Price.model_fields)[: len(prices)], prices, strict=True)))
-    except ValueError:
+        for_input, for_output, *named = text.split(",")
+        cached = {name.strip(): float(price) for name, price in (part.split("=") for part in named)}
+        return Price(input=float(for_input), output=float(for_output), **cached)
+    except (ValueError, TypeError):
         fix = (
-            "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10;"
-            " the prices of cache reads and cache writes may follow"
+            "give US dollars for a million input tokens and for a million output tokens, as in --price 1.25,10"
+            " or --price 1.25,10,cache_read=0.125,cache_write=1.5"
         )
         raise InputError.of(f"{text!r} is not a price", fix=fix) from None
