@@ -101,7 +101,7 @@ class RunRequest:
     network: str | None = _option(None, "none, or a Docker network such as bridge.", "NAME", run="--network")
     price: str | None = _option(
         None,
-        "USD for a million tokens, if the price is unknown. Cache reads and writes may follow.",
+        "USD for a million tokens; cache_read=N and cache_write=N may follow.",
         "IN,OUT",
         both="--price",
     )
