@@ -66,3 +66,8 @@ async def test_a_run_of_an_earlier_release_keeps_its_default_model(tmp_path, ser
     server.requests.clear()
     assert ageval("regrade", store.header.id, cwd=root).code == 0
     assert [sent.body["model"] for sent in server.requests] == [DEFAULT_MODELS.general] * 2
+
+
+async def test_a_run_stores_the_warning_that_its_model_is_retired(tmp_path, server):
+    store = await stored_run(plugin(tmp_path, judged_case()), model="openai/gpt-5", base_url=server.url)
+    assert any("openai/gpt-5 was retired" in warning for warning in store.header.warnings)

@@ -81,7 +81,7 @@ async def checked_arms(request: RunRequest, *, try_environments: bool = False) -
         stack.enter_context(reporting_to(WarningLog(reporter())))
         arms, problems = [await _plan_arm(arm, stack) for arm in request.arms()], Problems()
         for arm in arms:
-            with problems.gathering():
+            with problems.gathering(), reporting_to(arm.warnings):
                 _check_models(arm)
         if try_environments:
             await _try_environments(arms, problems)
