@@ -39,3 +39,5 @@ def throwaway_user(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("AGEVAL_CACHE_DIR", str(home / "cache"))
     monkeypatch.setenv("AGEVAL_STATE_DIR", str(home / "state"))
     monkeypatch.setattr("ageval.secrets._known", ())
+    monkeypatch.setattr("ageval.secrets._identifiers", set())
+    monkeypatch.setattr("ageval.secrets._passwords", {})

@@ -6,21 +6,24 @@ Hashing and copying both work from the same list of entries, so everything that 
 import fnmatch
 import hashlib
 import os
+import posixpath
 import re
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
+CACHE_FOLDERS = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
 JUNK_PATTERNS = (
     *(".DS_Store", "._*", "Thumbs.db", "desktop.ini"),
     *("*~", ".*.swp", ".*.swo", ".#*", "#*#"),
-    *("__pycache__", "*.pyc", ".pytest_cache", ".mypy_cache", ".ruff_cache"),
+    *("*.pyc", *CACHE_FOLDERS),
 )
+"""Names that are ignored among an author's files. Among an agent's files, every name counts."""
 _JUNK = re.compile("|".join(map(fnmatch.translate, JUNK_PATTERNS)))
 
 
@@ -37,6 +40,16 @@ class Entry:
     """Where a link points. Also set on a file or folder that is copied in place of a link."""
     mode: int | None = None
     """Permission bits for a copy in an environment, if they must differ from the defaults."""
+    modified: int | None = None
+    """The modification time for a copy in an environment, in seconds. None means the time of copying."""
+    absolute: bool = False
+    """An agent wrote this link with a full path. `target` is its relative form, which is right in any copy."""
+
+    @property
+    def permissions(self) -> int:
+        if self.mode is not None:
+            return self.mode
+        return 0o644 if self.kind == "file" and not self.executable else 0o755
 
     def under(self, folder: str) -> Self:
         return replace(self, name=f"{folder}/{self.name}")
@@ -49,6 +62,18 @@ class Entry:
 
 def is_junk(name: str) -> bool:
     return _JUNK.match(name) is not None
+
+
+def is_in_cache(name: str) -> bool:
+    """Say whether a path lies in a folder that tools fill merely by being run."""
+    return any(part in CACHE_FOLDERS for part in name.split("/"))
+
+
+def with_attributes(entry: Entry) -> Entry:
+    """Return an entry that `walk` found, with the permission bits and the time that it has on disk."""
+    assert isinstance(entry.source, Path)
+    status = entry.source.lstat()
+    return replace(entry, mode=status.st_mode & 0o777, modified=int(status.st_mtime))
 
 
 def entry_at(path: Path, name: str) -> Entry | None:
@@ -199,15 +224,22 @@ def _partial_path(path: Path, key: str | None = None) -> Path:
 
 
 def remove_tree(folder: Path) -> None:
-    """Remove a folder if it is there, even when parts of it were made read-only."""
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.is_dir() and not folder.is_symlink():
-        folder.chmod(0o700)
-        for parent, names, _ in os.walk(folder):
-            for child in (Path(parent, name) for name in names):
-                if not child.is_symlink():
-                    child.chmod(0o700)
-        shutil.rmtree(folder)
+    """Remove a folder if it is there, however deep it is and whatever modes its parts have."""
+    with suppress(RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+    if not folder.is_dir() or folder.is_symlink():
+        return
+    folder.chmod(0o700)
+    pending = [folder]
+    while pending:
+        for child in list((current := pending.pop()).iterdir()):
+            if _clear_unless_folder(child):
+                child.chmod(0o700)
+                # Each subfolder moves to the top, so that no path grows too long for the system.
+                pending.append(child.rename(folder / uuid.uuid4().hex))
+        if current != folder:
+            current.rmdir()
+    folder.rmdir()
 
 
 def cache_folder() -> Path:
@@ -234,3 +266,10 @@ def below(entries: Iterable[Entry], folder: str) -> tuple[Entry, ...]:
     """Return the contents of `folder`, with names that start at it."""
     inside = (entry for entry in entries if entry.name.startswith(f"{folder}/"))
     return tuple(replace(entry, name=entry.name[len(folder) + 1 :]) for entry in inside)
+
+
+def part_at(entries: Sequence[Entry], path: str, name: str) -> list[Entry]:
+    """Return the entry at `path` under a new name, and all that is below it."""
+    path = posixpath.normpath(path)
+    top = [replace(entry, name=name) for entry in entries if entry.name == path]
+    return [*top, *(entry.under(name) for entry in below(entries, path))]

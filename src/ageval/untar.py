@@ -7,8 +7,11 @@ import os
 import posixpath
 import shutil
 import tarfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
+
+MAX_LINKS_FOLLOWED = 40
+_MAX_STEPS = 512
 
 
 class LinkRule(enum.Enum):
@@ -53,15 +56,18 @@ def extract_tar(
     links: LinkRule,
     on_error: Callable[[tarfile.TarInfo, Rejected | OSError], None],
     rename: Callable[[str], str] = lambda name: name,
+    retarget: Callable[[tarfile.TarInfo], str] = lambda link: link.linkname,
     max_members: float = math.inf,
     max_bytes: float = math.inf,
 ) -> None:
     """Extract the members below `into`, which must be a resolved path that is new or an empty folder.
 
-    `rename` turns a name in the archive into a path below `into`, and may raise `Rejected`. Nothing is overwritten,
-    hard links become copies, and of a file's mode only the executable bit is kept. A member that cannot be extracted
-    goes to `on_error`, which may raise to stop. A full disk raises `OSError`, and a limit raises `OverLimit` before
-    the member that passes it is written. After an exception, the caller must discard `into`.
+    `rename` turns a name in the archive into a path below `into`, and may raise `Rejected`. `retarget` gives a link's
+    target once all members have been read, and the rule for `links` applies to what it returns.
+
+    Nothing is overwritten, hard links become copies, and of a file's mode only the executable bit is kept. A member
+    that cannot be extracted goes to `on_error`, which may raise to stop. A full disk raises `OSError`, and a limit
+    raises `OverLimit` before the member that passes it is written. After an exception, the caller must discard `into`.
     """
     extractor = _Extractor(tar, into, rename, max_bytes)
 
@@ -85,7 +91,9 @@ def extract_tar(
         elif links is not LinkRule.NONE:
             symlinks.append(member)
     # Links come last, so that nothing is ever written through one.
-    created = [member for member in symlinks if attempt(lambda link: extractor.link(link, links), member)]
+    created = [
+        member for member in symlinks if attempt(lambda link: extractor.link(link, retarget(link), links), member)
+    ]
     for member in created if links is LinkRule.BY_RESOLVING else ():
         attempt(extractor.remove_if_it_leaves, member)
 
@@ -96,6 +104,46 @@ def stays_inside(name: str, target: str) -> bool:
     ups = parts.count("..")
     # A `..` after a name could climb out of wherever another link led.
     return bool(name and target) and target[0] != "/" and ".." not in parts[ups:] and ups <= name.count("/")
+
+
+def resolve(path: str, links: Mapping[str, str]) -> str | None:
+    """Return where an absolute path leads, given the links' targets by absolute path. A loop gives None.
+
+    No file is touched, and the work is bounded however the links are chained.
+    """
+    reached, pending, followed = "", path.split("/")[::-1], 0
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return reached or "/"
+        if (part := pending.pop()) == "..":
+            reached = reached.rpartition("/")[0]
+        elif (target := links.get(f"{reached}/{part}")) is not None:
+            if (followed := followed + 1) > MAX_LINKS_FOLLOWED:
+                break
+            pending += reversed(target.split("/"))
+            reached = "" if target.startswith("/") else reached
+        elif part not in ("", "."):
+            reached = f"{reached}/{part}"
+    return None
+
+
+def target_within(root: str, link: str, links: Mapping[str, str]) -> str | None:
+    """Return a target for one of `links` that passes `stays_inside`, or None if it leads out of the folder `root`.
+
+    All paths are absolute. A target that passes already is returned as it was written.
+    """
+    target, folder = links[link], posixpath.dirname(link)
+    if link != root and stays_inside(link.removeprefix(root).lstrip("/"), target):
+        return target
+    # Only a `..` depends on the links before it. Those after the last one stay part of the path.
+    start, up, rest = f"{posixpath.join(folder, target)}/".rpartition("/../")
+    if link == root or not target or (reached := resolve(start + up, links)) is None:
+        return None
+    destination = resolve(f"{reached}/{rest}", {})
+    if destination and not PurePosixPath(destination).is_relative_to(root):
+        destination = resolve(destination, links)  # It may come back in through another link.
+    inside = destination and PurePosixPath(destination).is_relative_to(root)
+    return posixpath.relpath(destination, folder) if destination and inside else None
 
 
 class _Extractor:
@@ -126,9 +174,9 @@ class _Extractor:
             shutil.copyfileobj(content, file)
         path.chmod(0o755 if member.mode & 0o100 else 0o644)
 
-    def link(self, member: tarfile.TarInfo, rule: LinkRule) -> None:
+    def link(self, member: tarfile.TarInfo, target: str, rule: LinkRule) -> None:
         path = self._path(member.name)
-        relative, target = path.relative_to(self._into), member.linkname
+        relative = path.relative_to(self._into)
         if not relative.parts or _leaves(posixpath.normpath(posixpath.join(relative.parent, target))):
             raise LinkLeaves
         if rule is LinkRule.BY_TEXT and not stays_inside(relative.as_posix(), target):

@@ -150,9 +150,22 @@ def _copied(files: PathLike | Mapping[str, PathLike]) -> Path:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if Path(source).is_dir():
             shutil.copytree(source, folder / name, symlinks=True, dirs_exist_ok=True)
+            _repoint_links(folder / name, Path(source).absolute())
         else:
             shutil.copy(source, folder / name)
     for path in (folder, *folder.rglob("*")):
         if not path.is_symlink():
             path.chmod(0o777 if path.stat().st_mode & 0o100 else 0o666)
     return folder
+
+
+def _repoint_links(copy: Path, source: Path) -> None:
+    """Make each link that leads into `source` by its full path lead into the copy."""
+    for link in [path for path in copy.rglob("*") if path.is_symlink()]:
+        target = link.readlink()
+        if target.is_relative_to(source):
+            mode = link.parent.stat().st_mode
+            link.parent.chmod(0o700)
+            link.unlink()
+            link.symlink_to(copy / target.relative_to(source))
+            link.parent.chmod(mode)

@@ -5,7 +5,7 @@ import pytest
 
 import ageval as api
 from ageval.attempt.harbor import evaluation_of
-from tests.support.attempts import attempt, containers_of, script_task
+from tests.support.attempts import attempt, containers_of, rerun, script_task
 from tests.support.commands import ageval
 from tests.support.datasets import heard, problems_of, refusal
 from tests.support.files import write_files
@@ -132,6 +132,19 @@ def test_a_separate_verifier_gets_only_the_artifacts_and_can_regrade(tmp_path):
     assert (done.folder / "outputs/artifacts/kept/a").exists()
     write_files(task, {"tests/test.sh": f"echo nan {REWARD}"})
     assert ageval("regrade", done.run.folder).json["error"]["title"] == "reward_invalid"
+
+
+@pytest.mark.docker
+def test_a_separate_verifier_gets_every_name_with_its_mode_and_inner_links_also_in_a_regrade(tmp_path):
+    toml = f'artifacts = ["/app/out", "/app/key"]\n{IMAGE}[verifier]\nenvironment_mode = "separate"\n'
+    files = {
+        "solution/solve.sh": "mkdir out; touch key out/a~; chmod 4700 key out/a~; ln -s /app/out/a~ out/l; ln -s /etc out/x",
+        "tests/test.sh": f"stat -c '%a %N' key out/*; echo 1 {REWARD}",
+    }
+    done = in_docker(harbor_task(tmp_path / "t", toml, files), agent="oracle")
+    seen = "700 'key'\n700 'out/a~'\n777 'out/l' -> '/app/out/a~'\n"
+    assert done.details.logs["test.sh"] == rerun("regrade", done.run.folder).details.logs["test.sh"] == seen
+    assert [output.path for output in done.details.refused] == ["/app/out/x"]
 
 
 @pytest.mark.docker

@@ -7,7 +7,7 @@ import docker
 import pytest
 
 import ageval
-from ageval.records.store import outputs_digest
+from ageval.records.outputs import outputs_digest
 from tests.support.attempts import ARTIFACT, SOLVE, answer_task, attempt, containers_of, script_task
 from tests.support.files import copy_example, write_files
 from tests.support.model_server import ModelServer, Reply

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import ageval
+from tests.support.commands import ageval as command_line
 from tests.support.datasets import MANIFEST
 from tests.support.files import write_files
 
@@ -97,6 +98,14 @@ def outcome_of(run):
     assert run.header.status == "finished", run.header.stop_reason
     (result,) = run.results()
     return Outcome(run, result, run.details(result))
+
+
+def rerun(command, folder):
+    """Regrade or replay the run in `folder` from the command line, and return its one attempt."""
+    earlier = set(folder.parent.iterdir())
+    command_line(command, folder)
+    (new,) = set(folder.parent.iterdir()) - earlier
+    return outcome_of(ageval.open_run(new))
 
 
 def containers_of(run_id):

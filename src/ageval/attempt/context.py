@@ -14,10 +14,9 @@ from pathlib import Path
 
 from ageval.agents.protocol import AgentContext
 from ageval.attempt.plan import Solution, TaskPlan
-from ageval.environments.cleanup import new_scratch_folder
+from ageval.environments.cleanup import new_scratch_folder, remove_scratch
 from ageval.environments.protocol import Environment, EnvironmentSpec, start_environment
 from ageval.errors import AttemptError, RunStopped
-from ageval.files import remove_tree
 from ageval.models.protocol import Metered, Model
 from ageval.models.scripted import RecordedModel, ScriptedModel
 from ageval.progress import reporter
@@ -85,14 +84,6 @@ async def _close(environment: Environment | asyncio.Task[Environment]) -> None:
         pass  # The run says so once, and resuming it removes what is left.
     except Exception as error:  # An extension's environment may raise anything.
         reporter().warn(f"an environment could not be removed ({error}); `ageval clean` tries again")
-
-
-def remove_scratch(folder: Path) -> None:
-    """Remove a scratch folder. A failure is only a warning, since it must not cost the run a finished attempt."""
-    try:
-        remove_tree(folder)
-    except OSError as error:
-        reporter().warn(f"a scratch folder could not be removed ({error}); `ageval clean` tries again")
 
 
 class AttemptHooks:

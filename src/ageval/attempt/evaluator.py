@@ -3,6 +3,8 @@
 import asyncio
 import functools
 import math
+import posixpath
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -14,14 +16,16 @@ from ageval.attempt.context import AttemptContext
 from ageval.attempt.sessions import Sessions
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, Methods, RequestRejected, ScriptRaised, call_script
-from ageval.attempt.workspace import CONTAINER_ROOT, artifacts_in, file_entry, path_in
+from ageval.attempt.workspace import CONTAINER_ROOT, artifacts_in, path_in
 from ageval.environments import commands
 from ageval.environments.commands import Capture, read_line
+from ageval.environments.copies import layered, put_back
 from ageval.environments.protocol import HOST, Command, Environment, EnvironmentSpec, Process, capabilities_of
 from ageval.errors import AttemptError
-from ageval.files import Entry, below, walk
+from ageval.files import Entry, below, part_at
 from ageval.formats.task_file import Artifact, EvaluationSpec
 from ageval.records.models import CaseResult, Evaluation
+from ageval.records.outputs import read_outputs
 from ageval_sdk.errors import SubmissionError
 
 _SDK_FOLDER = "sdk/ageval_sdk"
@@ -81,11 +85,13 @@ class _EvaluatorRun:
         self._context = context
         self._main = main
         self._capabilities = capabilities_of(scorer.environment.kind)
+        self._outputs: Sequence[Entry] = ()
         self._named: dict[str, asyncio.Task[Environment]] = {}
         self._task_path = f"{_DATASET_FOLDER}/{scorer.task_folder.relative_to(scorer.root).as_posix()}"
 
     async def run(self, case: CaseResult | None) -> Evaluation:
         context, main, in_image = self._context, self._main, self._capabilities.images
+        self._outputs = await asyncio.to_thread(read_outputs, context.outputs)
         runner = await self._environment_with_python()
         await self._fill(main, with_code=in_image and runner is main)
         if in_image and runner is not main:
@@ -141,8 +147,12 @@ class _EvaluatorRun:
         process = await runner.spawn(Command([runner.python, "-u", worker], variables=variables, needs_eof=False))
         try:
             returned = await call_script(process, job, methods, scorer.log_name, context.logs)
-        except ScriptRaised:
+        except ScriptRaised as raised:
             sessions.raise_hidden_fault()
+            if locked := _locked_output(raised, self._outputs):
+                return _failed(
+                    f"the agent left {locked.name} with mode {locked.permissions:03o}, which scoring cannot use"
+                )
             raise
         finally:
             submissions.close()
@@ -152,27 +162,28 @@ class _EvaluatorRun:
 
     async def _fill(self, environment: Environment, *, with_code: bool = False) -> None:
         """Put the agent's outputs and the reference answers in place, and the evaluator's code if it is wanted."""
-        layout, outputs, evaluation = environment.layout, self._context.outputs, self._scorer.evaluation
+        layout, outputs, evaluation = environment.layout, self._outputs, self._scorer.evaluation
         answers = (entry.under("evaluation") for entry in below(self._scorer.task_files, "evaluation"))
         entries = [
             Entry(_SUBMISSION_FOLDER, "folder"),
             *(self._code() if with_code else ()),
             *_private("evaluation", answers),
-            *walk(outputs / "artifacts", "artifacts"),
+            *(entry.under("artifacts") for entry in below(outputs, "artifacts")),
         ]
         trees = (f"artifacts/{row.artifact}" for row in evaluation.inputs if row.artifact and row.target == "workspace")
-        workspace = {entry.name: entry for layer in ("workspace", *trees) for entry in walk(outputs / layer)}.values()
+        workspace = layered(*(below(outputs, layer) for layer in ("workspace", *trees)))
         if layout.workspace == f"{layout.root}/workspace":
             entries += (entry.under("workspace") for entry in workspace)
         else:
-            await environment.put(workspace, layout.workspace)
-        await environment.put(entries, layout.root)
+            await put_back(environment, workspace, layout.workspace)
+        await put_back(environment, entries, layout.root)
         for written in filter(None, (row.path for row in evaluation.collect)):
             # Without an image, a path outside the attempt's folders is the host's own file, and is where it was.
             if self._capabilities.images or PurePosixPath(written).is_relative_to(CONTAINER_ROOT):
-                copy, path = outputs / "collected" / written.strip("/"), path_in(environment, written)
-                tree = [Entry(path.name, "folder"), *walk(copy, path.name)]
-                await environment.put([file_entry(path.name, copy)] if copy.is_file() else tree, str(path.parent))
+                path = path_in(environment, written)
+                await put_back(
+                    environment, part_at(outputs, f"collected/{written.strip('/')}", path.name), str(path.parent)
+                )
 
     def _code(self) -> Iterator[Entry]:
         yield from _sdk_files()
@@ -204,7 +215,7 @@ class _EvaluatorRun:
         if unset := ", ".join(outside for outside in variables.values() if outside not in host):
             raise RequestRejected(f"the values of `env` are names of the host's variables, and {unset} is not set")
         passed = {inside: host[outside] for inside, outside in variables.items()}
-        secrets.remember_variables(passed)
+        secrets.remember_variables(passed | {name: host[name] for name in variables.values()}, passed_on=True)
         command = Command(argv, variables={"AGEVAL_EVALUATION": environment.layout.evaluation} | passed)
         return exec_result(await commands.run(environment, command, timeout=timeout))
 
@@ -220,6 +231,23 @@ def _blame_agent(raised: ScriptRaised, absent: Mapping[str, str]) -> Evaluation:
     if wanted and wanted in absent:
         return _failed(f"the agent left no {absent[wanted]}")
     raise raised
+
+
+def _locked_output(raised: ScriptRaised, outputs: Iterable[Entry]) -> Entry | None:
+    """Return the output whose mode made the evaluator raise, if one did.
+
+    An ERROR may be retried, so an agent must not be able to cause one with `chmod`.
+    """
+    if "Permission denied" not in raised.message:
+        return None
+    for entry in outputs:
+        needed = 0o700 if entry.kind == "folder" else 0o600
+        if entry.kind != "link" and entry.permissions & needed != needed:
+            # The message may name it by a relative path, or in the place to which a tree was copied.
+            name = re.escape(posixpath.basename(entry.name))
+            if re.search(rf"['/]{name}['/]", f"{raised.message} '{raised.path}'"):
+                return entry
+    return None
 
 
 def _failed(reason: str) -> Evaluation:

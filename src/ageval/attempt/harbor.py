@@ -12,17 +12,19 @@ from ageval.attempt.case_driver import CaseDriver, deadline_in
 from ageval.attempt.context import AttemptContext, PhaseTimeout
 from ageval.attempt.plan import WorkspaceSetup
 from ageval.attempt.verdict import Outcome
-from ageval.attempt.workspace import tree_of
+from ageval.attempt.workspace import warn_of_refusals
 from ageval.case.case import Case
 from ageval.documents.text import decode
 from ageval.environments import commands
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.commands import Completed, read_file
+from ageval.environments.copies import copy_from, put_back
 from ageval.environments.protocol import Command, Container, Environment, EnvironmentSpec
 from ageval.errors import AttemptError
-from ageval.files import Entry, copy_entries, entry_at, walk
+from ageval.files import Entry, below, copy_entries, part_at
 from ageval.formats.harbor import ArtifactEntry, Healthcheck, Hook
 from ageval.records.models import Evaluation, RefusedOutput
+from ageval.records.outputs import list_outputs, read_outputs
 
 _REWARD_FOLDER = "/logs/verifier"
 _MAIN_REWARD = "reward"
@@ -130,30 +132,38 @@ class StepCollector:
             await container.stop_processes()
         folder.mkdir(parents=True, exist_ok=True)
         left_out: list[RefusedOutput] = []
+        added: list[Entry] = []
         for artifact in self._without_overlaps():
             source = posixpath.join(container.layout.workspace, artifact.source)
             with scratch_folder() as scratch:
-                refused = await container.service(artifact.service).get(source, scratch / "copy")
-                left_out += (
-                    RefusedOutput(path=f"{source}/{output.path}".rstrip("/"), reason=output.reason)
-                    for output in refused[:_MAX_REFUSALS_KEPT]
+                copy = (await copy_from(container.service(artifact.service), source, scratch)).excluding(
+                    artifact.exclude
                 )
-                if top := entry_at(scratch / "copy", artifact.saved_as):
-                    copy_entries([top, *tree_of(scratch / "copy", artifact.saved_as, artifact.exclude)], folder)
-                elif not refused:
-                    context.log("collect", f"{source} is missing\n")
+                copy_entries(entries := copy.named(self._saved_name(context, artifact)), context.outputs)
+            added += entries
+            left_out += copy.refused_below(source)[:_MAX_REFUSALS_KEPT]
+            if not (copy.top or copy.refused):
+                context.log("collect", f"{source} is missing\n")
+        await asyncio.to_thread(list_outputs, context.outputs, added)
+        if left_out:
+            warn_of_refusals()
         return Outcome(refused=tuple(left_out))
 
     async def restore(self, context: AttemptContext, container: Container) -> None:
         """Put the saved artifacts into a verifier's container, at the paths that they came from."""
+        outputs = await asyncio.to_thread(read_outputs, context.outputs)
         for artifact in self._without_overlaps():
-            saved = self.folder(context) / artifact.saved_as
             source = posixpath.normpath(posixpath.join(container.layout.workspace, artifact.source))
-            if saved.is_dir():
+            saved = self._saved_name(context, artifact)
+            entries = part_at(outputs, saved, posixpath.basename(source))
+            if entries and entries[0].kind == "folder":
                 await _as_root(container, '[ ! -d "$1" ] || rm -rf "$1"/* "$1"/.[!.]* "$1"/..?*', source)
-                await container.put([Entry(".", "folder", mode=0o777), *walk(saved)], source)
-            elif entry := entry_at(saved, posixpath.basename(source)):
-                await container.put([entry], posixpath.dirname(source))
+                await put_back(container, [Entry(".", "folder", mode=0o777), *below(outputs, saved)], source)
+            elif entries:
+                await put_back(container, entries, posixpath.dirname(source))
+
+    def _saved_name(self, context: AttemptContext, artifact: ArtifactEntry) -> str:
+        return (self.folder(context) / artifact.saved_as).relative_to(context.outputs).as_posix()
 
     def _without_overlaps(self) -> Iterator[ArtifactEntry]:
         taken: list[PurePosixPath] = []

@@ -15,9 +15,10 @@ from ageval.attempt.verdict import Outcome, decide_verdict
 from ageval.case.grade import skill_triggers, tag_fields
 from ageval.environments.protocol import Environment, EnvironmentSpec, capabilities_of
 from ageval.errors import AttemptError, RunStopped
-from ageval.files import Entry, copy_entries, remove_tree, walk
+from ageval.files import Entry, copy_entries, remove_tree
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Evaluation
-from ageval.records.store import outputs_digest
+from ageval.records.outputs import outputs_digest, portable_outputs
+from ageval.records.store import unmasked
 
 _log = logging.getLogger(__name__)
 _Results = list[tuple[str | None, Evaluation]]
@@ -31,6 +32,7 @@ async def run_attempt(plan: TaskPlan, number: int, resources: RunResources, hook
 
 async def regrade_attempt(plan: TaskPlan, stored: Attempt, resources: RunResources, hooks: AttemptHooks) -> Attempt:
     """Give a stored attempt the verdict of today's checks and scorer, without calling the agent."""
+    stored = unmasked(stored)
     context = AttemptContext(plan, stored.result.number, resources, hooks, earlier=stored.details.transcript)
     return await _complete(context, _regrade_stages(context, stored))
 
@@ -122,7 +124,7 @@ def _restore(context: AttemptContext, stored: Attempt) -> Outcome:
     context.seconds.pop("evaluate", None)
     context.isolation = result.isolation
     if stored.outputs:
-        copy_entries(walk(stored.outputs), context.outputs)
+        copy_entries(portable_outputs(stored.outputs), context.outputs)
     return Outcome(
         error=None if result.error and result.error.phase == "evaluate" else result.error,
         failure=details.failure,

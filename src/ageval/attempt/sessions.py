@@ -6,7 +6,7 @@ import asyncio
 import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,10 @@ from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import Methods, RequestRejected
 from ageval.environments import commands
 from ageval.environments.cleanup import scratch_folder
+from ageval.environments.copies import copy_from, put_back
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AgentFailure, AttemptError
-from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk
+from ageval.files import Entry, copy_entries, fingerprint, remove_tree, walk, with_attributes
 from ageval.models.wire import call_from_chat
 from ageval.records.models import RefusedOutput
 from ageval.transcript import Conversation, Message, ToolOutcome, ToolSchema
@@ -240,41 +241,66 @@ class WorkspaceSync:
         self._one_at_a_time = asyncio.Lock()
         if copy:
             copy.mkdir()
-            copy_entries(contents, copy)
-            self._changes_in(copy)
+            self._write(list(contents))
+            self._changes_on_host()
 
     async def push(self) -> None:
         if not self._is_copy:
             return
         async with self._one_at_a_time:
-            changed, removed = await asyncio.to_thread(self._changes_in, self.folder)
+            changed, removed = await asyncio.to_thread(self._changes_on_host)
             if removed:
                 names = b"\0".join(f"./{name}".encode(errors="surrogateescape") for name in removed)
                 await commands.run(self._environment, Command(["xargs", "-0", "rm", "-rf"]), stdin=names)
-            await self._environment.put(changed, self._environment.layout.workspace)
+            await put_back(self._environment, changed, self._environment.layout.workspace)
 
     async def pull(self) -> None:
         if not self._is_copy:
             return
         async with self._one_at_a_time:
             with scratch_folder() as scratch:
-                self.refused = await self._environment.get(self._environment.layout.workspace, scratch / "copy")
-                if whole := next((output for output in self.refused if not output.path), None):
-                    raise AgentFailure(f"the workspace {whole.reason}")
-                await asyncio.to_thread(self._take_from, scratch / "copy")
+                copy = await copy_from(self._environment, self._environment.layout.workspace, scratch)
+                self.refused = list(copy.refused)
+                if copy.problem:
+                    raise AgentFailure(f"the workspace {copy.problem}")
+                await asyncio.to_thread(self._take, copy.entries)
 
-    def _take_from(self, copy: Path) -> None:
-        changed, removed = self._changes_in(copy)
+    def _take(self, entries: Iterable[Entry]) -> None:
+        changed, removed = self._changes_in(entries)
         # Deepest first, and before anything new arrives, so that no path is reached through a link.
         for path in (self.folder / name for name in sorted(removed, reverse=True)):
             if path.is_symlink() or path.is_file():
                 path.unlink()
             remove_tree(path)
-        copy_entries(changed, self.folder)
+        self._write(changed)
 
-    def _changes_in(self, folder: Path) -> tuple[list[Entry], list[str]]:
-        found = {entry.name: (entry, fingerprint(entry)) for entry in walk(folder)}
+    def _write(self, entries: list[Entry]) -> None:
+        copy_entries(entries, self.folder)
+        for entry in entries:
+            if entry.kind != "link":
+                (self.folder / entry.name).chmod(_mode_on_host(entry))
+                if entry.modified is not None:
+                    os.utime(self.folder / entry.name, (entry.modified, entry.modified))
+
+    def _changes_on_host(self) -> tuple[list[Entry], list[str]]:
+        def portable(entry: Entry) -> Entry:
+            """Let a link that the script made with the copy's full path lead to the same file in the workspace."""
+            if not entry.target.startswith(f"{self.folder}/"):
+                return entry
+            return replace(
+                entry, target=os.path.relpath(entry.target, (self.folder / entry.name).parent), absolute=True
+            )
+
+        return self._changes_in(portable(with_attributes(entry)) for entry in walk(self.folder, keep_junk=True))
+
+    def _changes_in(self, entries: Iterable[Entry]) -> tuple[list[Entry], list[str]]:
+        found = {entry.name: (entry, f"{fingerprint(entry)} {_mode_on_host(entry)}") for entry in entries}
         changed = [entry for name, (entry, mark) in found.items() if self._agreed.get(name) != mark]
         removed = [name for name in self._agreed if name not in found]
         self._agreed = {name: mark for name, (_, mark) in found.items()}
         return changed, removed
+
+
+def _mode_on_host(entry: Entry) -> int:
+    """Return the entry's mode, with what the host needs in order to read a file and to change a folder."""
+    return entry.permissions | {"file": 0o400, "folder": 0o700, "link": 0o777}[entry.kind]

@@ -2,10 +2,8 @@
 
 import asyncio
 import difflib
-import fnmatch
 import posixpath
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -14,12 +12,14 @@ from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import WorkspaceSetup
 from ageval.attempt.verdict import Outcome
 from ageval.environments import commands
+from ageval.environments.copies import Copy, copy_from
 from ageval.environments.protocol import Command, Container, Environment
 from ageval.errors import AttemptError
-from ageval.files import Entry, copy_entries, fingerprint, walk
+from ageval.files import Entry, copy_entries, fingerprint, is_in_cache
 from ageval.formats.task_file import Artifact, Collect
+from ageval.progress import reporter
 from ageval.records.models import FileChange, RefusedOutput
-from ageval.untar import stays_inside
+from ageval.records.outputs import list_outputs
 
 CONTAINER_ROOT = "/attempt"
 _MAX_REFUSALS_KEPT = 100
@@ -38,7 +38,7 @@ class ArtifactCollector:
     scores_workspace: bool = False
     """A scorer reads the whole workspace, so one that cannot be copied fails the attempt."""
     bare_names_first: bool = False
-    """Look for an artifact under its file's name before its whole path, as datasets for ageval-cli expect."""
+    """Also look for a file by its bare name, as datasets for ageval-cli expect. Otherwise only its path counts."""
 
     @property
     def declared_paths(self) -> Iterator[tuple[str, bool]]:
@@ -53,12 +53,11 @@ class ArtifactCollector:
         for row in rows:
             await _run_command(context, environment, row)
         await environment.stop_processes()
-        snapshot = _Snapshot(context, environment)
-        await snapshot.take()
-        unusable = snapshot.unusable if self.scores_workspace else None
-        failures = [f"the workspace {unusable.reason}" if unusable else None]
+        workspace = await copy_from(environment, environment.layout.workspace, context.scratch)
+        snapshot = _Snapshot(context, environment, workspace)
+        failures = [f"the workspace {workspace.problem}" if workspace.problem and self.scores_workspace else None]
         failures += [await snapshot.keep(artifact, self.bare_names_first) for artifact in self.artifacts]
-        failures += [await _copy_path(context, environment, row) for row in rows]
+        failures += [await snapshot.keep_path(row) for row in rows]
         outcome = await asyncio.to_thread(snapshot.finish, before)
         return replace(outcome, failure=next(filter(None, failures), None))
 
@@ -69,6 +68,10 @@ def artifacts_in(outputs: Path) -> dict[str, str]:
     return {path.name if path.is_dir() else path.stem: path.name for path in paths}
 
 
+def warn_of_refusals() -> None:
+    reporter().warn("some of an agent's files were not copied to scoring; `ageval show` lists them for each attempt")
+
+
 def path_in(environment: Environment, path: str) -> PurePosixPath:
     """Return where a path that a task wrote for a container lies in this environment."""
     written = PurePosixPath(path)
@@ -77,87 +80,89 @@ def path_in(environment: Environment, path: str) -> PurePosixPath:
     return written
 
 
-def file_entry(name: str, path: Path) -> Entry:
-    return Entry(name, "file", path, executable=bool(path.stat().st_mode & 0o100))
-
-
-def tree_of(folder: Path, prefix: str, exclude: Sequence[str]) -> Iterator[Entry]:
-    """Return the folder's contents below `prefix`, without what `exclude` matches."""
-
-    def is_excluded(name: str) -> bool:
-        return any(fnmatch.fnmatchcase(text, glob) for glob in exclude for text in (name, posixpath.basename(name)))
-
-    # A link that stayed inside the workspace may still leave this part of it.
-    for entry in walk(folder, skip=is_excluded):
-        if entry.kind != "link" or stays_inside(entry.name, entry.target):
-            yield entry.under(prefix)
-
-
 class _Snapshot:
-    """A copy of the workspace as the agent left it."""
+    """Fills the outputs from a copy of the workspace as the agent left it."""
 
-    def __init__(self, context: AttemptContext, environment: Environment) -> None:
+    def __init__(self, context: AttemptContext, environment: Environment, workspace: Copy) -> None:
         self._context = context
         self._environment = environment
-        self._folder = context.scratch / "after"
+        self._workspace = workspace
+        self._added: list[Entry] = []
         self._refused: list[RefusedOutput] = []
-        self._kept: list[str] = []
-        self.unusable: RefusedOutput | None = None
-
-    async def take(self) -> None:
-        self._refused = await self._environment.get(self._environment.layout.workspace, self._folder)
-        self.unusable = next((output for output in self._refused if not output.path), None)
-        if self._folder.is_file():
-            self._folder.unlink()
-        self._folder.mkdir(exist_ok=True)
+        self._kept_folders: list[str] = []
+        self._kept_names: set[str] = set()
 
     async def keep(self, artifact: Artifact, bare_name_first: bool) -> str | None:
         """Copy the artifact to the outputs if it is there. Returns why it cannot be used, if it cannot."""
         if artifact.id in artifacts_in(self._context.outputs):
             return None
+        is_tree = artifact.kind == "tree"
         for folder, path in self._places(artifact, bare_name_first):
-            found, refused = await self._fetch(folder, path)
-            if refused:
-                return f"the artifact {artifact.id!r} ({path}) {refused}"
-            if artifact.kind == "tree" and found.is_dir():
-                entries = [Entry(artifact.id, "folder"), *tree_of(found, artifact.id, artifact.exclude)]
-            elif artifact.kind == "file" and found.is_file():
-                entries = [file_entry(artifact.id + (PurePosixPath(artifact.path).suffix or ".json"), found)]
-            else:
-                continue
-            copy_entries(entries, self._context.outputs / "artifacts")
-            self._kept.append(path)
-            break
+            copy = await self._find(folder, path)
+            if copy.problem:
+                return f"the artifact {artifact.id!r} ({path}) {copy.problem}"
+            if copy.top and copy.top.kind == ("folder" if is_tree else "file"):
+                name = artifact.id if is_tree else artifact.id + (PurePosixPath(artifact.path).suffix or ".json")
+                self._add(copy.excluding(artifact.exclude), f"artifacts/{name}", posixpath.join(folder, path))
+                break
+        return None
+
+    async def keep_path(self, row: Collect) -> str | None:
+        """Copy the row's path to the outputs. Returns why that could not be done, if it could not."""
+        if not row.path:
+            return None
+        path = str(path_in(self._environment, row.path))
+        copy = await copy_from(_service(self._environment, row.service), path, self._context.scratch, follow=True)
+        if copy.top is None:
+            return f"{row.path} {copy.problem or 'is missing'}"
+        source = path if row.service == "main" else f"{row.service}:{path}"
+        self._add(copy.excluding(row.exclude), posixpath.normpath(f"collected/{row.path}"), source)
         return None
 
     def finish(self, before: Sequence[Entry]) -> Outcome:
-        """List the changes, and move the copy to the outputs if the whole workspace is kept."""
-        whole = self._context.plan.procedure.copies_workspace
-        outcome = Outcome()
-        if not self.unusable:
-            outcome = _changes_between(before, walk(self._folder), ["."] if whole else self._kept)
+        """List the changes and the outputs, and move the copy to the outputs if the whole workspace is kept."""
+        workspace, outputs = self._workspace, self._context.outputs
+        whole, present = self._context.plan.procedure.copies_workspace, {entry.name for entry in workspace.entries}
+
+        def is_kept(name: str) -> bool:
+            was_removed = name not in present and name.startswith(tuple(self._kept_folders))
+            return whole or was_removed or name in self._kept_names
+
+        outcome = Outcome() if workspace.problem else _changes_between(before, workspace.entries, is_kept)
         if whole:
-            self._folder.rename(self._context.outputs / "workspace")
-        return replace(outcome, refused=tuple(self._refused[:_MAX_REFUSALS_KEPT]))
+            if workspace.top and workspace.top.kind == "folder" and isinstance(workspace.top.source, Path):
+                workspace.top.source.rename(outputs / "workspace")
+            (outputs / "workspace").mkdir(exist_ok=True)
+            self._added += (entry.under("workspace") for entry in workspace.entries)
+        list_outputs(outputs, self._added)
+        if self._refused or (whole and workspace.refused):
+            warn_of_refusals()
+        refused = {output.path: output for output in (*self._refused, *workspace.refused)}
+        return replace(outcome, refused=tuple(refused.values())[:_MAX_REFUSALS_KEPT])
 
     def _places(self, artifact: Artifact, bare_name_first: bool) -> list[tuple[str, str]]:
         layout, name = self._environment.layout, posixpath.basename(artifact.path)
         if artifact.kind == "tree":
             return [(layout.workspace, posixpath.normpath(f"{artifact.path}/".removeprefix("workspace/")))]
-        paths = (name, artifact.path) if bare_name_first else (artifact.path, name)
-        places = [(layout.workspace, path) for path in dict.fromkeys(paths)]
-        return places if name == artifact.path else [*places, (layout.artifacts, name)]
+        if name == artifact.path or not bare_name_first:
+            return [(layout.workspace, artifact.path)]
+        return [(layout.workspace, name), (layout.workspace, artifact.path), (layout.artifacts, name)]
 
-    async def _fetch(self, folder: str, path: str) -> tuple[Path, str | None]:
-        """Return where the copy of `path` would be, and why it cannot be used, if it cannot."""
-        if self.unusable or folder != self._environment.layout.workspace:
-            found = Path(tempfile.mkdtemp(dir=self._context.scratch), "copy")
-            refused = await self._environment.get(f"{folder}/{path}", found)
-            return found, next((output.reason for output in refused if not output.path), None)
-        found = self._folder / path
-        reasons = (output.reason for output in self._refused if PurePosixPath(path).is_relative_to(output.path))
-        linked = any(part.is_symlink() for part in (found, *found.parents) if part.is_relative_to(self._folder))
-        return found, next(reasons, "is reached through a link" if linked else None)
+    async def _find(self, folder: str, path: str) -> Copy:
+        if folder == self._environment.layout.workspace and not self._workspace.problem:
+            return self._workspace.at(path)
+        return await copy_from(self._environment, f"{folder}/{path}", self._context.scratch, follow=True)
+
+    def _add(self, copy: Copy, name: str, source: str) -> None:
+        """Write the copy to the outputs as `name`, and note what came from `source` and what did not."""
+        copy_entries(entries := copy.named(name), self._context.outputs)
+        self._added += entries
+        if PurePosixPath(source).is_relative_to(root := self._environment.layout.workspace):
+            source = posixpath.relpath(source, root)
+            real = self._workspace.real_name(source)
+            self._kept_folders.append(folder := f"{real}/" if real else "")
+            self._kept_names |= {source, real or source, *(folder + entry.name for entry in copy.entries)}
+        self._refused += copy.refused_below(source)
 
 
 def _service(environment: Environment, name: str) -> Environment:
@@ -175,36 +180,30 @@ async def _run_command(context: AttemptContext, environment: Environment, row: C
         raise AttemptError("environment_collect_failed", f"`{row.command}` {ending}\n{ran.output[-1000:]}".strip())
 
 
-async def _copy_path(context: AttemptContext, environment: Environment, row: Collect) -> str | None:
-    """Copy the row's path to the outputs. Returns why that could not be done, if it could not."""
-    if not row.path:
-        return None
-    copy = Path(tempfile.mkdtemp(dir=context.scratch), "copy")
-    refused = await _service(environment, row.service).get(str(path_in(environment, row.path)), copy)
-    name = f"collected/{row.path.strip('/')}"
-    if copy.is_dir():
-        copy_entries([Entry(name, "folder"), *tree_of(copy, name, row.exclude)], context.outputs)
-    elif copy.is_file():
-        copy_entries([file_entry(name, copy)], context.outputs)
-    else:
-        return f"{row.path} {refused[0].reason if refused else 'is missing'}"
-    return None
+def _changes_between(before: Iterable[Entry], after: Iterable[Entry], is_kept: Callable[[str], bool]) -> Outcome:
+    """List what changed, for people to read. `is_kept` says whether a path is copied to scoring."""
+    old, new = ({entry.name: entry for entry in side} for side in (before, after))
 
+    def mode_change(name: str) -> str:
+        if name not in old or name not in new or not old[name].kind == new[name].kind != "link":
+            return ""
+        was, now = old[name].permissions, new[name].permissions
+        return f"old mode {was:03o}\nnew mode {now:03o}\n" if was != now else ""
 
-def _changes_between(before: Iterable[Entry], after: Iterable[Entry], kept: Sequence[str]) -> Outcome:
-    """List what changed, for people to read. `kept` holds the paths that are copied to scoring."""
-    old, new = ({entry.name: entry for entry in side if entry.kind != "folder"} for side in (before, after))
-
-    def is_kept(name: str) -> bool:
-        return any(path == "." or f"{name}/".startswith(f"{path}/") for path in kept)
-
-    same = {name for name in old.keys() & new.keys() if fingerprint(old[name]) == fingerprint(new[name])}
-    # What is nearest the top matters most; a virtual environment or a `.git` folder is what gets left out.
-    names = sorted((old | new).keys() - same, key=lambda name: (name.count("/"), name))
+    # A folder that comes or goes shows in its files.
+    old_files, new_files = ({name: e for name, e in side.items() if e.kind != "folder"} for side in (old, new))
+    same = {name for name in old_files.keys() & new_files.keys() if fingerprint(old[name]) == fingerprint(new[name])}
+    changed = ((old_files | new_files).keys() - same) | set(filter(mode_change, new))
+    # What is nearest the top matters most; a cache, a virtual environment or a `.git` folder is what gets left out.
+    names = sorted(changed, key=lambda name: (is_in_cache(name), name.count("/"), name))
     changes = []
     for name in sorted(names[:_MAX_CHANGES]):
-        kind = "added" if name not in old else "changed" if name in new else "removed"
-        diff = _diff(name, _lines(old.get(name)), _lines(new.get(name)))
+        modes = mode_change(name)
+        kind = (
+            "changed" if modes else "added" if name not in old_files else "changed" if name in new_files else "removed"
+        )
+        diff = _diff(name, _lines(old_files.get(name)), _lines(new_files.get(name)))
+        diff = (modes + (diff or "")).removesuffix("\n") if modes else diff
         changes.append(FileChange(path=name, kind=kind, crossed=is_kept(name), diff=diff))
     return Outcome(changes=tuple(changes), changes_left_out=len(names) - len(changes))
 
@@ -248,8 +247,7 @@ class ScriptedSetup(WorkspaceSetup):
         if self.solution is not None:
             context.logs["solution"] = await apply_solution(environment, self.solution, context.parameter_variables)
         if self.script_files or self.solution is not None or self.image_has_files:
-            await environment.get(environment.layout.workspace, context.scratch / "before")
-            return list(walk(context.scratch / "before"))
+            return (await copy_from(environment, environment.layout.workspace, context.scratch)).entries
         return before
 
     async def _run_script(self, context: AttemptContext, environment: Environment) -> None:

@@ -1,6 +1,6 @@
 """Puts a case's files and commands into an environment, and reads back the files that its checks ask about.
 
-Files are read through a copy that follows no link, and never through the agent's shell.
+Files are read through a copy that follows no link out of the workspace, and never through the agent's shell.
 """
 
 import json
@@ -18,9 +18,10 @@ from ageval.checks.output import FileCheck
 from ageval.documents.text import decode
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.commands import Shell, run
+from ageval.environments.copies import Copy, copy_from
 from ageval.environments.protocol import Command, Environment
 from ageval.errors import AttemptError
-from ageval.files import Entry, sha256_of, tree_digest, walk
+from ageval.files import Entry, entry_at, is_in_cache, tree_digest, walk
 
 MAX_BYTES_READ = 64 << 20
 MAX_CHARACTERS_STORED = 256 << 10
@@ -156,11 +157,11 @@ def recorded_files(checks: list[FileCheck], stored: Mapping[str, Any], workspace
     for check in checks:
         found = files.get(check.path)
         if found is None or (check.needs_text and found.kind == "file" and found.text is None):
-            copy = workspace and workspace / check.path
-            if workspace is None or copy is None or not copy.resolve().is_relative_to(workspace.resolve()):
+            if workspace is None:
                 raise _not_recorded(check)
+            copy = Copy(entry_at(workspace, ""), list(walk(workspace, keep_junk=True))).at(check.path)
             before = found and found.digest_before
-            found = files[check.path] = _found_at(copy, text=True).model_copy(update={"digest_before": before})
+            found = files[check.path] = _found_in(copy, text=True).model_copy(update={"digest_before": before})
         if check.needs_before and found.digest_before is None:
             raise _not_recorded(check)
     return files
@@ -174,20 +175,21 @@ async def _read_path(environment: Environment | None, path: str, *, text: bool) 
     if environment is None:
         raise AttemptError("environment_missing", f"there is no workspace in which to look for {path}")
     with scratch_folder() as scratch:
-        copy = scratch / "copy"
-        refused = await environment.get(posixpath.normpath(f"{environment.layout.workspace}/{path}"), copy)
-        if whole := [entry.reason for entry in refused if entry.path in ("", ".")]:
-            return Found(kind="other", note=f"something that {whole[0]}")
-        return _found_at(copy, text=text, left_out=[entry.path for entry in refused])
+        copy = await copy_from(environment, f"{environment.layout.workspace}/{path}", scratch, follow=True)
+        return _found_in(copy, text=text)
 
 
-def _found_at(copy: Path, *, text: bool, left_out: Iterable[str] = ()) -> Found:
-    if copy.is_symlink():
-        return Found(kind="other", note="a link")
-    if copy.is_dir():
-        return Found(kind="folder", digest="\n".join([tree_digest(walk(copy)), *left_out]))
-    if not copy.is_file():
+def _found_in(copy: Copy, *, text: bool) -> Found:
+    if copy.problem:
+        return Found(kind="other", note=f"something that {copy.problem}")
+    if copy.top is None:
         return Found()
-    if text and copy.stat().st_size > MAX_BYTES_READ:
+    if copy.top.kind == "folder":
+        # Running the tests in a folder does not change it.
+        digest = tree_digest(entry for entry in copy.entries if not is_in_cache(entry.name))
+        return Found(kind="folder", digest="\n".join([digest, *(output.path for output in copy.refused)]))
+    file = copy.top.source
+    assert isinstance(file, Path)
+    if text and file.stat().st_size > MAX_BYTES_READ:
         return Found(kind="other", note=f"a file larger than {MAX_BYTES_READ >> 20} MiB")
-    return Found(kind="file", digest=sha256_of(copy), text=decode(copy.read_bytes(), lenient=True) if text else None)
+    return Found(kind="file", digest=copy.top.sha256(), text=decode(file.read_bytes(), lenient=True) if text else None)

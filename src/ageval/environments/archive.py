@@ -1,10 +1,11 @@
 """Moves files in and out of environments as tar streams.
 
 `send_files` and `receive_files` run `tar` inside the environment, where no link can lead to the host's files.
-Everything that an agent made reaches the host through `unpack`.
+Everything that an agent made reaches the host through `unpack`, which never applies the agent's modes there.
 """
 
 import asyncio
+import functools
 import io
 import os
 import posixpath
@@ -13,28 +14,71 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from ageval.environments.commands import CHUNK, Capture
 from ageval.environments.protocol import Command, Process
 from ageval.files import Entry, remove_tree
 from ageval.records.models import RefusedOutput
-from ageval.untar import BelowLink, LinkLeaves, LinkRule, OverLimit, PathLeaves, Rejected, SpecialFile, extract_tar
+from ageval.untar import (
+    BelowLink,
+    LinkLeaves,
+    LinkRule,
+    OverLimit,
+    PathLeaves,
+    Rejected,
+    SpecialFile,
+    extract_tar,
+    target_within,
+)
 
 Spawn = Callable[[Command], Awaitable[Process]]
 _MISSING = 44
+_HIDDEN = 45
+_NOWHERE = "/\0"
+"""A path that no link can name."""
 _STALL_SECONDS = 60
 # `head` ends the input without an EOF, and `cat` consumes what is left of it if `tar` fails.
 _UNPACK = 'head -c "$2" | { mkdir -p "$1" && cd "$1" && tar -xpof -; code=$?; cat >/dev/null; exit $code; }'
-_PACK = f'[ -e "$1/$2" ] || [ -h "$1/$2" ] || exit {_MISSING}; cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'
+_PACK = f'''
+if [ ! -e "$1/$2" ] && [ ! -h "$1/$2" ]; then
+    above=$1; until [ -e "$above/" ] || [ -z "$above" ]; do above=${{above%/*}}; done
+    [ ! -d "$above" ] || [ -x "$above" ] && exit {_MISSING}
+    echo "no permission to enter $above" >&2; exit {_HIDDEN}
+fi
+cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'''
+# This lets the owner read everything, and prints the arguments with which `chmod` undoes each change.
+_UNLOCK = r"""
+cd "$1" && find "./$2" -type d ! -perm -100 -exec chmod u+x {} \; -exec printf 'u-x\0%s\0' {} \; -false \
+    -o \( -type d -o -type f \) ! -perm -400 -exec chmod u+r {} \; -exec printf 'u-r\0%s\0' {} \;"""
+_RELOCK = 'cd "$1" && xargs -0 -n 2 chmod'
+_OWNER_BITS = {b"u-r": 0o400, b"u-x": 0o100}
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
 MAX_PATH_BYTES = 1024
 _DEFAULT_MAX_MB = 1024
+_LATEST_TIME = 8**11 - 1
+"""The most that every tar format can hold."""
 
 
 class TransferFailed(Exception):
     pass
+
+
+class Header(NamedTuple):
+    """What the archive says of a member beyond its content."""
+
+    mode: int
+    modified: int
+    target: str
+
+
+class Unpacked(list[RefusedOutput]):
+    """The refusals that `Environment.get` returns, together with what the copy on the host does not show."""
+
+    def __init__(self) -> None:
+        self.headers: dict[str, Header] = {}
+        """By path below the top entry, which is ""."""
 
 
 async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> None:
@@ -59,29 +103,65 @@ async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> Non
 async def receive_files(spawn: Spawn, path: str, into: Path, *, tolerated: tuple[int, ...] = ()) -> list[RefusedOutput]:
     """Implement `Environment.get` for an environment that has `tar`. Raises `TransferFailed`.
 
-    The archive is still used if `tar` exits with one of the `tolerated` codes.
+    If `tar` exits with one of the `tolerated` codes, what their owner cannot read is made readable for a second try,
+    and the archive is used even if it is not complete.
     """
-    parent, name = posixpath.split(posixpath.normpath(path))
-    process = await spawn(Command(["sh", "-c", _PACK, "sh", parent, name], cwd="/", needs_eof=False))
-    output = Capture(2000)
-    reading = asyncio.ensure_future(output.drain(process.stderr))
+    path = posixpath.normpath(path)
+    unlocked: list[tuple[bytes, bytes]] = []
     with spool() as packed:
         try:
-            while data := await asyncio.wait_for(process.stdout.read(CHUNK << 4), _STALL_SECONDS):
-                append(packed, data)
-            code = await process.wait()
+            code, errors = await _run(spawn, _PACK, path, packed)
+            if code in tolerated and (unlocked := await _unlock(spawn, path)):
+                try:
+                    code, errors = await _run(spawn, _PACK, path, packed)
+                finally:
+                    undo = b"".join(b"%s\0%s\0" % change for change in reversed(unlocked))
+                    await _run(spawn, _RELOCK, path, io.BytesIO(), stdin=undo)
         except TooLarge as error:
             return [RefusedOutput(path="", reason=str(error))]
-        except TimeoutError:
-            raise TransferFailed("tar stalled") from None
-        finally:
-            await process.kill()
-            await reading
         if code == _MISSING:
             return []
         if code != 0 and code not in tolerated:
-            raise TransferFailed(output.text.strip())
-        return await asyncio.to_thread(unpack, packed, into)
+            raise TransferFailed(errors)
+        refused = await asyncio.to_thread(unpack, packed, into, path)
+    headers = headers_of(refused)
+    for change, member in unlocked:
+        if header := headers.get(name := _below_top(os.fsdecode(member))):
+            headers[name] = header._replace(mode=header.mode & ~_OWNER_BITS.get(change, 0))
+    return refused
+
+
+def headers_of(refused: list[RefusedOutput]) -> dict[str, Header]:
+    """Return the headers behind a result of `Environment.get`. An environment that does not use `unpack` has none."""
+    return refused.headers if isinstance(refused, Unpacked) else {}
+
+
+async def _unlock(spawn: Spawn, path: str) -> list[tuple[bytes, bytes]]:
+    await _run(spawn, _UNLOCK, path, printed := io.BytesIO())
+    words = printed.getvalue().split(b"\0")
+    return list(zip(words[::2], words[1::2], strict=False))
+
+
+async def _run(spawn: Spawn, script: str, path: str, output: IO[bytes], stdin: bytes = b"") -> tuple[int, str]:
+    """Run a script on the folder and the name of `path`, and fill `output` anew. Return the exit code and errors."""
+    process = await spawn(Command(["sh", "-c", script, "sh", *posixpath.split(path)], cwd="/", needs_eof=bool(stdin)))
+    errors = Capture(2000)
+    reading = asyncio.ensure_future(errors.drain(process.stderr))
+    output.seek(0)
+    output.truncate()
+    try:
+        if stdin:
+            await process.write(stdin)
+            process.close_stdin()
+        while data := await asyncio.wait_for(process.stdout.read(CHUNK << 4), _STALL_SECONDS):
+            append(output, data)
+        code = await process.wait()
+    except TimeoutError:
+        raise TransferFailed("tar stalled") from None
+    finally:
+        await process.kill()
+        await reading
+    return code, errors.text.strip()
 
 
 class TooLarge(Exception):
@@ -111,9 +191,11 @@ def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[byt
     now = int(time.time())
     with tarfile.open(fileobj=packed, mode="w", format=tarfile.GNU_FORMAT) as tar:
 
-        def add(name: str, kind: bytes, mode: int, content: IO[bytes] | None = None, target: str = "") -> None:
-            member = tarfile.TarInfo(name)
-            member.type, member.mode, member.linkname, member.mtime = kind, mode, target, now
+        def add(entry: Entry, kind: bytes, content: IO[bytes] | None = None) -> None:
+            member = tarfile.TarInfo(entry.name)
+            member.type, member.mode = kind, entry.permissions
+            member.linkname = entry.target if entry.kind == "link" else ""
+            member.mtime = now if entry.modified is None else entry.modified
             member.uid, member.gid = owner
             if content:
                 member.size = content.seek(0, os.SEEK_END)
@@ -125,27 +207,42 @@ def pack(entries: Iterable[Entry], *, owner: tuple[int, int] = (0, 0)) -> IO[byt
             for parent in ("/".join(parts[:length]) for length in range(1, len(parts))):
                 if parent not in folders:
                     folders.add(parent)
-                    add(parent, tarfile.DIRTYPE, 0o755)
+                    add(Entry(parent, "folder"), tarfile.DIRTYPE)
             if entry.kind == "folder":
                 folders.add(entry.name)
-                add(entry.name, tarfile.DIRTYPE, entry.mode or 0o755)
+                add(entry, tarfile.DIRTYPE)
             elif entry.kind == "link":
-                add(entry.name, tarfile.SYMTYPE, 0o777, target=entry.target)
+                add(entry, tarfile.SYMTYPE)
             else:
                 with io.BytesIO(entry.source) if isinstance(entry.source, bytes) else entry.source.open("rb") as file:
-                    add(entry.name, tarfile.REGTYPE, entry.mode or (0o755 if entry.executable else 0o644), file)
+                    add(entry, tarfile.REGTYPE, file)
     packed.seek(0)
     return packed
 
 
-def unpack(packed: IO[bytes], into: Path) -> list[RefusedOutput]:
-    """Write the archive's one top entry, whatever its name, as `into`. Return what was refused, as `get` does."""
+def unpack(packed: IO[bytes], into: Path, source: str = _NOWHERE) -> list[RefusedOutput]:
+    """Write the archive's one top entry, whatever its name, as `into`. Return what was refused, as `get` does.
+
+    `source` is the path that was packed. With it, a link that reaches inside by way of that path becomes relative.
+    """
     into.parent.mkdir(parents=True, exist_ok=True)
     into = into.parent.resolve() / into.name
-    refused: list[RefusedOutput] = []
+    refused = Unpacked()
 
     def refuse(member: tarfile.TarInfo, error: Rejected | OSError) -> None:
-        refused.append(RefusedOutput(path=_below_top(member.name), reason=_reason(member, error)))
+        path, reason = _below_top(member.name), _reason(member, error)
+        if not (refused and reason == refused[-1].reason and path.startswith(f"{refused[-1].path}/")):
+            refused.append(RefusedOutput(path=path, reason=reason))
+
+    def place_of(member: tarfile.TarInfo) -> str:
+        return posixpath.join(source, _below_top(member.name)).rstrip("/")
+
+    @functools.cache
+    def links() -> dict[str, str]:
+        return {place_of(member): member.linkname for member in tar if member.issym()}
+
+    def retarget(link: tarfile.TarInfo) -> str:
+        return target_within(source, place_of(link), links()) or link.linkname
 
     packed.seek(0)
     try:
@@ -156,9 +253,13 @@ def unpack(packed: IO[bytes], into: Path) -> list[RefusedOutput]:
                 links=LinkRule.BY_TEXT,
                 on_error=refuse,
                 rename=_checked_name,
+                retarget=retarget,
                 max_members=MAX_ENTRIES,
                 max_bytes=max_bytes(),
             )
+            for member in tar:
+                modified = int(min(max(member.mtime, 0), _LATEST_TIME))
+                refused.headers[_below_top(member.name)] = Header(member.mode & 0o777, modified, member.linkname)
     except (OverLimit, tarfile.TarError, RecursionError, ValueError) as error:
         if into.is_file():
             into.unlink()

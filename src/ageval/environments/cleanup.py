@@ -69,7 +69,7 @@ def _orphans_on_the_host() -> Iterator[Removable]:
     for process_id in marked_processes(is_orphaned_scratch):
         yield Removable("process", str(process_id), lambda: kill_marked(is_orphaned_scratch))
     for folder in orphaned_folders():
-        yield Removable("folder", str(folder), functools.partial(remove_tree, folder))
+        yield Removable("folder", str(folder), functools.partial(remove_scratch, folder))
 
 
 @functools.cache
@@ -108,7 +108,16 @@ def scratch_folder() -> Iterator[Path]:
     try:
         yield folder
     finally:
+        remove_scratch(folder)
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove a scratch folder. A failure is only a warning, since it must not cost any run an attempt."""
+    try:
         remove_tree(folder)
+    except OSError as error:
+        if folder.exists():  # Otherwise another process was removing it too.
+            reporter().warn(f"a scratch folder could not be removed ({error}); `ageval clean` tries again")
 
 
 def is_orphaned_scratch(name: str) -> bool:
@@ -116,7 +125,15 @@ def is_orphaned_scratch(name: str) -> bool:
 
 
 def orphaned_folders() -> list[Path]:
-    return [path for path in _scratch_folders() if is_orphaned_scratch(path.name) and os.access(path, os.W_OK)]
+    return [path for path in _scratch_folders() if is_orphaned_scratch(path.name) and _is_ours(path)]
+
+
+def _is_ours(path: Path) -> bool:
+    """Say whether this user may remove the folder. Its mode does not tell, because an agent can change that."""
+    try:
+        return os.geteuid() in (0, path.lstat().st_uid)
+    except OSError:
+        return False
 
 
 def is_any_run_live() -> bool:

@@ -21,7 +21,7 @@ from ageval.environments.protocol import (
     Process,
 )
 from ageval.errors import AttemptError
-from ageval.files import Entry, remove_tree
+from ageval.files import Entry
 from ageval.records.models import Isolation, RefusedOutput
 
 INHERITED = ("PATH", "LANG", "LC_ALL", "TMPDIR", "USER", "SHELL")
@@ -70,7 +70,7 @@ class LocalEnvironment:
 
     async def close(self) -> None:
         await self.stop_processes()
-        await asyncio.to_thread(remove_tree, self._root)
+        await asyncio.to_thread(cleanup.remove_scratch, self._root)
 
     async def _start(self, command: Command) -> Process:
         """Start a command without the task's limits and variables, which could break our own programs."""

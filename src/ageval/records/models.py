@@ -270,6 +270,8 @@ class AttemptResult(Record):
     """Set by the store."""
     outputs_digest: str | None = None
     """The hash of the stored `outputs/`, which is what scoring read."""
+    listing_digest: str | None = None
+    """The hash of `outputs/listing.json`, which also covers modes, times and junk names. Set by the store."""
 
     @property
     def slot(self) -> Slot:

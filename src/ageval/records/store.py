@@ -20,6 +20,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -27,10 +28,11 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from ageval.errors import InputError, Location, Problems, RunStopped, suggest
-from ageval.files import creating_folder, remove_tree, replacing, sha256_of, tree_digest, walk
+from ageval.files import creating_folder, remove_tree, replacing, sha256_of
 from ageval.progress import reporter
 from ageval.records.models import FORMAT, Attempt, AttemptDetails, AttemptResult, RunHeader, Slot
-from ageval.secrets import json_bytes, redact_json
+from ageval.records.outputs import DamagedOutputs, add_spares, check_listing, listing_digest, outputs_digest
+from ageval.secrets import json_bytes, never_mask, redact_json, restore_passwords
 from ageval.transcript import Transcript
 
 RUNS = Path(".ageval", "runs")
@@ -44,15 +46,11 @@ def new_run_id() -> str:
     return uuid.uuid4().hex[:8]
 
 
-def outputs_digest(folder: Path) -> str:
-    """Hash an attempt's outputs. Folders are left out, because git and zip do not keep empty ones."""
-    return tree_digest(entry for entry in walk(folder) if entry.kind != "folder")
-
-
 class RunStore:
     def __init__(self, folder: Path, header: RunHeader) -> None:
         self.folder = folder
         self.header = header
+        never_mask(str(folder), header.source.path, header.source.name, *(task.id for task in header.tasks))
 
     @classmethod
     def create(cls, runs_folder: Path, header: RunHeader) -> Self:
@@ -104,10 +102,12 @@ class RunStore:
         folder, partial = self.attempt_folder(slot, retry), self.folder / ".partial" / attempt.result.id
         details = to_json(attempt.details)
         with _writing(self.folder), creating_folder(folder, partial=partial):
-            changes: dict[str, object] = {"retry": retry, "details_digest": digest_of(details)}
+            changes: dict[str, object] = {"retry": retry, "details_digest": digest_of(details), "listing_digest": None}
             if attempt.outputs:
                 shutil.move(attempt.outputs, partial / "outputs")
                 changes["outputs_digest"] = attempt.result.outputs_digest or outputs_digest(partial / "outputs")
+                changes["listing_digest"] = listing_digest(partial / "outputs")
+                add_spares(partial / "outputs")
             _keep_attachments(attempt.details.transcript, partial / "attachments")
             content = sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)
@@ -140,7 +140,7 @@ class RunStore:
     def load(self, result: AttemptResult) -> Attempt:
         """Read the whole attempt, and check every part against its hash."""
         outputs = self.folder_of(result) / "outputs" if result.outputs_digest else None
-        if outputs and outputs_digest(outputs) != result.outputs_digest:
+        if outputs and not outputs_match(outputs, result):
             raise _damaged(outputs)
         return Attempt(result, self.details(result), outputs)
 
@@ -174,6 +174,28 @@ class RunStore:
         if (result.slot, result.retry) != (slot, retry):
             raise _damaged(path, "belongs to another attempt")
         return result
+
+
+def outputs_match(folder: Path, result: AttemptResult) -> bool:
+    """Say whether `folder` holds the outputs that were scored."""
+    if listing_digest(folder) != result.listing_digest:
+        return False
+    if result.listing_digest is None:
+        return outputs_digest(folder) == result.outputs_digest
+    try:
+        check_listing(folder)
+    except DamagedOutputs as error:
+        _log.debug("%s in %s is not as it was listed", error, folder)
+        return False
+    return True
+
+
+def unmasked(attempt: Attempt) -> Attempt:
+    """Put back the passwords that were masked in the details, so that scoring reads what it read the first time."""
+    restored, unset = restore_passwords(stored := to_json(attempt.details))
+    for name in sorted(unset):
+        reporter().warn(f"the record masks the value of {name}, which is not set now, so a verdict may differ")
+    return attempt if restored == stored else replace(attempt, details=AttemptDetails.model_validate_json(restored))
 
 
 def verify(store: RunStore) -> None:

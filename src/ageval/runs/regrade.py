@@ -12,7 +12,7 @@ from ageval.errors import InputError, Location, abbreviated_list
 from ageval.models.scripted import RecordedModel
 from ageval.progress import WarningLog, reporter, reporting_to
 from ageval.records.models import Attempt, AttemptResult, Origin, PlannedTask, new_attempt_id
-from ageval.records.store import RunStore
+from ageval.records.store import RunStore, unmasked
 from ageval.runs.execute import Assignment, AttemptRunner, LocalRunner, Observer, TaskConcurrency, execute
 from ageval.runs.resume import stored_request
 from ageval.runs.run import new_header
@@ -66,7 +66,7 @@ async def _replay(runner: AttemptRunner, assignment: Assignment, stored: Attempt
         # Its recording breaks off where the fault was, and running out of replies would turn that into a FAIL.
         result = stored.result.model_copy(update={"id": new_attempt_id(), "outputs_digest": None})
         return Attempt(result, stored.details)
-    recording = RecordedModel(stored.details.transcript)
+    recording = RecordedModel(unmasked(stored).details.transcript)
     return await runner.attempt(replace(assignment, model=lambda _: recording))
 
 

@@ -178,7 +178,7 @@ class HarborTask(TaskDefinition):
         if not (named := _FROM_HOST.fullmatch(text)):
             return text
         if named[1] in host:
-            secrets.remember_variables({named[1]: host[named[1]]})
+            secrets.remember_variables({named[1]: host[named[1]]}, passed_on=True)
             if named[1] not in self._announced:
                 self._announced.add(named[1])
                 reporter().notice(f"{self.id} passes this machine's {named[1]} into its containers")

@@ -38,19 +38,18 @@ def _read(path: Path) -> dict[str, str]:
     return variables
 
 
-# Shorter values, such as "password", turn up in files by chance.
-MIN_KEY_LENGTH = 16
-_KEY_SHAPES = re.compile(
-    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\b(?:sk-[A-Za-z0-9_-]{20}|gh[pousr]_[A-Za-z0-9]{30}|AKIA[0-9A-Z]{16})"
-)
+_KEY_SHAPES = re.compile(secrets.KEY_SHAPES.encode())
 _BLOCK, _OVERLAP = 1 << 20, 1 << 13
 
 
 def own_keys(variables: Mapping[str, str], named: Iterable[str] = ()) -> dict[bytes, str]:
-    """Map each key to its variable's name, for the variables that are `named` or whose names look like a key's."""
-    names = {*named, *filter(secrets.SECRET_NAME.search, variables)}
-    found = {variables.get(name, "").encode(errors="replace"): name for name in sorted(names)}
-    return {key: name for key, name in found.items() if len(key) >= MIN_KEY_LENGTH and not key.startswith(b"/")}
+    """Map each key to its variable's name. A password such as `mysecretpassword` is no key: files hold it by chance."""
+    used = {*named, *(name for name in variables if name.upper().endswith("API_KEY"))}
+    others = (
+        name for name, value in variables.items() if secrets.SECRET_NAME.search(name) and secrets.looks_like_key(value)
+    )
+    found = {variables.get(name, "").encode(errors="replace"): name for name in sorted({*used, *others})}
+    return {key: name for key, name in found.items() if len(key) >= secrets.MIN_KEY_LENGTH and not key.startswith(b"/")}
 
 
 def leaks(entries: Iterable[Entry], keys: Mapping[bytes, str], *, by_shape: bool) -> Iterator[Problem]:

@@ -251,7 +251,7 @@ class DockerEnvironment:
                 if "too many links" in str(error):
                     return [RefusedOutput(path="", reason="is behind a loop of links")]
                 raise
-            return archive.unpack(packed, into)
+            return archive.unpack(packed, into, posixpath.normpath(path))
 
     async def _numeric_user(self) -> tuple[int, int]:
         ids = (self._owner or "").split(":")

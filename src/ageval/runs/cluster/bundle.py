@@ -15,7 +15,8 @@ from ageval.errors import InputError
 from ageval.files import Entry, cache_folder, creating_folder, entry_at, remove_tree, sha256_of, walk
 from ageval.formats.layout import MANIFEST, PROFILES, is_local
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult
-from ageval.records.store import outputs_digest, to_json
+from ageval.records.outputs import listing_digest, outputs_digest, portable_outputs
+from ageval.records.store import outputs_match, to_json
 from ageval.request import RunRequest
 from ageval.sources import contents
 from ageval.sources.fetch import unpack, write_archive
@@ -147,10 +148,12 @@ class SerializedAttempt:
         """Serialize an attempt. The sender's keys are masked here, because no one else knows them."""
         result, outputs = attempt.result, None
         if attempt.outputs:
-            write_archive(walk(attempt.outputs, keep_junk=True), archive := io.BytesIO())
+            write_archive(portable_outputs(attempt.outputs), archive := io.BytesIO())
             outputs = archive.getvalue()
             digest = result.outputs_digest or outputs_digest(attempt.outputs)
-            result = result.model_copy(update={"outputs_digest": digest})
+            result = result.model_copy(
+                update={"outputs_digest": digest, "listing_digest": listing_digest(attempt.outputs)}
+            )
         details = to_json(attempt.details).replace(_attached_in(dataset_root), _ATTACHED)
         return cls(to_json(result), details, outputs)
 
@@ -168,7 +171,7 @@ class SerializedAttempt:
             archive.write_bytes(self.outputs)
             outputs.mkdir()
             unpack(archive, outputs, "the archive of its outputs")
-            if outputs_digest(outputs) != result.outputs_digest:
+            if not outputs_match(outputs, result):
                 raise _refusal("its outputs are not those that were scored")
         except InputError:
             remove_tree(outputs)
