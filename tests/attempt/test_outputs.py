@@ -81,7 +81,7 @@ async def carry(agent, scorer, scratch):
     return copy, arrived
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=40)
 @given(st.dictionaries(PATHS, NODES, max_size=8))
 def test_any_tree_reaches_scoring_as_it_was_left_with_no_set_id_bit_and_no_way_out(nodes):
     agent, scorer = (LocalEnvironment(EnvironmentSpec("local")) for _ in range(2))
@@ -107,7 +107,6 @@ def test_any_tree_reaches_scoring_as_it_was_left_with_no_set_id_bit_and_no_way_o
 PARTS = st.lists(st.sampled_from(["a", "b", "w", "..", ".", ""]), min_size=1, max_size=5).map("/".join)
 
 
-@settings(derandomize=True)
 @given(st.dictionaries(st.sampled_from(["/w/a", "/w/b", "/w/w/a", "/w/w/b"]), PARTS.filter(bool)))
 def test_a_rewritten_link_is_safe_by_its_text_and_leads_to_the_same_place(links):
     for link in links:
@@ -314,10 +313,10 @@ def test_a_leftover_that_cannot_be_removed_is_only_a_warning(tmp_path, monkeypat
 
 def test_submitted_code_finds_a_link_with_a_full_path_in_its_own_copy(tmp_path):
     evaluator = """
-        from ageval_sdk import submitted
+        from ageval_sdk import run_submitted
 
         def evaluate(inputs):
-            ran = submitted.run(["sh", "-c", "echo x > current/new; cat v2/new"], inputs["workspace_dir"])
+            ran = run_submitted(["sh", "-c", "echo x > current/new; cat v2/new"], files=inputs["workspace_dir"])
             return {"status": "PASS" if ran.stdout == "x\\n" else "FAIL"}
     """
     root = answer_task(tmp_path / "d", {"evaluator.py": evaluator}, task="")

@@ -13,6 +13,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -51,7 +52,7 @@ cd "$1" && COPYFILE_DISABLE=1 exec tar -cf - "./$2"'''
 _UNLOCK = r"""
 cd "$1" && find "./$2" -type d ! -perm -100 -exec chmod u+x {} \; -exec printf 'u-x\0%s\0' {} \; -false \
     -o \( -type d -o -type f \) ! -perm -400 -exec chmod u+r {} \; -exec printf 'u-r\0%s\0' {} \;"""
-_RELOCK = 'cd "$1" && xargs -0 -n 2 chmod'
+_CHMOD = 'cd "$1" && xargs -0 -n 2 chmod'
 _OWNER_BITS = {b"u-r": 0o400, b"u-x": 0o100}
 MAX_ENTRIES = 100_000
 MAX_DEPTH = 100
@@ -83,6 +84,20 @@ class Unpacked(list[RefusedOutput]):
 
 async def send_files(spawn: Spawn, entries: Iterable[Entry], folder: str) -> None:
     """Implement `Environment.put` for an environment that has `tar`. Raises `TransferFailed`."""
+    entries = list(entries)
+    # Not every `tar` can fill a folder that its owner may not write to, so such a folder gets its mode afterwards.
+    locked = {
+        entry.name: entry.permissions for entry in entries if entry.kind == "folder" and ~entry.permissions & 0o700
+    }
+    await _send(spawn, [replace(entry, mode=0o700) if entry.name in locked else entry for entry in entries], folder)
+    if locked:
+        changes = "".join(f"{mode:o}\0./{name}\0" for name, mode in sorted(locked.items(), reverse=True))
+        code, errors = await _run(spawn, _CHMOD, f"{folder}/.", io.BytesIO(), stdin=os.fsencode(changes))
+        if code != 0:
+            raise TransferFailed(errors)
+
+
+async def _send(spawn: Spawn, entries: list[Entry], folder: str) -> None:
     with await asyncio.to_thread(pack, entries) as packed:
         size = packed.seek(0, os.SEEK_END)
         packed.seek(0)
@@ -116,7 +131,7 @@ async def receive_files(spawn: Spawn, path: str, into: Path, *, tolerated: tuple
                     code, errors = await _run(spawn, _PACK, path, packed)
                 finally:
                     undo = b"".join(b"%s\0%s\0" % change for change in reversed(unlocked))
-                    await _run(spawn, _RELOCK, path, io.BytesIO(), stdin=undo)
+                    await _run(spawn, _CHMOD, path, io.BytesIO(), stdin=undo)
         except TooLarge as error:
             return [RefusedOutput(path="", reason=str(error))]
         if code == _MISSING:
