@@ -97,7 +97,8 @@ def merge(*layers: ModelConfig) -> ModelConfig:
 
 
 def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
-    base = replace(base, default_name=layer.default_name or base.default_name)
+    if layer.default_name not in (None, base.default_name):
+        base = replace(base, default_name=layer.default_name)
     inherited = {key: value for key, value in base.as_dict().items() if key not in layer.cleared}
     if (base.name or base.provider) and (layer.name or layer.provider or "provider" in layer.cleared):
         name = layer.name or inherited.get("name") or replace(base, name=None).name_or_default
@@ -106,8 +107,10 @@ def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
         if split_id(chosen)[0] != split_id(base.id)[0] and not base.base_url:
             left_behind |= SERVER_SETTINGS
         inherited = {key: value for key, value in inherited.items() if key not in left_behind}
-    return replace(
-        ModelConfig.of(**inherited | layer.as_dict()),
+    settings = inherited | layer.as_dict()
+    return ModelConfig(
+        **{key: value for key, value in settings.items() if key in _FIELDS},
+        options={key: value for key, value in settings.items() if key not in _FIELDS},
         cleared=base.cleared | layer.cleared,
         variables=base.variables if layer.variables is None else layer.variables,
         declared_at=layer.declared_at or base.declared_at,

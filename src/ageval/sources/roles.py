@@ -50,7 +50,7 @@ class RoleProfile:
     executor: str
     options: Options = field(default_factory=Options)
     model: ModelConfig = field(default_factory=ModelConfig)
-    response_script: str | None = None
+    response_script: Path | None = None
     """Absolute, or else looked for in the task's folder and then in the source's root."""
     overlays: tuple[Entry, ...] = ()
     """With names that start at the agent's home folder."""
@@ -66,6 +66,8 @@ class RoleProfile:
     def script_for(self, task_folder: Path, root: Path) -> Path | None:
         if self.response_script is None:
             return None
+        if self.response_script.is_absolute():
+            return self.response_script
         own = task_folder / self.response_script
         return own if own.is_file() else root / self.response_script
 
@@ -278,7 +280,16 @@ class RoleResolver:
         model = replace(model, variables=self.source.variables, default_name=former_default)
         overlays = self._overlays(profile, key)
         key_provider = written.provider if model.api_key and not model.name else None
-        resolved = RoleProfile(profile.executor, options, model, script, overlays, profile.label, missing, key_provider)
+        resolved = RoleProfile(
+            profile.executor,
+            options,
+            model,
+            Path(script) if script else None,
+            overlays,
+            profile.label,
+            missing,
+            key_provider,
+        )
         for task in tasks:
             if (path := resolved.script_for(task.folder, task.root)) and not path.is_file():
                 cause = f"the response script {script!r} is neither in task {task.id!r} nor in the dataset's root"
