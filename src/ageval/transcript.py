@@ -16,6 +16,10 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, allow_inf_nan=False)
 
 
+def _is_unset(value: object) -> bool:
+    return not value
+
+
 class Usage(Record):
     calls: int = 0
     input_tokens: int = 0
@@ -48,6 +52,8 @@ class ToolCall(Record):
     arguments: dict[str, Any] = {}
     malformed: str | None = None
     """The text that the model sent when it was not a JSON object; `arguments` is then empty."""
+    extra: dict[str, Any] | None = Field(default=None, exclude_if=_is_unset)
+    """Further fields that go back to the provider untouched, such as a thought signature."""
 
 
 class ToolOutcome(Record):
@@ -93,6 +99,8 @@ class Message(Record):
     generation: Generation | None = None
     extra: dict[str, Any] | None = None
     """Further fields that go back to the provider untouched, such as thinking blocks."""
+    as_written: dict[str, Any] | None = Field(default=None, exclude_if=_is_unset)
+    """The fields that go back to the provider in another form, such as `content` with the thinking still in it."""
     step: str | None = None
     """The step that added it; None for the opening messages."""
     given: bool = False
@@ -142,6 +150,8 @@ class Conversation(BaseModel):
     messages: list[Message] = Field(default_factory=list)
     dropped_steps: list[str] = Field(default_factory=list)
     """Steps that the model no longer sees, because they ran out of rounds."""
+    unanswered: list[Generation] = Field(default_factory=list, exclude_if=_is_unset)
+    """The tries that brought no reply but may have been billed: those that were abandoned, or broke off."""
 
     def context(self) -> list[Message]:
         """Return the messages to send to the model next."""
@@ -151,6 +161,9 @@ class Conversation(BaseModel):
 
     def generations(self) -> Iterator[Generation]:
         return (message.generation for message in self.messages if message.generation)
+
+    def usage(self) -> Usage:
+        return Usage.total(generation.usage for generation in (*self.generations(), *self.unanswered))
 
 
 class Transcript(BaseModel):
@@ -174,5 +187,4 @@ class Transcript(BaseModel):
         return [message for conversation in by_agents for message in conversation.messages]
 
     def usage(self) -> Usage:
-        generations = (generation for conversation in self.conversations for generation in conversation.generations())
-        return Usage.total(generation.usage for generation in generations)
+        return Usage.total(conversation.usage() for conversation in self.conversations)

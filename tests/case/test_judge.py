@@ -62,9 +62,9 @@ def test_a_judge_named_by_itself_keeps_the_settings_but_no_key_crosses_providers
     def settings(model):
         return judge_settings(Judge.model_validate({"model": model, "dimensions": [{"name": "a"}]}), default, None)
 
-    assert settings("b") == ModelSettings("openai/b", None, "k", {"temperature": 0, "top_p": 0.5}, 120)
+    assert settings("b") == ModelSettings("openai/b", None, "k", {"temperature": 0, "top_p": 0.5})
     assert settings("anthropic/b").api_key is None
-    assert settings({"name": "b"}) == ModelSettings("openai/b", timeout_seconds=120)
+    assert settings({"name": "b"}) == ModelSettings("openai/b")
 
 
 def test_a_reply_of_a_judge_is_told_from_an_answer_that_has_dimensions():

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import os
 
@@ -8,6 +7,7 @@ from ageval.case.case import CaseContext
 from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
 from ageval.case.load import case_from_data, instruction_case, load_task_case
 from ageval.case.run import regrade_case, run_case
+from ageval.clock import start_clock
 from ageval.environments.protocol import EnvironmentSpec, start_environment
 from ageval.errors import InputError
 from ageval.models.scripted import ScriptedModel, load_script
@@ -80,7 +80,7 @@ async def test_mocked_files_work_in_every_environment(tmp_path, kind):
 
 @pytest.mark.parametrize(("checks", "status"), [((), "PASS"), (("file_absent: x",), "FAIL")])
 async def test_after_a_limit_the_evaluator_decides_unless_a_check_was_left(tmp_path, checks, status):
-    case, deadline = load(tmp_path, step(*checks, head=BASH)), asyncio.get_running_loop().time() + 0.1
+    case, deadline = load(tmp_path, step(*checks, head=BASH)), start_clock().after(0.1)
     result, _ = await played(tmp_path, case, bash("sleep 30"), deadline=deadline)
     assert (result.status, result.limit) == (status, "wall_time_seconds")
 

@@ -12,7 +12,7 @@ from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
 from ageval.models import live
 from ageval.models.live import LiveModel
 from ageval.models.pricing import check_ready
-from ageval.models.protocol import ModelSettings, Price, Request, noting_outages
+from ageval.models.protocol import ModelSettings, Price, Request
 from ageval.progress import Reporter, reporting_to
 from ageval.transcript import Message, ToolSchema
 from tests.support.model_server import DROP, STALL, TORN, Fault, ModelServer, Raw, Reply
@@ -161,19 +161,8 @@ async def test_f26_a_spent_quota_stops_the_run(api, fault):
     assert len(server.requests) == 1
 
 
-@pytest.mark.parametrize(("answers", "noted"), [([STALL], []), ([Fault(503), STALL], ["provider_error"])])
-async def test_u13_a_call_cut_short_is_an_outage_only_after_a_fault(answers, noted):
-    with ModelServer(answers) as server, noting_outages() as outages:
-        call = asyncio.create_task(ask(server))
-        while len(server.requests) < len(answers):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        call.cancel()
-        await asyncio.wait([call])
-    assert [outage.title for outage in outages] == noted
-
-
 async def test_a_refused_request_is_not_retried():
-    with ModelServer([Fault(404, "no such model")]) as server, pytest.raises(AttemptError, match="no such model"):
+    with ModelServer([Fault(400, "bad image")]) as server, pytest.raises(AttemptError, match="bad image"):
         await ask(server)
     assert len(server.requests) == 1
 

@@ -143,7 +143,7 @@ def test_a_profiles_timeout_wins_over_the_cases_even_if_it_equals_the_default(tm
 @pytest.mark.parametrize(
     ("in_case", "expected"),
     [
-        pytest.param({}, [180, 120], id="unset"),
+        pytest.param({}, [900, 900], id="unset"),
         pytest.param({"timeout": 180}, [180, 180], id="180"),
     ],
 )

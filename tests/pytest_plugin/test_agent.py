@@ -4,13 +4,14 @@ import json
 import re
 import sqlite3
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from ageval.clock import current_clock
 from ageval.effects import calls_of, tool_blocked, tool_result_contains, tool_succeeded
 from ageval.errors import AgentFailure, AttemptError, InputError
-from ageval.models.protocol import note_outage
 from ageval.models.scripted import ScriptedModel
 from tests.support.commands import call
 from tests.support.files import PROJECT
@@ -110,13 +111,12 @@ def test_a_turn_is_bounded(scripted):
 
 def test_time_that_runs_out_during_an_outage_is_not_the_agents_failure(scripted, monkeypatch):
     async def overloaded(_model, _request):
-        try:
+        with current_clock().calling("openai/any") as call:
+            call.trying_since = time.monotonic()
             await asyncio.Event().wait()
-        finally:
-            note_outage("openai/any", "503")
 
     monkeypatch.setattr(ScriptedModel, "complete", overloaded)
-    with pytest.raises(AttemptError, match="time ran out while waiting for openai/any: 503"):
+    with pytest.raises(AttemptError, match="openai/any sent no reply"):
         scripted("unused", tools=[], timeout_seconds=0.05)("Go.")
 
 

@@ -12,10 +12,9 @@ from ageval.environments import commands
 from ageval.environments.commands import Shell
 from ageval.environments.protocol import Command, Environment
 from ageval.files import Entry
-from ageval.models.protocol import Request
+from ageval.models.protocol import DEFAULT_MAX_TOKENS, Request
 from ageval.transcript import Message
 
-_ANTHROPIC_MAX_TOKENS = 4096
 SOLUTION_SCRIPT = "solve.sh"
 
 
@@ -51,14 +50,14 @@ class SingleCall:
         self._model = context.model
         self._settings = context.settings
         if isinstance(options, SingleCallOptions):
-            added = dict(context.settings.options)
+            added, defaults = dict(context.settings.options), context.settings.defaults
             if options.max_tokens:
                 added["max_tokens"] = options.max_tokens
-            elif context.settings.name.startswith("anthropic/"):
-                added.setdefault("max_tokens", _ANTHROPIC_MAX_TOKENS)
+            elif context.settings.name.startswith("anthropic/") and "max_tokens" not in added:
+                added["max_tokens"], defaults = DEFAULT_MAX_TOKENS, (*defaults, "max_tokens")
             if options.anthropic_version:
                 added["extra_headers"] = {"anthropic-version": options.anthropic_version}
-            self._settings = dataclasses.replace(context.settings, options=added)
+            self._settings = dataclasses.replace(context.settings, options=added, defaults=defaults)
 
     async def take_turn(self, turn: Turn) -> None:
         conversation = turn.conversation

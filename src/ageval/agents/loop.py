@@ -82,6 +82,8 @@ class ToolLoop:
             conversation.messages.append(reply.model_copy(update={"step": turn.step}))
             if not reply.tool_calls:
                 return
+            if reply.generation and reply.generation.seconds:
+                await asyncio.sleep(0)  # A reply that came after the deadline is recorded, but not acted on.
             cut_off = reply.generation is not None and reply.generation.finish_reason == "length"
             for call in reply.tool_calls:
                 conversation.messages.append(await self._result_of(call, turn, cut_off=cut_off))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import NonNegativeFloat
 
+from ageval.clock import Deadline, current_clock
 from ageval.documents import Spec
 from ageval.environments.protocol import Environment
-from ageval.errors import AgentFailure, AttemptError
+from ageval.errors import AgentFailure
 from ageval.files import Entry
-from ageval.models.protocol import Model, ModelSettings, noting_outages
+from ageval.models.protocol import Model, ModelSettings
 from ageval.registry import Registry
 from ageval.transcript import Conversation, ToolCall, Transcript
 
@@ -106,28 +106,13 @@ class Executor(Generic[OptionsT]):
 
 
 async def take_timed_turn(
-    agent: Agent,
-    turn: Turn,
-    *,
-    deadline: float | None,
-    on_timeout: Callable[[], AgentFailure],
-    on_outage: Callable[[AttemptError], None] = lambda _: None,
+    agent: Agent, turn: Turn, *, deadline: Deadline | None, on_timeout: Callable[[], AgentFailure]
 ) -> None:
-    """Run one turn, and stop it at `deadline`, a time on the event loop's clock.
-
-    If time runs out during an outage of the model's provider, the agent is not to blame, so this raises the outage.
-    Otherwise it raises `on_timeout()`. If the turn is cancelled from outside during an outage, `on_outage` is called
-    before the cancellation goes on, because only this task knows about the outage.
-    """
-    with noting_outages() as outages:
-        try:
-            async with asyncio.timeout_at(deadline) as clock:
-                await agent.take_turn(turn)
-        except asyncio.CancelledError:
-            if outages:
-                on_outage(outages[0])
+    """Run one turn, and raise `on_timeout()` if it is stopped at the deadline. See `Clock.until`."""
+    try:
+        async with current_clock().until(deadline) as timer:
+            await agent.take_turn(turn)
+    except TimeoutError:
+        if not timer.expired:
             raise
-        except TimeoutError:
-            if not clock.expired():
-                raise
-            raise (outages[0] if outages else on_timeout()) from None
+        raise on_timeout() from None

@@ -1,6 +1,5 @@
 """Drives the agent through a case."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from ageval.attempt.plan import JUDGE_ROLE, Solution
 from ageval.attempt.verdict import Outcome
 from ageval.case.case import Case, CaseContext
 from ageval.case.run import regrade_case, run_case
+from ageval.clock import Deadline, current_clock
 from ageval.environments.protocol import Environment
 from ageval.files import Entry
 from ageval.models.providers import wait_for_litellm
@@ -31,7 +31,7 @@ class CaseDriver:
         return await self.drive_until(await deadline_in(self.seconds), context, environment)
 
     async def drive_until(
-        self, deadline: float | None, context: AttemptContext, environment: Environment | None
+        self, deadline: Deadline | None, context: AttemptContext, environment: Environment | None
     ) -> Outcome:
         result = await self.converse(deadline, context, environment)
         outcome = replace(self._outcome_of(result, context), limit=result.limit)
@@ -44,7 +44,7 @@ class CaseDriver:
         return outcome
 
     async def converse(
-        self, deadline: float | None, context: AttemptContext, environment: Environment | None
+        self, deadline: Deadline | None, context: AttemptContext, environment: Environment | None
     ) -> CaseResult:
         """Run the case with the agent in the first role."""
         config, agent = context.config.roles[context.first_role], None
@@ -106,10 +106,10 @@ class CaseDriver:
         )
 
 
-async def deadline_in(seconds: float | None) -> float | None:
+async def deadline_in(seconds: float | None) -> Deadline | None:
     """Start the agent's clock, which must not count the time that LiteLLM takes to load."""
     await wait_for_litellm()
-    return asyncio.get_running_loop().time() + seconds if seconds else None
+    return current_clock().after(seconds)
 
 
 def case_for_scripts(result: CaseResult) -> dict[str, Any]:

@@ -14,11 +14,12 @@ from pathlib import Path
 
 from ageval.agents.protocol import AgentContext
 from ageval.attempt.plan import Solution, TaskPlan
+from ageval.clock import current_clock
 from ageval.environments.cleanup import new_scratch_folder
 from ageval.environments.protocol import Environment, EnvironmentSpec, start_environment
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import remove_tree
-from ageval.models.protocol import Metered, Model
+from ageval.models.protocol import Metered, Model, RecordingUnanswered
 from ageval.models.scripted import RecordedModel, ScriptedModel
 from ageval.progress import reporter
 from ageval.records.models import Isolation, Phase, new_attempt_id, now
@@ -174,11 +175,11 @@ class AttemptContext:
         self.current_phase, began = phase, time.monotonic()
         _log.debug("%s #%d: %s", self.plan.id, self.number, phase)
         try:
-            async with asyncio.timeout(seconds or None) as clock:
-                self._clock = clock
+            async with current_clock().until(current_clock().after(seconds)) as timer:
+                self._timer = timer
                 yield
         except TimeoutError:
-            if not clock.expired():
+            if not timer.expired:
                 raise
             raise PhaseTimeout(phase, f"the limit of {seconds:g} s ({phase}_seconds) was reached") from None
         finally:
@@ -186,7 +187,7 @@ class AttemptContext:
 
     def restart_clock(self, seconds: float | None) -> None:
         """Give the current phase `seconds` from now."""
-        self._clock.reschedule(asyncio.get_running_loop().time() + seconds if seconds else None)
+        self._timer.set(current_clock().after(seconds))
 
     def log(self, name: str, text: str) -> None:
         self.logs[name] = self.logs.get(name, "") + text
@@ -243,7 +244,7 @@ class AttemptContext:
     def _planned_model(self, role: str) -> Model:
         agent = self.config.roles[role]
         if agent.script is None:
-            return self.resources.live_model
+            return RecordingUnanswered(self.resources.live_model, self.transcript)
         if self.earlier and role == self.first_role:
             # The judge's place among the agent's replies cannot be found again, but what it said is on record.
             return RecordedModel(self.earlier)

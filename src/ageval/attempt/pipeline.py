@@ -13,6 +13,7 @@ from ageval.attempt.context import AttemptContext, AttemptHooks, PhaseTimeout, R
 from ageval.attempt.plan import Stage, TaskPlan
 from ageval.attempt.verdict import Outcome, decide_verdict
 from ageval.case.grade import skill_triggers, tag_fields
+from ageval.clock import start_clock
 from ageval.environments.protocol import Environment, EnvironmentSpec, capabilities_of
 from ageval.errors import AttemptError, RunStopped
 from ageval.files import Entry, copy_entries, remove_tree, walk
@@ -138,6 +139,7 @@ def _restore(context: AttemptContext, stored: Attempt) -> Outcome:
 
 async def _complete(context: AttemptContext, phases: AsyncGenerator[Outcome]) -> Attempt:
     """Go through the phases, turn whatever they raise into an ERROR, and clean up."""
+    start_clock()
     outcome = Outcome()
     try:
         _require_unchanged(context.plan)

@@ -13,6 +13,7 @@ from ageval.attempt.sessions import Sessions, WorkspaceSync
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import SDK, WORKER, RequestRejected, ScriptRaised, call_script
 from ageval.case.case import Case
+from ageval.clock import Deadline, current_clock
 from ageval.environments.protocol import HOST, Command, Environment, EnvironmentSpec
 from ageval.errors import AgentFailure, AttemptError
 from ageval.files import Entry
@@ -47,7 +48,7 @@ class _ScriptRun:
     _context: AttemptContext
     _environment: Environment
     _before: Sequence[Entry]
-    _deadline: float | None
+    _deadline: Deadline | None
 
     def __post_init__(self) -> None:
         driver, context = self._driver, self._context
@@ -70,7 +71,7 @@ class _ScriptRun:
         context = self._context
         host = await context.start(EnvironmentSpec(HOST, host_workspace=self._sync.folder))
         try:
-            async with asyncio.timeout_at(self._deadline):
+            async with current_clock().until(self._deadline):
                 terminal = await self._call(host)
             context.log("run.py", f"[{terminal}]" if terminal else "")
             return Outcome()

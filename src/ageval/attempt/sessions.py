@@ -16,6 +16,7 @@ from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import Solution
 from ageval.attempt.verdict import Outcome
 from ageval.attempt.worker import Methods, RequestRejected
+from ageval.clock import current_clock
 from ageval.environments import commands
 from ageval.environments.cleanup import scratch_folder
 from ageval.environments.protocol import Command, Environment
@@ -148,10 +149,8 @@ class Sessions:
         await take_timed_turn(
             agent,
             turn,
-            deadline=asyncio.get_running_loop().time() + seconds if seconds else None,
+            deadline=current_clock().after(seconds),
             on_timeout=lambda: AgentFailure(f"the turn took more than {seconds:g} s", limit="agent_timeout_seconds"),
-            # The script's own time is up, and only this turn knows that the provider was to blame.
-            on_outage=lambda outage: self._faults.update({"": outage}),
         )
 
     def _begin(self, role: str) -> Conversation:

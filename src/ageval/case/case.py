@@ -17,6 +17,7 @@ from ageval.checks.base import Check
 from ageval.checks.output import CostUsd
 from ageval.checks.registry import CHECKS, HardCheck
 from ageval.checks.tools import SkillCheck
+from ageval.clock import Deadline
 from ageval.documents import Document, Keys
 from ageval.environments.protocol import Environment
 from ageval.errors import InputError, Location, Problem
@@ -187,8 +188,8 @@ class CaseContext:
     judge_config: ModelConfig | None = None
     """The model and settings of a judge that names none. They default to the agent's `model` and the case's."""
     run_index: int = 1
-    deadline: float | None = None
-    """When the agent's turns must end, in the event loop's time."""
+    deadline: Deadline | None = None
+    """When the agent's turns must end."""
     skip_conversation_checks: bool = False
     skip_judge: bool = False
     workspace: Path | None = None

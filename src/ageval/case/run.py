@@ -1,8 +1,6 @@
 """The case engine: runs a case's steps with an agent, and grades each."""
 
-import asyncio
 import logging
-import time
 import traceback
 from collections import Counter
 from collections.abc import Awaitable
@@ -19,6 +17,7 @@ from ageval.case.schema import Builder, RawMessage, Step
 from ageval.case.tools import Toolbox
 from ageval.case.user_code import UserCode
 from ageval.case.workspace import digests_before, install_mocks, mock_bin, read_files, recorded_files, storable_files
+from ageval.clock import current_clock
 from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.providers import wait_for_litellm
 from ageval.records.models import CaseResult, CheckResult, StepRecord
@@ -161,7 +160,7 @@ class CaseRunner:
         conversations = self._context.transcript.conversations
         lengths = {conversation.name: len(conversation.messages) for conversation in conversations}
         messages += [*step.injected_at("before_user_message"), user, *step.injected_at("after_user_message")]
-        began, out_of_rounds = time.perf_counter(), None
+        began, out_of_rounds = current_clock().now(), None
         try:
             await self._take_turn(agent, step)
         except OutOfRounds as failure:
@@ -169,7 +168,7 @@ class CaseRunner:
         generations = self._generations_since(lengths)
         turn: dict[str, Any] = {
             "step_id": step.id,
-            "seconds": time.perf_counter() - began,
+            "seconds": current_clock().now() - began,
             "state": self._code.state,
             "usage": Usage.total(generation.usage for generation in generations),
             "cache_read_tokens": generations[-1].usage.cache_read_tokens if generations else 0,
@@ -194,9 +193,8 @@ class CaseRunner:
         turn = Turn(self._conversation, step.id, self._case.denial, mocked_commands=self._mock_bin, max_rounds=rounds)
         seconds = self._case.execution.timeout_seconds_per_step
         deadline, limit, what = self._context.deadline, "wall_time_seconds", "the task's wall time ran out"
-        now = asyncio.get_running_loop().time()
-        if seconds and (deadline is None or now + seconds < deadline):
-            deadline, limit = now + seconds, "timeout_seconds_per_step"
+        if (of_step := current_clock().after(seconds)) and (deadline is None or of_step < deadline):
+            deadline, limit = of_step, "timeout_seconds_per_step"
             what = f"timeout_seconds_per_step ({seconds:g} s) ran out"
 
         def timed_out() -> AgentFailure:

@@ -140,7 +140,7 @@ class ModelChoice(Sampling):
     """Which of OpenAI's two APIs to call."""
     reasoning: Reasoning | None = None
     timeout: PositiveFloat | None = None
-    """Seconds to wait for one reply; 180 if neither this nor `watchdog` is given."""
+    """Seconds to wait for one reply; 900 if neither this nor `watchdog` is given."""
     watchdog: PositiveFloat | None = None
     """The same as `timeout`; the shorter of the two applies."""
     extra: dict[str, JsonValue] = {}

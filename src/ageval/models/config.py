@@ -36,6 +36,8 @@ class ModelConfig:
     retry_seconds: float | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of the completion call, such as `temperature`."""
+    defaults: tuple[str, ...] = field(default=(), compare=False)
+    """The options that the user did not choose."""
     cleared: frozenset[str] = frozenset()
     """The settings that this layer removes from the layers below."""
     variables: Mapping[str, str] | None = field(default=None, repr=False, compare=False)
@@ -70,6 +72,7 @@ class ModelConfig:
             base_url=self.base_url,
             api_key=self.api_key,
             options=self.options,
+            defaults=self.defaults,
             timeout_seconds=self.timeout or ModelSettings.timeout_seconds,
             max_retries=ModelSettings.max_retries if self.max_retries is None else self.max_retries,
             retry_seconds=self.retry_seconds,
@@ -101,6 +104,7 @@ def _merge_two(base: ModelConfig, layer: ModelConfig) -> ModelConfig:
         inherited = {key: value for key, value in inherited.items() if key not in left_behind}
     return replace(
         ModelConfig.of(**inherited | layer.as_dict()),
+        defaults=(*layer.defaults, *(name for name in base.defaults if name not in layer.options)),
         cleared=base.cleared | layer.cleared,
         variables=base.variables if layer.variables is None else layer.variables,
         declared_at=layer.declared_at or base.declared_at,

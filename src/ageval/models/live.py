@@ -1,166 +1,37 @@
-"""Calls real models through LiteLLM, retries the calls that fail, and slows down for a server that answers 429."""
+"""Calls real models through LiteLLM, retries the calls that fail, and leaves out settings that a server refuses."""
 
 import asyncio
-import email.utils
 import logging
-import math
 import random
 import re
 import time
-import uuid
-from collections import defaultdict, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections import defaultdict
+from typing import Any
 
-from ageval import secrets
+from ageval.clock import ModelCall, current_clock
 from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.config import split_id
-from ageval.models.pricing import usage_of
-from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request, note_outage
+from ageval.models.exchange import UNKNOWN_USAGE, Try, send
+from ageval.models.faults import Fault
+from ageval.models.protocol import ABANDONED, CONTEXT_WINDOW, DEFAULT_MAX_TOKENS, ModelSettings, Request
 from ageval.models.providers import address_of, get_litellm, key_for, key_source
-from ageval.models.wire import call_from_wire, to_wire, tool_to_wire
+from ageval.models.rate_limit import RateLimiter
+from ageval.models.wire import to_wire, tool_to_wire
 from ageval.progress import reporter
-from ageval.transcript import Generation, Message, ToolCall
+from ageval.transcript import Generation, Message
 
 FIRST_WAIT_SECONDS = {"transient": 0.5, "rate_limit": 2.0}
 MAX_WAIT_SECONDS = 120.0
 MAX_UNCOUNTED_TRIES = 50
-MAX_MESSAGE_CHARACTERS = 500
 RESPONSE_FORMAT = "response_format"
-_NAMES_OF_THE_FORMAT = r"response_format|output_format|output_config\.format|text\.format|json_schema"
+_OTHER_NAMES = {
+    RESPONSE_FORMAT: r"response_format|output_format|output_config\.format|text\.format|json_schema",
+    "max_tokens": r"max_?(completion_|output_?|new_)?tokens",
+}
 _NEED_CACHE_MARKS = ("anthropic", "bedrock")
 """The providers that cache only marked prompts. The others cache by default, and some refuse the marks."""
 _CACHE_MARKS: list[dict[str, Any]] = [{"location": "message", "role": "system"}, {"location": "message", "index": -1}]
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_MAX_WRAPPERS = 10
-_SPENT = re.compile(
-    r"insufficient_quota|check your plan and billing details(?!.*retry)|credit balance is too low", re.DOTALL
-)
-_CONTEXT_FULL = re.compile(r"context_length_exceeded|exceeds? the (available )?context (size|window)")
-_FLAGGED = re.compile(r"moderation|flagged", re.IGNORECASE)
-_CLASS_NAMES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)|litellm\.Timeout)(: ?| - )")
 _log = logging.getLogger(__name__)
-
-FaultKind = Literal["bad_key", "no_quota", "context_full", "rate_limit", "transient", "refused"]
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: FaultKind
-    message: str
-    retry_after: float | None = None
-
-
-def fault_of(error: Exception, litellm: Any, address: str | None) -> Fault:
-    """Classify a failed call. Providers differ in their error classes, so the HTTP status and the message decide."""
-    if isinstance(error, TimeoutError | litellm.Timeout):
-        return Fault("transient", "no reply came within the timeout")
-    if _never_connected(error):  # LiteLLM calls this a 500, which no server sent.
-        return Fault("transient", secrets.redact(f"cannot connect to {address or 'the provider'}"))
-    status = getattr(error, "status_code", None)
-    text = secrets.redact(getattr(error, "message", None) or str(error)).partition("Traceback (most recent")[0]
-    kind = "context_full" if isinstance(error, litellm.ContextWindowExceededError) else _kind(status, text)
-    while prefix := _CLASS_NAMES.match(text):
-        text = text[prefix.end() :]
-    text = " ".join(text.split())[:MAX_MESSAGE_CHARACTERS]
-    headers = getattr(error, "litellm_response_headers", None) or {}
-    return Fault(kind, f"HTTP {status}: {text}" if status else text, _retry_after(headers))
-
-
-def _never_connected(error: BaseException) -> bool:
-    import httpx
-
-    for _ in range(_MAX_WRAPPERS):
-        if isinstance(error, httpx.ConnectError):
-            return True
-        error = error.__cause__ or error.__context__ or error
-    return False
-
-
-def _kind(status: int | None, text: str) -> FaultKind:
-    if status == 401 or (status == 403 and not _FLAGGED.search(text)) or "Missing credentials" in text:
-        return "bad_key"
-    if status == 402 or _SPENT.search(text):
-        return "no_quota"
-    if _CONTEXT_FULL.search(text):
-        return "context_full"
-    if status == 429:
-        return "rate_limit"
-    return "refused" if status in range(400, 500) and status not in (408, 409) else "transient"
-
-
-def _retry_after(headers: Any) -> float | None:
-    by_name = {name.lower(): value for name, value in headers.items()}
-    try:
-        if "retry-after-ms" in by_name:
-            seconds = float(by_name["retry-after-ms"]) / 1000
-        elif date := email.utils.parsedate_tz(by_name["retry-after"]):
-            seconds = email.utils.mktime_tz(date) - time.time()
-        else:
-            seconds = float(by_name["retry-after"])
-    except (KeyError, ValueError, OverflowError):
-        return None
-    return max(seconds, 0) if math.isfinite(seconds) else None
-
-
-class RateLimiter:
-    """Limits the calls in flight to one server, as TCP does: it halves the limit at a 429, then raises it slowly."""
-
-    def __init__(self) -> None:
-        self._window = math.inf
-        """How many calls may be in flight at once."""
-        self.successes = 0
-        self._in_flight = 0
-        self._resume_at = 0.0
-        self._halved_at = 0.0
-        self._waiting: deque[asyncio.Event] = deque()
-
-    @property
-    def is_throttling(self) -> bool:
-        return time.monotonic() < self._resume_at or self._in_flight + 1 > self._window
-
-    @asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        """Wait until a call may start. Calls start in the order in which they asked."""
-        woken = asyncio.Event()
-        self._waiting.append(woken)
-        try:
-            while True:
-                if self._waiting[0] is not woken or self._in_flight + 1 > self._window:
-                    await woken.wait()
-                    woken.clear()
-                elif (pause := self._resume_at - time.monotonic()) > 0:
-                    await asyncio.sleep(pause)
-                else:
-                    break
-        finally:
-            self._waiting.remove(woken)
-            self._wake_next()
-        self._in_flight += 1
-        try:
-            yield
-        finally:
-            self._in_flight -= 1
-            self._wake_next()
-
-    def succeeded(self) -> None:
-        self.successes += 1
-        self._window += 1 / self._window
-
-    def refused(self, *, sent_at: float, wait: float) -> None:
-        """Record a 429, from within `slot`. Calls that were sent and refused together halve the window only once."""
-        now = time.monotonic()
-        self._resume_at = max(self._resume_at, now + wait)
-        if sent_at >= self._halved_at:
-            self._halved_at = now
-            self._window = max(1, min(self._window, self._in_flight) / 2)
-            _log.debug("rate limited: at most %d calls at once from now", self._window)
-
-    def _wake_next(self) -> None:
-        if self._waiting:
-            self._waiting[0].set()
 
 
 class _Server:
@@ -168,42 +39,46 @@ class _Server:
 
     def __init__(self) -> None:
         self.limiter = RateLimiter()
-        self._refused_values: defaultdict[str, list[Any]] = defaultdict(list)
+        self._unsupported: list[tuple[str, Any]] = []
+        """The settings that LiteLLM knows the model to lack. They are left out, whoever chose them."""
+        self._refused: list[tuple[str, Any]] = []
+        """The settings that the server refused. They are left out only where the user did not choose them."""
+        self._warned: set[str] = set()
 
-    async def call(self, litellm: Any, request: Request) -> tuple[Any, tuple[str, ...]] | Fault:
-        """Return LiteLLM's response and the names of the settings that were left out to get it, or else the fault."""
-        wanted = arguments_for(request)
-        while True:
-            sent = {name: value for name, value in wanted.items() if value not in self._refused_values.get(name, ())}
-            try:
-                # LiteLLM's own timeout is for each read, so a trickling server would never reach it.
-                async with asyncio.timeout(request.settings.timeout_seconds):
-                    response = await litellm.acompletion(**sent)
-            except Exception as error:  # A reply that LiteLLM cannot read raises anything.
-                fault = fault_of(error, litellm, sent["api_base"])
-                # A setting that LiteLLM knows the model to lack is dropped. A server's own refusal stands, except of
-                # the reply's format, for which the caller has a fallback.
-                optional = request.settings.options if isinstance(error, litellm.UnsupportedParamsError) else ()
-                named = [name for name in sent if name in (*optional, RESPONSE_FORMAT) and _mentions(fault, name)]
-                if fault.kind != "refused" or not named:
-                    return fault
-                for name in named:
-                    self._refuse(name, sent[name], request.settings)
-                continue
-            if not response.choices:
-                return Fault("transient", "the reply holds no message")
-            return response, tuple(sorted(wanted.keys() - sent.keys()))
+    async def call(self, litellm: Any, request: Request) -> Try:
+        """Make one try, in which the request is sent again without each setting that may go and is refused."""
+        settings, wanted = request.settings, arguments_for(request)
+        optional = (*settings.defaults, RESPONSE_FORMAT)  # The caller has a fallback for the reply's format.
+        known = self._unsupported + [setting for setting in self._refused if setting[0] in optional]
+        sent = {name: value for name, value in wanted.items() if (name, value) not in known}
+        # Anthropic's API needs a value, so LiteLLM sends the model's maximum, which a server may not have room for.
+        is_implied = split_id(settings.name)[0] == "anthropic" and not _names_max_tokens(wanted)
+        refused: list[tuple[str, Any]] = []
+        while isinstance(fault := (done := await send(litellm, sent, request)).outcome, Fault):
+            named = [name for name in sent if fault.kind == "refused" and _mentions(fault, name)]
+            if fault.is_from_litellm and (lacking := [n for n in named if n in (*settings.options, RESPONSE_FORMAT)]):
+                self._unsupported += [(name, sent.pop(name)) for name in lacking]
+            elif name := next((name for name in optional if name in named), None):
+                refused.append((name, sent.pop(name)))
+            elif is_implied and fault.kind in ("refused", "context_full") and _mentions(fault, "max_tokens"):
+                sent["max_tokens"], is_implied = DEFAULT_MAX_TOKENS, False
+            else:
+                return done
+        self._refused += [setting for setting in refused if setting not in self._refused]
+        dropped = wanted.keys() ^ sent.keys()
+        for name in sorted(dropped - self._warned):
+            change = f"{sent[name]} is sent instead" if name in sent else "it is left out"
+            reporter().warn(f"{settings.name} does not take this {name}, so {change}")
+        self._warned |= dropped
+        return done._replace(dropped=tuple(sorted(dropped)))
 
-    def _refuse(self, name: str, value: Any, settings: ModelSettings) -> None:
-        if name not in self._refused_values:
-            reporter().warn(f"{settings.name} does not take this {name}, so it is left out")
-        if value not in self._refused_values[name]:
-            self._refused_values[name].append(value)
+
+def _names_max_tokens(arguments: dict[str, Any]) -> bool:
+    return any(name in arguments for name in ("max_tokens", "max_completion_tokens", "thinking", "reasoning_effort"))
 
 
 def _mentions(fault: Fault, name: str) -> bool:
-    words = _NAMES_OF_THE_FORMAT if name == RESPONSE_FORMAT else re.escape(name)
-    return re.search(rf"\b({words})\b", fault.message) is not None
+    return re.search(rf"\b({_OTHER_NAMES.get(name, re.escape(name))})\b", fault.details, re.IGNORECASE) is not None
 
 
 class LiveModel:
@@ -214,28 +89,23 @@ class LiveModel:
         self._stop: RunStopped | None = None
 
     async def complete(self, request: Request) -> Message:
-        settings = request.settings
-        server = self._servers[settings.name, settings.base_url]
-        faults: list[str] = []
-        try:
-            return await self._complete(request, server, faults)
-        except asyncio.CancelledError:
-            if faults or server.limiter.is_throttling:
-                note_outage(settings.name, faults[-1] if faults else "the run is slowed by its rate limit")
-            raise
+        with current_clock().calling(request.settings.name) as call:
+            return await self._complete(request, call)
 
-    async def _complete(self, request: Request, server: _Server, faults: list[str]) -> Message:
-        litellm = await get_litellm()
-        settings, limiter = request.settings, server.limiter
-        started_at, started = time.time(), time.monotonic()
+    async def _complete(self, request: Request, call: ModelCall) -> Message:
+        litellm, settings = await get_litellm(), request.settings
+        server = self._servers[settings.name, settings.base_url]
+        limiter, started_at = server.limiter, time.time()
+        started, faults = time.monotonic(), list[str]()
         counted, successes = 0, limiter.successes
         while True:
+            await current_clock().hold_if_overdue()
             async with limiter.slot():
                 if self._stop:
                     raise RunStopped(self._stop.cause, self._stop.fix)
                 sent_at = time.monotonic()
-                outcome = await server.call(litellm, request)
-                if not isinstance(outcome, Fault):
+                done = await _timed_try(server, litellm, request, call)
+                if not isinstance(outcome := done.outcome, Fault):
                     limiter.succeeded()
                     break
                 self._raise_if_permanent(outcome, settings)
@@ -251,13 +121,10 @@ class LiveModel:
                 raise AttemptError("provider_error", f"{settings.name} failed after {tries}: {outcome.message}")
             _log.debug("%s: %s fault on try %d; waiting %.1f s", settings.name, outcome.kind, len(faults), wait)
             await asyncio.sleep(wait)
-        response, dropped = outcome
         seconds = time.monotonic() - started
         _log.debug("%s replied to %s in %.2f s", settings.name, request.conversation, seconds)
-        generation = Generation(
-            model=settings.name, started_at=started_at, seconds=seconds, retries=tuple(faults), dropped=dropped
-        )
-        return message_of(response, request, generation)
+        generation = _generation_of(done, settings, started_at, seconds).model_copy(update={"retries": tuple(faults)})
+        return outcome.model_copy(update={"generation": generation})
 
     def _raise_if_permanent(self, fault: Fault, settings: ModelSettings) -> None:
         match fault.kind:
@@ -265,18 +132,56 @@ class LiveModel:
                 raise AgentFailure(f"the context window of {settings.name} is full", limit=CONTEXT_WINDOW)
             case "refused":
                 raise AttemptError("provider_error", f"{settings.name} refused the request: {fault.message}")
+            case "timeout" if settings.timeout_seconds >= ModelSettings.timeout_seconds:
+                # After so long, another try would only be paid for and thrown away as well.
+                cause = f"{settings.name} sent no reply in {settings.timeout_seconds:g} s, the model's `timeout`"
+                raise AttemptError("provider_error", cause)
             case "bad_key":
-                cause = f"the key for {settings.name} was refused: {fault.message}"
-                self._stop = RunStopped(cause, f"correct {key_source(settings)}")
-                raise self._stop
+                cause, fix = f"the key for {settings.name} was refused", f"correct {key_source(settings)}"
             case "no_quota":
-                cause = f"the quota for {settings.name} is spent: {fault.message}"
-                self._stop = RunStopped(cause, "add credit with the provider, or use another key")
-                raise self._stop
+                cause = f"the quota for {settings.name} is spent"
+                fix = "add credit with the provider, or use another key"
+            case "no_model":
+                cause = f"the provider has no model {settings.name}"
+                fix = "check the model's name, the server's address, and that the key has access to the model"
+            case _:
+                return
+        self._stop = RunStopped(f"{cause}: {fault.message}", fix)
+        raise self._stop
+
+
+async def _timed_try(server: _Server, litellm: Any, request: Request, call: ModelCall) -> Try:
+    """Make one try. If it brings no reply, its time is given back to the agent and what it cost is reported."""
+    started_at, call.trying_since = time.time(), time.monotonic()
+    done = Try(Fault("timeout", "the call was given up before its reply came"), UNKNOWN_USAGE, ABANDONED)
+    try:
+        done = await server.call(litellm, request)
+    except Exception:
+        done = done._replace(usage=None)  # The request could not be built.
+        raise
+    finally:
+        if isinstance(done.outcome, Fault):
+            call.trying_since = None
+            if done.usage:
+                lost = _generation_of(done, request.settings, started_at, time.time() - started_at)
+                request.on_unanswered(lost.model_copy(update={"retries": (done.outcome.message,)}))
+    return done
+
+
+def _generation_of(done: Try, settings: ModelSettings, started_at: float, seconds: float) -> Generation:
+    return Generation(
+        model=settings.name,
+        usage=done.usage or UNKNOWN_USAGE,
+        finish_reason=done.finish_reason,
+        started_at=started_at,
+        seconds=seconds,
+        dropped=done.dropped,
+    )
 
 
 def _wait_after(fault: Fault, earlier_faults: int) -> float:
-    backoff = FIRST_WAIT_SECONDS[fault.kind] * 2 ** min(earlier_faults, 10) * random.uniform(0.75, 1.25)
+    first = FIRST_WAIT_SECONDS.get(fault.kind, FIRST_WAIT_SECONDS["transient"])
+    backoff = first * 2 ** min(earlier_faults, 10) * random.uniform(0.75, 1.25)
     return min(backoff if fault.retry_after is None else fault.retry_after, MAX_WAIT_SECONDS)
 
 
@@ -311,40 +216,3 @@ def arguments_for(request: Request) -> dict[str, Any]:
         "num_retries": 0,
         "stream": False,
     }
-
-
-def message_of(response: Any, request: Request, generation: Generation) -> Message:
-    """Convert LiteLLM's response to a message, adding the usage and the finish reason to `generation`."""
-    choice = response.choices[0]
-    fields = _storable(choice.message.model_dump(exclude_none=True))
-    fields.pop("role", None)
-    content = fields.pop("content", "")
-    calls = tuple(_call_of(call, request) for call in fields.pop("tool_calls", ()))
-    provider_fields = {name: value for name, value in fields.pop("provider_specific_fields", {}).items() if value}
-    # LiteLLM gives thinking blocks twice.
-    fields["provider_specific_fields"] = {name: value for name, value in provider_fields.items() if name not in fields}
-    update = {"usage": usage_of(response, request.settings), "finish_reason": choice.finish_reason or "stop"}
-    return Message(
-        role="assistant",
-        content=content,
-        tool_calls=calls,
-        extra={name: value for name, value in fields.items() if value} or None,
-        generation=generation.model_copy(update=update),
-    )
-
-
-def _call_of(call: dict[str, Any], request: Request) -> ToolCall:
-    name, arguments = call["function"].get("name", ""), call["function"].get("arguments", "")
-    # Several servers send no text at all for a tool that needs no arguments.
-    if not arguments and not any(tool.name == name and tool.parameters.get("required") for tool in request.tools):
-        arguments = "{}"
-    return call_from_wire(call.get("id") or f"call_{uuid.uuid4().hex[:24]}", name, arguments)
-
-
-def _storable(value: Any) -> Any:
-    """Replace lone surrogates, which are valid in JSON but cannot be written as UTF-8."""
-    if isinstance(value, str):
-        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
-    if isinstance(value, dict):
-        return {key: _storable(item) for key, item in value.items()}
-    return [_storable(item) for item in value] if isinstance(value, list) else value

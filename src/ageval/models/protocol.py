@@ -1,20 +1,22 @@
 """The one model protocol, and the limits on what a run and an attempt may spend."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from pydantic import NonNegativeFloat
 
 from ageval.documents import Spec
 from ageval.errors import AgentFailure, AttemptError, InputError, Location, RunStopped
-from ageval.transcript import Message, ToolSchema, Usage
+from ageval.progress import reporter
+from ageval.transcript import Generation, Message, ToolSchema, Transcript, Usage
 
 CONTEXT_WINDOW = "context_window"
 """The limit that an agent has reached when its history no longer fits the model."""
-_noted: ContextVar[list[AttemptError] | None] = ContextVar("outages", default=None)
+ABANDONED = "abandoned"
+"""The finish reason of a try that was given up. The provider may bill it all the same."""
+DEFAULT_MAX_TOKENS = 4096
+"""For Anthropic's API, which needs a value."""
 
 
 class Price(Spec):
@@ -33,7 +35,7 @@ class ModelSettings:
     """The key itself. Without one, the provider's usual variable is read."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Further arguments of the completion call: `temperature`, `max_tokens`, `reasoning_effort`, `extra_body`."""
-    timeout_seconds: float = 180
+    timeout_seconds: float = 900
     max_retries: int = 4
     retry_seconds: float | None = None
     """The most time to spend on the retries of one call."""
@@ -46,6 +48,8 @@ class ModelSettings:
     variables: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
     """A dataset's `.env`. The provider's key and address are read from it if the process has no such variable."""
     declared_at: Location | None = field(default=None, compare=False)
+    defaults: tuple[str, ...] = field(default=(), compare=False)
+    """The options that the user did not choose. One that a server refuses is left out."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Request:
     tools: Sequence[ToolSchema] = ()
     response_schema: Mapping[str, Any] | None = None
     """A JSON Schema for the reply, used where the provider can enforce one."""
+    on_unanswered: Callable[[Generation], None] = field(default=lambda _: None, compare=False)
+    """Is told of each try that brought no reply but may have been billed."""
 
 
 class Model(Protocol):
@@ -69,23 +75,21 @@ class Model(Protocol):
         """
 
 
-@contextmanager
-def noting_outages() -> Iterator[list[AttemptError]]:
-    """Collect an error for each model call that is cancelled while its provider is failing.
+@dataclass(frozen=True)
+class RecordingUnanswered:
+    """Wraps a model, and adds the tries that brought no reply to their conversation, so that their cost counts."""
 
-    Time that runs out in this way is not the agent's fault, and must not be scored as if it were.
-    """
-    noted: list[AttemptError] = []
-    token = _noted.set(noted)
-    try:
-        yield noted
-    finally:
-        _noted.reset(token)
+    model: Model
+    transcript: Transcript
 
+    async def complete(self, request: Request) -> Message:
+        def record(lost: Generation) -> None:
+            conversations = self.transcript.conversations
+            named = (other for other in conversations if other.name == request.conversation)
+            (next(named, None) or self.transcript.begin(request.conversation, "gateway")).unanswered.append(lost)
+            request.on_unanswered(lost)
 
-def note_outage(model: str, fault: str) -> None:
-    if (noted := _noted.get()) is not None:
-        noted.append(AttemptError("provider_error", f"time ran out while waiting for {model}: {fault}"))
+        return await self.model.complete(replace(request, on_unanswered=record))
 
 
 @dataclass
@@ -104,6 +108,12 @@ class Budget:
         if self.spent >= self.usd:
             cause = f"the budget of ${self.usd:g} is spent (${self.spent:.4f} so far)"
             raise RunStopped(cause, "resume the run with a larger --budget")
+
+    def charge(self, usage: Usage, model: str) -> None:
+        if usage.cost_usd is None:
+            self.unmetered_model = model
+        else:
+            self.spent += usage.cost_usd
 
 
 @dataclass(eq=False)
@@ -129,20 +139,30 @@ class Metered:
             raise AgentFailure(reason, limit="max_cost_usd")
         if self.budget:
             self.budget.check()
-        reply = await self.model.complete(request)
+
+        def charge(lost: Generation) -> None:
+            # The provider's failures cost the run money, but do not use up the agent's own limits.
+            if self.budget:
+                self.budget.charge(lost.usage, lost.model)
+                if lost.finish_reason == ABANDONED:
+                    reporter().warn(
+                        f"a call to {lost.model} was abandoned and may be billed, which the budget cannot count;"
+                        " if the run stops for this, resuming it goes on from the known cost"
+                    )
+            request.on_unanswered(lost)
+
+        reply = await self.model.complete(replace(request, on_unanswered=charge))
         if reply.generation:
             self._count(reply.generation.usage, reply.generation.model)
         return reply
 
     def _count(self, usage: Usage, model: str) -> None:
         self._tokens += usage.total_tokens
+        if self.budget:
+            self.budget.charge(usage, model)
         if usage.cost_usd is not None:
             self._cost_usd += usage.cost_usd
-            if self.budget:
-                self.budget.spent += usage.cost_usd
             return
-        if self.budget:
-            self.budget.unmetered_model = model
         if self.max_cost_usd is not None:
             raise AttemptError("unknown_usage", f"max_cost_usd cannot be kept: a reply from {model} has no known cost")
         if self.max_tokens is not None and not usage.total_tokens:

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,21 @@ from ageval.transcript import Content, Message, ToolCall, ToolSchema
 
 MAX_DEPTH = 100
 """The deepest nesting of JSON from a model or an agent. Much deeper JSON could not be stored."""
+_REASONING_FIELDS = ("reasoning_details", "reasoning")
+_LONG_INTEGER = re.compile(rb"\d{19}")
 
 
 def to_wire(message: Message) -> dict[str, Any]:
     """Return the message as it is sent. Malformed arguments become `{}`, since providers refuse invalid JSON."""
-    sent = message.to_dict()
+    sent = {
+        name: value for name, value in (message.to_dict() | (message.as_written or {})).items() if value is not None
+    }
+    if own := sent.get("provider_specific_fields"):
+        # LiteLLM files these away, but a server reads them only where it wrote them.
+        sent |= {name: own[name] for name in _REASONING_FIELDS if name in own}
+        sent["provider_specific_fields"] = {name: value for name, value in own.items() if name not in _REASONING_FIELDS}
+        if not sent["provider_specific_fields"]:
+            del sent["provider_specific_fields"]
     if not isinstance(message.content, str):
         sent["content"] = _with_attachments_converted(message.content)
     if message.tool_calls:
@@ -27,7 +39,7 @@ def to_wire(message: Message) -> dict[str, Any]:
 
 def _call_to_wire(call: ToolCall) -> dict[str, Any]:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function, **(call.extra or {})}
 
 
 def arguments_as_written(call: ToolCall) -> str:
@@ -41,13 +53,40 @@ def tool_to_wire(tool: ToolSchema) -> dict[str, Any]:
 
 def call_from_wire(call_id: str, name: str, arguments: str) -> ToolCall:
     """Parse a call that a model wrote. It is malformed unless `arguments` is a JSON object that can be stored."""
+    value = parse_object(arguments)
+    if value is None:
+        return ToolCall(id=call_id, name=name, malformed=arguments)
+    return ToolCall(id=call_id, name=name, arguments=value)
+
+
+def parse_object(text: str, *, strict: bool = True) -> dict[str, Any] | None:
+    """Return the JSON object in the text, or None if there is none or it nests too deep.
+
+    Without `strict`, it may hold what cannot be stored: NaN, or half of a surrogate pair.
+    """
     try:
-        value = orjson.loads(arguments)
-    except orjson.JSONDecodeError:
-        value = None
-    if isinstance(value, dict) and not nests_deeper_than(MAX_DEPTH, value):
-        return ToolCall(id=call_id, name=name, arguments=value)
-    return ToolCall(id=call_id, name=name, malformed=arguments)
+        value = parse_json(text.encode()) if strict else json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) and not nests_deeper_than(MAX_DEPTH, value) else None
+
+
+def parse_json(content: bytes) -> Any:
+    """Parse strict JSON, or raise `ValueError`. Integers past 64 bits stay exact, where orjson would round them."""
+    if not _LONG_INTEGER.search(content):
+        return orjson.loads(content)
+    try:
+        value = json.loads(content.decode(), parse_float=_finite, parse_constant=_finite)
+        json.dumps(value, ensure_ascii=False).encode()  # Raises for half of a surrogate pair.
+    except RecursionError:
+        raise ValueError("the JSON nests too deep") from None
+    return value
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a number that JSON has")
+    return number
 
 
 def call_from_chat(call: Mapping[str, Any], default_id: str) -> ToolCall:

@@ -22,6 +22,7 @@ from pydantic_core import to_jsonable_python
 
 from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
 from ageval.agents.protocol import Turn, take_timed_turn
+from ageval.clock import start_clock
 from ageval.environments.commands import Shell
 from ageval.environments.protocol import (
     AUTO,
@@ -115,7 +116,7 @@ class BuiltAgent:
             await take_timed_turn(
                 self._loop,
                 Turn(self._conversation, denial=self._denial),
-                deadline=None if seconds is None else asyncio.get_running_loop().time() + seconds,
+                deadline=start_clock().after(seconds),
                 on_timeout=lambda: AgentFailure(
                     f"the agent had no answer after {seconds:g} seconds", limit="timeout_seconds"
                 ),

@@ -87,7 +87,7 @@ async def retry_attempt(store: RunStore, runner: AttemptRunner, assignment: Assi
     attempt = await runner.regrade(assignment, store.load(earlier))
     # The agent's calls are already counted, in the try that is kept beside this one.
     judges = (other for other in attempt.details.transcript.conversations if other.kind == "judge")
-    usage = Usage.total(generation.usage for judge in judges for generation in judge.generations())
+    usage = Usage.total(judge.usage() for judge in judges)
     return replace(attempt, result=attempt.result.model_copy(update={"usage": usage}))
 
 

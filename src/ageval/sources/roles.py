@@ -172,6 +172,7 @@ def _for_executor(config: ModelConfig, profile: Profile, options: Options) -> Mo
         config = replace(config, name=f"{provider}/responses/{rest}")
     elif profile.executor == "openai-http" and not (profile.model and "temperature" in profile.model.model_fields_set):
         call["temperature"] = 0
+        config = replace(config, defaults=("temperature",))
     if provider == "anthropic":
         # LiteLLM knows `extra_body` only where it speaks OpenAI's protocol; for Anthropic it passes keywords on.
         call |= call.pop("extra_body", {})

@@ -21,7 +21,7 @@ from ageval.agents.protocol import AgentContext, Turn
 from ageval.environments.commands import Capture, read_line
 from ageval.environments.protocol import Process
 from ageval.errors import AgentFailure, AttemptError
-from ageval.models.wire import MAX_DEPTH, nests_deeper_than
+from ageval.models.wire import MAX_DEPTH, nests_deeper_than, parse_json
 from ageval.version import __version__
 
 _OWN_LIMITS = ("max_tokens", "max_turn_requests")
@@ -219,8 +219,8 @@ class Pipe:
 def _message_in(line: bytes) -> dict[str, Any] | None:
     """Parse a line as a JSON-RPC message. Return None for anything else, such as a banner."""
     try:
-        message = orjson.loads(line)
-    except orjson.JSONDecodeError:
+        message = parse_json(line)
+    except ValueError:
         return None
     if not isinstance(message, dict) or nests_deeper_than(MAX_DEPTH, message):
         return None

@@ -27,13 +27,14 @@ from ageval.environments.protocol import Command, Process
 from ageval.errors import AgentFailure, AttemptError
 from ageval.models.config import split_id
 from ageval.models.protocol import CONTEXT_WINDOW, ModelSettings, Request
-from ageval.models.wire import MAX_DEPTH, nests_deeper_than
+from ageval.models.wire import MAX_DEPTH, nests_deeper_than, parse_json
 from ageval.transcript import Conversation, Generation, Message, ToolCall, ToolSchema
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CALLS_AT_ONCE = 16
 T = TypeVar("T")
 _CALLS: dict[str, type[Call]] = {"/chat/completions": ChatCall, "/responses": ResponsesCall, "/messages": MessagesCall}
+_SAMPLING = ("temperature", "top_p", "max_tokens")
 _BYTES_PER_TOKEN = 4
 MAX_VALUES = 500_000
 """The rough limit of objects and lists in one request. Parsing a request blocks every other attempt."""
@@ -98,7 +99,7 @@ class Gateway:
         self._failed = asyncio.Event()
         self._overflow: AgentFailure | None = None
         """Set while the context window is full. The agent is told, as it may shorten its history and go on."""
-        self._open_calls = 0
+        self._open_calls: set[asyncio.Task[Any]] = set()
         self._answered_at = 0.0
 
     @property
@@ -125,12 +126,19 @@ class Gateway:
         working, failing = asyncio.create_task(work), asyncio.create_task(self._failed.wait())
         try:
             await asyncio.wait((working, failing), return_when=asyncio.FIRST_COMPLETED)
+            # An agent may give up on a call. Its end shows what it cost, and whether the provider was at fault.
+            unanswered, answered = set(self._open_calls), len(self.requests.conversation.messages)
+            if unanswered and not self._failure:
+                await asyncio.wait(unanswered, return_when=asyncio.FIRST_EXCEPTION)
         finally:
             working.cancel()
             failing.cancel()
             await asyncio.gather(working, failing, return_exceptions=True)
         if failure := self._failure or self._overflow:
             raise failure
+        late = (message.generation for message in self.requests.conversation.messages[answered:])
+        if fault := next((generation.retries[-1] for generation in late if generation and generation.retries), None):
+            raise AttemptError("provider_error", f"the agent gave up while {self._settings.name} was failing: {fault}")
         return working.result()
 
     async def close(self) -> None:
@@ -174,11 +182,11 @@ class Gateway:
         slots, writing = asyncio.Semaphore(MAX_CALLS_AT_ONCE), asyncio.Lock()
 
         async def answer(frame: _Frame, body: bytes) -> None:
-            self._open_calls += 1
+            self._open_calls.add(answering := self._start(self._answer(frame.path, body)))
             try:
-                result = await self._answer(frame.path, body)
+                result = await answering
             finally:
-                self._open_calls -= 1
+                self._open_calls.remove(answering)
                 self._answered_at = time.monotonic()
             _log.debug("the gateway answered %.80r with status %d", frame.path, result.status)
             head = {"id": frame.id, "status": result.status, "type": result.media_type, "size": len(result.body)}
@@ -241,13 +249,16 @@ class Gateway:
         if not tools:
             asked |= {"tool_choice": None, "parallel_tool_calls": None}
         options = {name: value for name, value in asked.items() if value is not None} | dict(self._settings.options)
-        return replace(self._settings, options=options, cache_prompts=caches or self._settings.cache_prompts)
+        # The agent chose these for the model that it thinks it is calling.
+        defaults = (*self._settings.defaults, *(name for name in _SAMPLING if name not in self._settings.options))
+        caches = caches or self._settings.cache_prompts
+        return replace(self._settings, options=options, defaults=defaults, cache_prompts=caches)
 
 
 def _read(kind: type[Call], body: bytes) -> Call:
     if body.count(b"{") + body.count(b"[") > MAX_VALUES:
         raise ValueError(f"a request may hold at most {MAX_VALUES:,} objects and lists")
-    document = orjson.loads(body)
+    document = parse_json(body)
     if nests_deeper_than(MAX_DEPTH, document):
         raise ValueError(f"a request may nest at most {MAX_DEPTH} deep")
     try:

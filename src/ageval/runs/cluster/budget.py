@@ -62,9 +62,10 @@ class BudgetedModel:
     async def complete(self, request: Request) -> Message:
         budget = await self.shared_budget.balance()
         before = budget.spent
-        reply = await Metered(self.model, budget=budget).complete(request)
-        await asyncio.shield(self.shared_budget.enter(budget.spent - before, budget.unmetered_model))
-        return reply
+        try:
+            return await Metered(self.model, budget=budget).complete(request)
+        finally:  # A call that fails may have been billed too.
+            await asyncio.shield(self.shared_budget.enter(budget.spent - before, budget.unmetered_model))
 
 
 def scheduler_lost() -> RunStopped:
