@@ -24,7 +24,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE | re.DOTALL)
 
 
-_BAD_KEY = _any_of("Missing credentials", r"(incorrect|invalid)[ _](x-)?api[ _-]key", r"api key (not valid|expired)")
+_BAD_KEY = _any_of(r"(incorrect|invalid)[ _](x-)?api[ _-]key", r"api key (not valid|expired)")
 _SPENT = _any_of(
     "insufficient_quota",
     r"check your plan and billing details(?!.*retry)",
@@ -51,6 +51,8 @@ _CONTEXT_FULL = _any_of(
 _MALFORMED_CALL = _any_of("tool_use_failed", "MALFORMED_FUNCTION_CALL", "error parsing tool call")
 _BROKEN_OFF = _any_of(r"^(\w+_)?error$", r"^(abort|aborted|cancell?ed|failed|insufficient_system_resource)$")
 _FLAGGED = _any_of("moderation", "flagged")
+_ECHO = re.compile(r"""['"]input\\?['"]: """)
+"""Where a validation error starts to quote the request, whose words say nothing about the fault."""
 _RETRY_DELAY = re.compile(r"retryDelay\W+(\d+(?:\.\d+)?)s")
 _CLASS_NAMES = re.compile(r"^((litellm\.)?\w+(Error|Exception|Timeout)|litellm\.Timeout)(: ?| - )")
 
@@ -74,13 +76,15 @@ def fault_of(error: Exception, litellm: Any, address: str | None) -> Fault:
     if any(isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout) for cause in causes):
         # LiteLLM calls this a 500, which no server sent.
         return Fault("transient", secrets.redact(f"cannot connect to {address or 'the provider'}"))
-    status = getattr(error, "status_code", None)
-    # LiteLLM also raises `Timeout` for a server's 408 or 504, which is an answer.
-    if isinstance(error, TimeoutError) or any(isinstance(cause, httpx.TimeoutException) for cause in causes):
+    answers = (cause.response.status_code for cause in causes if isinstance(cause, httpx.HTTPStatusError))
+    status = next(answers, getattr(error, "status_code", None))
+    # LiteLLM's own `Timeout` is no guide: it also stands for a server's 408 or 504, which is an answer.
+    if any(isinstance(cause, TimeoutError | httpx.TimeoutException) for cause in causes):
         return Fault("timeout", "no reply came within the timeout")
     text = secrets.redact(getattr(error, "message", None) or str(error)).partition("Traceback (most recent")[0]
-    body = getattr(error, "body", None)
+    body = next(filter(None, (getattr(cause, "body", None) for cause in causes)), None)
     details = f"{text} {secrets.redact(json.dumps(body, default=str))}" if body else text
+    details = _ECHO.split(details, maxsplit=1)[0]
     kind = "context_full" if isinstance(error, litellm.ContextWindowExceededError) else kind_of(status, details)
     while prefix := _CLASS_NAMES.match(text):
         text = text[prefix.end() :]
@@ -127,7 +131,9 @@ def kind_of(status: object, text: str) -> FaultKind:
         return "rate_limit"
     if (is_refusal or status is None) and _NO_MODEL.search(text):
         return "no_model"
-    if status == 401 or (status == 403 and not _FLAGGED.search(text)) or _BAD_KEY.search(text):
+    if status == 401 or (status == 403 and not _FLAGGED.search(text)) or "Missing credentials" in text:
+        return "bad_key"
+    if is_refusal and _BAD_KEY.search(text):
         return "bad_key"
     if status == 413 or _CONTEXT_FULL.search(text):
         return "context_full"

@@ -33,7 +33,7 @@ def has_parts(body: Mapping[str, Any]) -> bool:
 def read_reply(choices: Sequence[Json], body: Json, request: Request) -> tuple[Message, str]:
     """Return the message that LiteLLM's choices hold, and the reason why it ended.
 
-    Some servers put the text in one choice and the calls in another, so choices are joined unless several were asked for.
+    Choices are joined unless several were asked for, since some servers put the text in one and the calls in another.
     """
     body = _storable(body)
     sent = chat_choices(body)
