@@ -14,7 +14,7 @@ from ageval.models.config import split_id
 from ageval.models.exchange import UNKNOWN_USAGE, Try, send
 from ageval.models.faults import Fault
 from ageval.models.protocol import ABANDONED, CONTEXT_WINDOW, DEFAULT_MAX_TOKENS, ModelSettings, Request
-from ageval.models.providers import address_of, get_litellm, key_for, key_source
+from ageval.models.providers import connection_for, get_litellm, key_source
 from ageval.models.rate_limit import RateLimiter
 from ageval.models.wire import to_wire, tool_to_wire
 from ageval.progress import reporter
@@ -208,8 +208,7 @@ def arguments_for(request: Request) -> dict[str, Any]:
     return arguments | {
         "model": model,
         "messages": [to_wire(message) for message in request.messages],
-        "api_base": address_of(settings),
-        "api_key": key_for(settings),
+        **connection_for(settings),
         "timeout": settings.timeout_seconds,
         # Retries are ours alone: the client's own would go unrecorded and bypass the rate limiter.
         "max_retries": 0,
