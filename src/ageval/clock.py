@@ -92,13 +92,17 @@ class Clock:
             if not self._calls:
                 self._earlier_pauses += self._paused_seconds(time.monotonic())
                 self._pauses.clear()
-            for timer in self._timers:
-                timer.check()
+            self._check_timers()
 
     async def hold_if_overdue(self) -> None:
         """Wait while a limit that has been reached waits for other tries, so that no new one is paid for."""
-        while any(timer.is_overdue for timer in self._timers):  # noqa: ASYNC110 - rare, and many events can end it
+        while any(timer.is_overdue for timer in self._timers):
+            self._check_timers()
             await asyncio.sleep(_POLL_SECONDS)
+
+    def _check_timers(self) -> None:
+        for timer in self._timers:
+            timer.check()
 
     def _paused_seconds(self, real: float) -> float:
         """Add up the pauses. Where those of concurrent calls overlap, the time counts once."""

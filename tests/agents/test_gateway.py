@@ -12,7 +12,7 @@ from ageval.agents.gateway import service
 from ageval.agents.gateway.service import Gateway
 from ageval.agents.protocol import Turn
 from ageval.environments.commands import run
-from ageval.errors import AgentFailure, RunStopped
+from ageval.errors import AgentFailure, AttemptError, RunStopped
 from ageval.models.live import LiveModel
 from ageval.models.protocol import Budget, Metered, ModelSettings
 from ageval.transcript import Conversation
@@ -299,3 +299,24 @@ async def test_the_relay_outlives_a_polite_signal_and_its_death_ends_the_turn():
         relay.kill()
         with pytest.raises(AgentFailure, match="relay was ended"):
             await agent.turn(asyncio.Event().wait())
+
+
+async def test_an_agent_that_gives_up_on_a_failing_provider_is_not_blamed():
+    async def gives_up():
+        asking = asyncio.create_task(agent.chat())
+        while not server.requests:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        asking.cancel()
+
+    with ModelServer([Fault(503, retry_after=1), "Too late."]) as server:
+        async with live(server, "openai/gpt-4o") as agent:
+            with pytest.raises(AttemptError, match="gave up while openai/gpt-4o was failing"):
+                await agent.turn(gives_up())
+    assert agent.recorded[-1].text == "Too late."
+
+
+async def test_a_setting_of_the_agent_that_the_server_refuses_is_dropped():
+    with ModelServer([Fault(400, "temperature is not supported"), "Fine."]) as server:
+        async with live(server, "openai/m") as agent:
+            await agent.chat(temperature=0)
+    assert agent.recorded[-1].generation.dropped == ("temperature",)

@@ -44,7 +44,8 @@ def read_reply(choices: Sequence[Json], body: Json, request: Request) -> tuple[M
     texts, thoughts, calls = [], [], []
     for index, choice in enumerate(choices):
         message = {name: value for name, value in choice["message"].items() if value}
-        if index < len(sent) and isinstance(written := sent[index]["message"].get("content"), str):
+        written = sent[index]["message"].get("content") if index < len(sent) else None
+        if isinstance(written, str) and split_thinking(written)[1] != written:
             # LiteLLM has moved a leading block out of the text, and that must go back as it came.
             if not any(map(sent[index]["message"].get, ("reasoning_content", "reasoning"))):
                 message.pop("reasoning_content", None)
