@@ -41,7 +41,8 @@ def read_reply(choices: Sequence[Json], body: Json, request: Request) -> tuple[M
     if request.settings.options.get("n", 1) != 1:
         choices = choices[:1]
     fields: Json = {}
-    texts, thoughts, calls = [], [], []
+    thoughts: list[str] = []
+    texts, calls = [], []
     for index, choice in enumerate(choices):
         message = {name: value for name, value in choice["message"].items() if value}
         written = sent[index]["message"].get("content") if index < len(sent) else None
