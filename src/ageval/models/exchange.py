@@ -79,7 +79,7 @@ def _body_listener() -> Any:
     """Return a LiteLLM callback that hands the body of each answer to the task that asked for it."""
     from litellm.integrations.custom_logger import CustomLogger
 
-    class BodyListener(CustomLogger):
+    class BodyListener(CustomLogger):  # type: ignore[misc]
         def log_post_api_call(self, kwargs: Any, response_obj: Any, start_time: Any, end_time: Any) -> None:
             if (bodies := _bodies.get()) is not None and isinstance(body := kwargs.get("original_response"), str):
                 bodies.append(body)
