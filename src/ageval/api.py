@@ -60,6 +60,7 @@ class RunOptions(TypedDict, total=False):
     asset_dir: str | Path | None
     budget: float | None
     price: str | None
+    time_factor: float | None
     min_pass_rate: float | None
     resume: Run | str | Path | None
     retry_errors: bool | None

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from ageval.errors import InputError, Problem
 
 CommandName = Literal["run", "yama"]
+_MAX_TIME_FACTOR = 1_000_000
 _YAMA_KEYS = {"attempts": "repeat", "skill": "with_skill"}
 """The keys under which a run of `yama` stores these fields."""
 
@@ -97,6 +98,7 @@ class RunRequest:
     environment: str | None = _option(None, "docker, bubblewrap, local or auto.", "KIND", both="--environment")
     network: str | None = _option(None, "none, or a Docker network such as bridge.", "NAME", run="--network")
     price: str | None = _option(None, "USD for a million tokens, if the price is unknown.", "IN,OUT", both="--price")
+    time_factor: float | None = _option(None, "Multiply every time limit by this.", "FACTOR", both="--time-factor")
     lift: str | None = _option(
         None, "Run without and with this skill, and compare.", "SKILL", both="--lift", is_stored=False
     )
@@ -214,6 +216,9 @@ class RunRequest:
             elif flag.minimum is not None and not flag.minimum <= value <= (flag.maximum or value):
                 allowed = f"from {flag.minimum} to {flag.maximum}" if flag.maximum else f"of {flag.minimum} or more"
                 yield Problem(f"`{name}` ({typed}) cannot be {value}", f"give a number {allowed}")
+        if self.time_factor is not None and not 0 < self.time_factor <= _MAX_TIME_FACTOR:
+            fix = f"give a number above 0 and up to {_MAX_TIME_FACTOR}, such as 2 for twice the time"
+            yield Problem(f"`time_factor` (--time-factor) cannot be {self.time_factor}", fix)
         if self.retry_errors and not self.resume:
             yield Problem("--retry-errors needs a run whose errors to retry", "add --resume RUN")
         if self.lift and self.resume:

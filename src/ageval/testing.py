@@ -20,7 +20,7 @@ from typing import Any, ClassVar, ParamSpec
 
 import pytest
 
-from ageval.environments.commands import Shell, ShellDied, ShellTimeout, read_file, run
+from ageval.environments.commands import read_file, run
 from ageval.environments.protocol import (
     Build,
     Command,
@@ -32,6 +32,7 @@ from ageval.environments.protocol import (
     problem_with,
     start_environment,
 )
+from ageval.environments.shell import Shell, ShellDied, ShellTimeout
 from ageval.files import Entry, tree_digest, walk
 
 __all__ = ["EnvironmentContract"]

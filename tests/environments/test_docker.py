@@ -3,9 +3,10 @@ import uuid
 import docker
 import pytest
 
-from ageval.environments.commands import Shell, ShellEnded, read_file, run
+from ageval.environments.commands import read_file, run
 from ageval.environments.docker.images import image_id_for
 from ageval.environments.protocol import Build, Command, EnvironmentSpec, Resources, start_environment
+from ageval.environments.shell import Shell, ShellEnded
 from ageval.errors import AttemptError
 from ageval.files import Entry, walk
 from tests.support.attempts import containers_of

@@ -9,8 +9,8 @@ from pydantic import PositiveInt
 from ageval.agents.loop import BASH, BASH_SECONDS_IN_A_TASK, MAX_TASK_ROUNDS, Tool, ToolLoop, run_bash
 from ageval.agents.protocol import AgentContext, Executor, Options, Turn
 from ageval.environments import commands
-from ageval.environments.commands import Shell
 from ageval.environments.protocol import Command, Environment
+from ageval.environments.shell import Shell
 from ageval.files import Entry
 from ageval.models.protocol import Request
 from ageval.transcript import Message
@@ -23,8 +23,9 @@ class ShellLoop(ToolLoop):
     """The `yama` executor: the tool loop, with `bash` as its only tool."""
 
     def __init__(self, context: AgentContext, _options: Options) -> None:
-        self._shell = Shell(context.environment)
-        bash = Tool(BASH, functools.partial(run_bash, self._shell, limit_seconds=BASH_SECONDS_IN_A_TASK))
+        self._shell = Shell(context.environment, merges_output=True)
+        seconds = BASH_SECONDS_IN_A_TASK * context.time_factor
+        bash = Tool(BASH, functools.partial(run_bash, self._shell, limit_seconds=seconds))
         super().__init__(context.model, context.settings, [bash], max_rounds=MAX_TASK_ROUNDS, show_exit_code=True)
 
     async def close(self) -> None:

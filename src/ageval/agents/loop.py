@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ageval.agents.protocol import Turn
-from ageval.environments.commands import Shell, ShellDied, ShellTimeout
+from ageval.agents.time_left import seconds_left
+from ageval.environments.shell import Shell, ShellEnded, ShellTimeout
 from ageval.errors import AgentFailure
 from ageval.models.protocol import Model, ModelSettings, Request
 from ageval.transcript import Message, ToolCall, ToolOutcome, ToolSchema
@@ -31,7 +32,12 @@ BASH = ToolSchema(
     },
 )
 BASH_SECONDS_IN_A_TASK = 600
-"""The time limit of one call, so that a command that hangs does not use up the attempt."""
+"""The time limit of one call."""
+_RESERVED_SHARE = 0.25
+"""A command may not use this share of the agent's remaining time, so that the model gets a turn if it hangs."""
+_RESERVED_SHARE_IF_ASKED = 0.1
+"""The same, for a call that asks for more time."""
+_SHORTEST_TURN_SECONDS = 1
 
 
 class Returned(NamedTuple):
@@ -76,6 +82,7 @@ class ToolLoop:
     async def take_turn(self, turn: Turn) -> None:
         conversation = turn.conversation
         conversation.tools = self._schemas
+        _answer_interrupted_calls(conversation.messages)
         for number in range(1, self._max_rounds + 2):
             request = Request(self._settings, conversation.name, conversation.context(), self._schemas)
             reply = await self._model.complete(request)
@@ -129,6 +136,19 @@ class ToolLoop:
         return None
 
 
+def _answer_interrupted_calls(messages: list[Message]) -> None:
+    """Give a result to each call that a time limit cut off in the previous turn, as providers demand."""
+    place = next((index for index in reversed(range(len(messages))) if messages[index].role == "assistant"), None)
+    if place is None or (reply := messages[place]).given:
+        return
+    answered = sum(message.role == "tool" for message in messages[place:])
+    value = error_result("CALL_INTERRUPTED", "the turn's time ran out before this call ended", retryable=True)
+    fields: dict[str, Any] = {"content": _text_of(value, None), "outcome": ToolOutcome(is_error=True, result=value)}
+    messages[place + 1 + answered : place + 1 + answered] = [
+        Message(role="tool", tool_call_id=call.id, step=reply.step, **fields) for call in reply.tool_calls[answered:]
+    ]
+
+
 def error_result(code: str, message: str, details: Any = None, retryable: bool = False) -> dict[str, Any]:
     return {"error": {"code": code, "message": message, "details": details, "retryable": retryable}}
 
@@ -144,20 +164,30 @@ def _text_of(result: Any, exit_code: int | None) -> str:
     return json.dumps(result, ensure_ascii=False)
 
 
-async def run_bash(shell: Shell, call: ToolCall, *, limit_seconds: float) -> Returned:
-    """Run a call to the `bash` tool. A timeout or a dead shell is an error result for the model."""
+async def run_bash(shell: Shell, call: ToolCall, *, limit_seconds: float, reserves_time: bool = True) -> Returned:
+    """Run a call to the `bash` tool. A timeout or a dead shell is an error result for the model.
+
+    With `reserves_time`, a command is stopped early enough for the model to take another turn.
+    """
     command, asked = call.arguments.get("command"), call.arguments.get("timeout_seconds")
     if not isinstance(command, str) or not command.strip() or "\0" in command:
         return Returned(error_result("INVALID_COMMAND", "`command` must be text that is not blank, with no NUL"))
+    share = _RESERVED_SHARE
     if isinstance(asked, int | float) and not isinstance(asked, bool) and asked > 0:
-        limit_seconds = min(limit_seconds, asked)
+        limit_seconds, share = min(limit_seconds, asked), _RESERVED_SHARE_IF_ASKED
+    if reserves_time and (left := seconds_left()) * _RESERVED_SHARE >= _SHORTEST_TURN_SECONDS:
+        limit_seconds = min(limit_seconds, round(left * (1 - share), 1))
     try:
         done = await shell.run(command, timeout=limit_seconds)
-    except (ShellTimeout, ShellDied) as ended:
+    except ShellEnded as ended:
         if isinstance(ended, ShellTimeout):
-            code, what = "BASH_TIMEOUT", f"the command was stopped after {limit_seconds:g} seconds"
+            code, what = (
+                "BASH_TIMEOUT",
+                f"the command and its children were stopped after {limit_seconds:g} seconds",
+            )
         else:
             code, what = "BASH_SESSION_DIED", f"the shell ended with exit code {ended.completed.exit_code}"
+        after = "the next call gets " + ("the same shell" if ended.kept_state else "a new shell with the same files")
         output = {"stdout": ended.completed.stdout, "stderr": ended.completed.stderr}
-        return Returned(error_result(code, f"{what}; the next call gets a new shell with the same files", output, True))
+        return Returned(error_result(code, f"{what}; {after}", output, True))
     return Returned({"stdout": done.stdout, "stderr": done.stderr, "exit_code": done.exit_code})

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from pydantic import NonNegativeFloat
 
+from ageval.agents.time_left import agent_timeout_at
 from ageval.documents import Spec
 from ageval.environments.protocol import Environment
 from ageval.errors import AgentFailure, AttemptError
@@ -85,6 +86,8 @@ class AgentContext:
     solution: tuple[Entry, ...] | None = None
     """The task's reference solution. Only `oracle` gets it."""
     solution_variables: Mapping[str, str] = field(default_factory=dict)
+    time_factor: float = 1
+    """The run's `--time-factor`, by which the agent multiplies any time limit that it sets itself."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,7 @@ async def take_timed_turn(
     """
     with noting_outages() as outages:
         try:
-            async with asyncio.timeout_at(deadline) as clock:
+            async with agent_timeout_at(deadline) as clock:
                 await agent.take_turn(turn)
         except asyncio.CancelledError:
             if outages:

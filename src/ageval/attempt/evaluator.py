@@ -206,6 +206,7 @@ class _EvaluatorRun:
         passed = {inside: host[outside] for inside, outside in variables.items()}
         secrets.remember_variables(passed)
         command = Command(argv, variables={"AGEVAL_EVALUATION": environment.layout.evaluation} | passed)
+        timeout = timeout and timeout * self._context.plan.time_factor
         return exec_result(await commands.run(environment, command, timeout=timeout))
 
 
@@ -309,6 +310,7 @@ class SubmissionRunner:
 
     async def _run(self, argv: list[str], folder: str, stdin: str, timeout: float) -> dict[str, Any]:
         environment, command = await self._isolated(argv, folder)
+        timeout = timeout and timeout * self._context.plan.time_factor
         ran = await commands.run(environment, command, stdin=stdin.encode(errors="replace"), timeout=timeout)
         return exec_result(ran)
 
@@ -321,6 +323,7 @@ class SubmissionRunner:
 
     async def _ask(self, process: int, line: str, timeout: float) -> dict[str, str]:
         asked = self._processes[process]
+        timeout = timeout and timeout * self._context.plan.time_factor
         try:
             async with asyncio.timeout(timeout):
                 await asked.write(line.encode() + b"\n")

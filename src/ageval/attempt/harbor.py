@@ -215,7 +215,8 @@ class VerifierScorer:
         verifier = container.as_user(self.user)
         if self.tests:
             await verifier.put([Entry("tests", "folder"), *(entry.under("tests") for entry in self.tests)], "/")
-        await _as_root(container, "chmod +x /tests/test.sh")
+        # If the agent has removed its working folder, the tests must still start, and fail it.
+        await _as_root(container, 'chmod +x /tests/test.sh; mkdir -p "$1"', container.layout.workspace)
         ran = await _bash(verifier, "/tests/test.sh 2>&1", variables=self.variables, timeout=self.seconds)
         context.logs[self.log_name] = ran.output
         if ran.timed_out:

@@ -234,6 +234,8 @@ class TaskPlan:
     parameters: Mapping[str, Any]
     inputs: tuple[FileWatch, ...] = ()
     max_concurrent_attempts: int | None = None
+    time_factor: float = 1
+    """The plan's own time limits are already multiplied by it. Those that are set while an attempt runs are not."""
 
     @property
     def case(self) -> Case | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ageval.agents.time_left import agent_timeout_at
 from ageval.attempt.case_driver import CaseDriver, case_for_scripts, deadline_in
 from ageval.attempt.context import AttemptContext
 from ageval.attempt.plan import Solution
@@ -70,7 +71,7 @@ class _ScriptRun:
         context = self._context
         host = await context.start(EnvironmentSpec(HOST, host_workspace=self._sync.folder))
         try:
-            async with asyncio.timeout_at(self._deadline):
+            async with agent_timeout_at(self._deadline):
                 terminal = await self._call(host)
             context.log("run.py", f"[{terminal}]" if terminal else "")
             return Outcome()

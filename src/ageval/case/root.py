@@ -51,12 +51,19 @@ class CasePolicy:
     """The model is shown the exit code of a command that failed."""
     bash_seconds: float = BASH_SECONDS_IN_A_TASK
     """The default time limit of one `bash` call."""
+    code_seconds: float = 120
+    """The time limit of a builder, a checker or an outside check, if steps have no timeout."""
+    merges_output: bool = True
+    """What a command writes to stderr is part of its `stdout`, in the order in which it was written."""
     mocks_commands_in_workspace: bool = False
     """Mocked commands are installed in the workspace. Otherwise they go in the home folder, which is not scored."""
     keeps_real_path: bool = True
     """Real programs stay on the PATH by default, even without `mocks.fs`."""
     limit_fails_case: bool = False
-    """Reaching a limit fails the case, even if no check has failed and none is left to run."""
+    """Reaching a limit fails the case, even if no check has failed and none is left to run.
+
+    The round limit then fails only its step, and a command may use all of a step's time.
+    """
 
 
 PLUGIN_POLICY = CasePolicy(
@@ -70,6 +77,7 @@ PLUGIN_POLICY = CasePolicy(
     runs_code_in_subprocess=False,
     shows_exit_code=False,
     bash_seconds=30,
+    merges_output=False,
     mocks_commands_in_workspace=True,
     keeps_real_path=False,
     limit_fails_case=True,

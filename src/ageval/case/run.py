@@ -96,6 +96,9 @@ class CaseRunner:
                 raise AttemptError("not_recorded", f"the step {step.id!r} was not run in this attempt")
             self._code.state = record.state
             if step.id in self._conversation.dropped_steps:
+                # The first release failed a task's step at the round limit. After the last step, no more work was done.
+                if step is self._case.spec.steps[-1] and not self._case.home.policy.limit_fails_case:
+                    raise AgentFailure(record.checks[0].reason, limit=stored.limit)
                 self._grader.records.append(record)
             else:
                 left = workspace if step.id == next(reversed(played)) else None
@@ -165,6 +168,8 @@ class CaseRunner:
         try:
             await self._take_turn(agent, step)
         except OutOfRounds as failure:
+            if not self._case.home.policy.limit_fails_case:
+                raise
             out_of_rounds = failure
         generations = self._generations_since(lengths)
         turn: dict[str, Any] = {

@@ -11,7 +11,7 @@ from ageval.case.mocks import Handler, Respond
 from ageval.case.skills import read_skill_file
 from ageval.case.user_code import UserCode
 from ageval.case.workspace import bash_seconds, shell_for
-from ageval.environments.commands import Shell
+from ageval.environments.shell import Shell
 from ageval.errors import AgentFailure, AttemptError
 from ageval.patterns import equal
 from ageval.transcript import Conversation, Message, ToolCall
@@ -103,7 +103,8 @@ class Toolbox:
             kind = environment.isolation.environment
             place = {"workspace_dir": environment.layout.workspace, "backend": BACKENDS.get(kind, kind)}
             self._code.state = self._code.state | {"__fs__": place}
-        return (await run_bash(self._shell, call, limit_seconds=bash_seconds(self._case))).value
+        seconds, reserves_time = bash_seconds(self._case), not self._case.home.policy.limit_fails_case
+        return (await run_bash(self._shell, call, limit_seconds=seconds, reserves_time=reserves_time)).value
 
 
 def _place_in_round(call: ToolCall, messages: Sequence[Message]) -> int:

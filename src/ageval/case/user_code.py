@@ -17,9 +17,6 @@ from ageval.case.interpreter import FRAME, CallRequest, CallResult, CodeKind, In
 from ageval.errors import AttemptError
 from ageval.transcript import Message
 
-CODE_SECONDS = 120
-"""The time limit of a builder, a checker or an outside check, if steps have no timeout."""
-
 
 class CodeFailed(AttemptError):
     traceback: str | None = None
@@ -33,7 +30,7 @@ class UserCode:
         """The mock state. It is replaced and never changed in place, so an earlier value is a snapshot."""
         self.running: str | None = None
         """The name of the function that has been called and has not returned."""
-        self.limit_seconds = case.execution.timeout_seconds_per_step or CODE_SECONDS
+        self.limit_seconds = case.execution.timeout_seconds_per_step or case.home.policy.code_seconds
         self._home = case.home
         self._worker: _Thread | _Process | None = None
         self._sent: list[Message] = []

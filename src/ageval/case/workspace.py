@@ -17,8 +17,9 @@ from ageval.checks.base import Found
 from ageval.checks.output import FileCheck
 from ageval.documents.text import decode
 from ageval.environments.cleanup import scratch_folder
-from ageval.environments.commands import Shell, run
+from ageval.environments.commands import run
 from ageval.environments.protocol import Command, Environment
+from ageval.environments.shell import Shell
 from ageval.errors import AttemptError
 from ageval.files import Entry, sha256_of, tree_digest, walk
 
@@ -78,7 +79,7 @@ def shell_for(case: Case, environment: Environment) -> Shell:
         if _BUILTINS.fullmatch(name)
     ]
     cwd = posixpath.join(workspace, mocks.fs.cwd) if mocks.fs and mocks.fs.cwd != "." else None
-    return Shell(environment, cwd=cwd, prelude="\n".join(lines))
+    return Shell(environment, cwd=cwd, prelude="\n".join(lines), merges_output=case.home.policy.merges_output)
 
 
 def _command_names(case: Case) -> list[str]:

@@ -1,22 +1,16 @@
-"""Runs single commands and long-lived shells in any environment, and reads their output in bounded memory."""
+"""Runs single commands in any environment, and reads their output in bounded memory."""
 
 import asyncio
 import posixpath
-import shlex
 import uuid
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from ageval.environments.cleanup import scratch_folder
-from ageval.environments.protocol import Command, Environment, Process
-from ageval.errors import AttemptError
+from ageval.environments.protocol import Command, Environment
 
 MAX_OUTPUT_BYTES = 256 << 10
 TIMED_OUT = 124
-MAX_SHELL_OUTPUT_BYTES = 64 << 10
-_EXIT_SECONDS = 5
-"""How long a shell may take to exit. Docker keeps its streams open for two seconds if a background job has them."""
 CHUNK = 1 << 16
 _CODE_DIGITS = 3
 
@@ -100,112 +94,6 @@ async def read_file(environment: Environment, path: str) -> bytes | None:
         copy = scratch / "copy"
         await environment.get(posixpath.join(environment.layout.workspace, path), copy)
         return copy.read_bytes() if copy.is_file() else None
-
-
-class ShellEnded(Exception):
-    """The shell is gone, and the next command gets a new one. `completed` holds the output up to that point."""
-
-    def __init__(self, completed: Completed) -> None:
-        self.completed = completed
-
-
-class ShellTimeout(ShellEnded):
-    pass
-
-
-class ShellDied(ShellEnded):
-    pass
-
-
-class Shell:
-    """One bash process for many commands, so that variables and the current folder carry over.
-
-    `prelude` runs each time bash starts. It may shadow a builtin with a function, but must not disable `eval` or
-    `printf`.
-    """
-
-    def __init__(
-        self,
-        environment: Environment,
-        *,
-        cwd: str | None = None,
-        variables: Mapping[str, str] | None = None,
-        prelude: str = "",
-    ) -> None:
-        self._environment = environment
-        self._command = Command(["bash", "--noprofile", "--norc"], cwd, variables or {}, needs_eof=False)
-        self._prelude = prelude
-        self._process: Process | None = None
-        self._has_started = False
-        self._unread = [b"", b""]
-        self._one_at_a_time = asyncio.Lock()
-
-    async def run(self, command: str, *, timeout: float | None = None) -> Completed:
-        async with self._one_at_a_time:
-            if self._process is None:
-                await self._start()
-            return await self._run(command, timeout)
-
-    async def close(self) -> None:
-        """Exit the shell. Background jobs keep running, as they do when a user logs out."""
-        process, self._process = self._process, None
-        if process is None:
-            return
-        try:
-            async with asyncio.timeout(_EXIT_SECONDS):
-                await process.write(b"\\builtin exit\n")
-                await asyncio.gather(Capture(0).drain(process.stdout), Capture(0).drain(process.stderr))
-                await process.wait()
-        except TimeoutError:
-            await process.kill()
-
-    async def _start(self) -> None:
-        self._process = await self._environment.spawn(self._command)
-        self._unread = [b"", b""]
-        # The markers have descriptors of their own, which a command's `exec >file` leaves alone.
-        await self._process.write(b"exec 98>&1 99>&2\n")
-        try:
-            await self._run(self._prelude, None)
-        except ShellDied as died:
-            if self._has_started:
-                raise
-            message = f"bash did not start, and the agent's shell needs it: {died.completed.output.strip()}"
-            raise AttemptError("environment_start_failed", message) from None
-        self._has_started = True
-
-    async def _run(self, command: str, timeout: float | None) -> Completed:
-        process, self._process = self._process, None
-        assert process is not None
-        marker = new_marker()
-        # Through `eval`, an unclosed quote is a syntax error instead of a shell that waits for more.
-        script = (
-            f"\\builtin eval {shlex.quote(command)} </dev/null 98>&- 99>&-; "
-            f"{{ \\builtin {print_marker(marker, '$?')} >&98; \\builtin {print_marker(marker)} >&99; }} 2>/dev/null\n"
-        )
-        stdout, stderr = Capture(MAX_SHELL_OUTPUT_BYTES), Capture(MAX_SHELL_OUTPUT_BYTES)
-        try:
-            async with asyncio.timeout(timeout):
-                await process.write(script.encode(errors="replace"))
-                code, _ = await asyncio.gather(
-                    self._read(0, process.stdout, marker, stdout), self._read(1, process.stderr, marker, stderr)
-                )
-                if code is None:
-                    raise ShellDied(Completed.of(await process.wait(), stdout, stderr))
-                self._process = process
-                return Completed.of(code, stdout, stderr)
-        except TimeoutError:
-            raise ShellTimeout(Completed.of(None, stdout, stderr)) from None
-        finally:
-            if self._process is None:
-                await process.kill()
-
-    async def _read(self, stream: int, reader: asyncio.StreamReader, marker: str, capture: Capture) -> int | None:
-        until = UntilMarker(marker)
-        capture.add(until.feed(self._unread[stream]))
-        while until.code is None and (data := await reader.read(CHUNK)):
-            capture.add(until.feed(data))
-        self._unread[stream] = until.rest
-        return until.code
 
 
 def new_marker() -> str:

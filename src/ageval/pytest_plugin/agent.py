@@ -22,7 +22,6 @@ from pydantic_core import to_jsonable_python
 
 from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
 from ageval.agents.protocol import Turn, take_timed_turn
-from ageval.environments.commands import Shell
 from ageval.environments.protocol import (
     AUTO,
     ENVIRONMENTS,
@@ -31,6 +30,7 @@ from ageval.environments.protocol import (
     choose_kind,
     start_environment,
 )
+from ageval.environments.shell import Shell
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel, check_ready
@@ -142,7 +142,7 @@ class BuiltAgent:
             network = "bridge" if self._options.network else "none"
             environment = await start_environment(EnvironmentSpec(kind, network=network, host_workspace=self._work_dir))
             self._started.push_async_callback(environment.close)
-            self._shell = Shell(environment)
+            self._shell = Shell(environment, merges_output=True)
             self._started.push_async_callback(self._shell.close)
         return await run_bash(self._shell, call, limit_seconds=BASH_SECONDS)
 

@@ -98,6 +98,7 @@ class Overview:
             "Other roles": (f"{role}: {model}" for setup in setups for role, model in setup.other_roles.items()),
             "Without": (f"skill {name}" for setup in setups for name in setup.without_skills),
             "Overrides": (f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
+            "Time factor": (f"{factor:g}" for setup in setups if (factor := setup.options.get("time_factor"))),
         }
         facts = {
             "Attempts": f"{summary.planned:,} planned, {summary.scored:,} scored, {count(summary.errors, 'error')}, "

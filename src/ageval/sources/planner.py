@@ -149,7 +149,7 @@ class Planner:
         return agent
 
     def plan_task(self, task: TaskDefinition, attempts: tuple[AttemptConfig, ...]) -> TaskPlan:
-        return TaskPlan(
+        plan = TaskPlan(
             id=task.id,
             digest=task.digest,
             attempts=attempts,
@@ -159,6 +159,11 @@ class Planner:
             inputs=(_watch(task.entries), self._common_files),
             max_concurrent_attempts=task.case.execution.repeat_concurrency if task.case else None,
         )
+        if self.request.time_factor is None:
+            return plan
+        from ageval.sources.time_limits import with_time_factor
+
+        return with_time_factor(plan, self.request.time_factor)
 
     def settled_request(self) -> RunRequest:
         request, asked = self.request, self.config.environment
@@ -256,6 +261,7 @@ class Planner:
             yield "user", spec.user if spec.user != EnvironmentSpec.user else None
             yield from ((name, getattr(spec, name)) for name in ("workdir", "platform", "python_version"))
         yield "scoring_network", (network := self.config.scoring_options.network) != "none" and network
+        yield "time_factor", plan.time_factor != 1 and float(plan.time_factor)
         yield "workspace_crosses", plan.procedure.copies_workspace
         for role, agent in roles.items():
             varied = (config.roles[role] for config in plan.attempts)

@@ -39,6 +39,7 @@ class AcpAgent:
     def __init__(self, context: AgentContext, options: AcpOptions) -> None:
         self._environment = context.environment
         self._options = options
+        self._start_seconds = START_SECONDS * context.time_factor
         self._gateway = Gateway(context)
         self._session: Session | None = None
         self._sent = 0
@@ -65,7 +66,7 @@ class AcpAgent:
         if self._session is None:
             command = await self._gateway.command_for(argv_of(self._options.command_line(), turn), self._options.env)
             self._session = Session(await self._environment.spawn(command))
-            await self._session.begin(self._environment.layout.workspace)
+            await self._session.begin(self._environment.layout.workspace, self._start_seconds)
         return await self._session.prompt(instruction, recorder, self._options.idle_timeout_seconds, self._gateway)
 
     async def close(self) -> None:
@@ -89,11 +90,11 @@ class Session:
         self._pipe = Pipe(process, self._note)
         self._connection = Connection(self._answer, self._pipe)
 
-    async def begin(self, cwd: str) -> None:
+    async def begin(self, cwd: str, seconds: float) -> None:
         """Initialize the agent and open a session. It has no task yet, so a failure is an ERROR, not a FAIL."""
         client = {"name": "ageval", "version": __version__}
         try:
-            async with asyncio.timeout(START_SECONDS):
+            async with asyncio.timeout(seconds):
                 hello = await self._ask(
                     "initialize", protocolVersion=PROTOCOL_VERSION, clientCapabilities={}, clientInfo=client
                 )
@@ -101,7 +102,7 @@ class Session:
                     raise AgentFailure(f"the agent speaks ACP version {hello.protocol_version}, not {PROTOCOL_VERSION}")
                 self._id = (await self._ask("session/new", cwd=cwd, mcpServers=[])).session_id
         except TimeoutError:
-            cause = with_output_tail(f"the agent did not answer in ACP within {START_SECONDS} s", self._stderr.text)
+            cause = with_output_tail(f"the agent did not answer in ACP within {seconds:g} s", self._stderr.text)
             raise AttemptError("agent_start_failed", cause) from None
         except AgentFailure as failure:
             raise AttemptError("agent_start_failed", failure.reason) from None
