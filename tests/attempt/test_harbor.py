@@ -220,3 +220,8 @@ def test_starting_the_container_takes_no_time_from_the_first_steps_set_up(tmp_pa
         "steps/one/tests/test.sh": f"echo 1 {REWARD}",
     }
     assert in_docker(harbor_task(tmp_path / "t", toml, files), agent="nop").verdict == "PASS"
+
+
+@pytest.mark.docker
+def test_an_agent_that_removes_its_working_folder_fails_and_is_no_error(tmp_path):
+    assert in_docker(harbor_task(tmp_path / "t"), "rm -rf /app").verdict == "FAIL"

@@ -91,7 +91,7 @@ def times_in(part, path=""):
             yield path, part
         return
     for name, value in members.items():
-        if name not in ("document", "parameters", "settings"):
+        if name not in ("document", "parameters", "settings", "config"):
             yield from times_in(value, f"{path}.{name}")
 
 

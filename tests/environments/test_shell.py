@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from ageval.environments.protocol import EnvironmentSpec, start_environment
+from ageval.environments.commands import run
+from ageval.environments.protocol import Command, EnvironmentSpec, start_environment
 from ageval.environments.shell import Shell, ShellDied, ShellTimeout
 from tests.support.attempts import EVERYWHERE
 
@@ -15,15 +16,18 @@ STATE = "x=1; declare -A m=([a]='b c'); f() { echo $x ${m[a]} ${PWD##*/}; }; mkd
 
 
 @pytest.fixture(params=EVERYWHERE)
-async def shell(request):
+async def environment(request):
     environment = await start_environment(EnvironmentSpec(request.param))
+    yield environment
+    await environment.close()
+
+
+@pytest.fixture
+async def shell(environment):
     shell = Shell(environment, merges_output=True)
-    try:
-        await shell.run(STATE)
-        yield shell
-        await shell.close()
-    finally:
-        await environment.close()
+    await shell.run(STATE)
+    yield shell
+    await shell.close()
 
 
 async def said(shell, command):
@@ -97,3 +101,13 @@ async def test_output_keeps_its_order(shell):
     assert await said(shell, f"echo 1; echo 2 >&2; echo 3; {python}") == ("1\n2\n3\n4\n5\n6\n", 0)
     await shell.run("exec >/dev/null 2>&1")
     assert await said(shell, "echo seen >&2") == ("seen\n", 0)
+
+
+async def test_a_server_that_logs_outlasts_the_closed_shell(environment):
+    shell = Shell(environment)
+    await shell.run("(until [ -e go ]; do sleep 0.02; done; seq 100000 && seq 100000 >&2 && touch logged) &")
+    await shell.close()
+    waited = await run(
+        environment, Command(["sh", "-c", "touch go; until [ -e logged ]; do sleep 0.02; done"]), timeout=60
+    )
+    assert waited.exit_code == 0

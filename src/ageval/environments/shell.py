@@ -14,13 +14,14 @@ from ageval.errors import AttemptError
 
 MAX_OUTPUT_BYTES = 64 << 10
 _EXIT_SECONDS = 5
-"""How long a shell may take to exit. Docker keeps its streams open for two seconds if a background job has them."""
 _STOP_SIGNALS = ("URG", "URG", "TERM", "KILL")
 """URG asks the shell to give up its command. After TERM the next shell gets its state, and after KILL it does not."""
 _STOP_SECONDS = 1
 _SHELL_EXITED, _STATE_SAVED = 256, 512
 """The supervisor adds one of these to the exit code of a shell."""
 _PROCESS_ID_FOLLOWS = 999
+_discarding: set[asyncio.Task[None]] = set()
+"""These read what background jobs print after their shell is closed, and end with the environment's processes."""
 
 
 class ShellEnded(Exception):
@@ -96,13 +97,21 @@ class Shell:
         process, self._supervisor, self._shell_id = self._supervisor, None, None
         if process is None:
             return
+        discarding = [asyncio.create_task(Capture(0).drain(process.stderr))]
         try:
             async with asyncio.timeout(_EXIT_SECONDS):
                 await process.write(b"Q\0")
-                await asyncio.gather(Capture(0).drain(process.stdout), Capture(0).drain(process.stderr))
-                await process.wait()
+                # A supervisor that reports an exit code of 0 stays, because background jobs still use its streams.
+                while code := await self._read(0, process.stdout, Capture(0)):
+                    pass
+                if code is None:
+                    await process.wait()
         except TimeoutError:
             await process.kill()
+        discarding.append(asyncio.create_task(Capture(0).drain(process.stdout)))
+        for task in discarding:
+            _discarding.add(task)
+            task.add_done_callback(_discarding.discard)
 
     async def _start(self) -> None:
         if self._supervisor is None:

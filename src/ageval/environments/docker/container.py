@@ -178,6 +178,8 @@ class DockerEnvironment:
     def _start_exec(self, command: Command, cwd: str) -> tuple[str, Any]:
         argv = exec_argv(command.argv, cwd)
         options = {"stdin": True, "user": command.user or self._user or "", "environment": dict(command.variables)}
+        # The engine can start nothing in the image's working folder once the agent has removed it.
+        options["workdir"] = "/" if posixpath.isabs(cwd) else None
         with failing_as("environment_lost"):
             try:
                 exec_id = api().exec_create(self._id, argv, **options)["Id"]

@@ -68,9 +68,24 @@ run_shells() {
     done 3>&2 2>/dev/null
 }
 
+output_is_in_use() {
+    local process
+    for process in /proc/[0-9]*; do
+        # The first process of a sandbox, and whatever started this one, only pass the streams on.
+        case ${process#/proc/} in 1 | "$$" | "$PPID") continue ;; esac
+        [[ $process/fd/1 -ef /proc/$$/fd/1 || $process/fd/2 -ef /proc/$$/fd/1 || $process/fd/2 -ef /proc/$$/fd/2 ]] && return
+    done
+    return 1
+}
+
 supervise() {
     set +eu
     trap : HUP INT TERM
     serve_requests | run_shells "$@"
+    # A server that logs to these streams would break if they were closed, so stay until the environment ends it.
+    if output_is_in_use; then
+        printf '\036%s000' "$1"
+        read -r _
+    fi
     exit
 }
