@@ -63,8 +63,8 @@ def with_time_factor(plan: TaskPlan, factor: float) -> TaskPlan:
             done[id(part)] = _changed(part, changes) if changes else part
         return done[id(part)]
 
-    plan = scaled(plan)
-    return dataclasses.replace(plan, time_factor=factor)
+    scaled_plan: TaskPlan = scaled(plan)
+    return dataclasses.replace(scaled_plan, time_factor=factor)
 
 
 def _members(part: Any) -> dict[Any, Any]:
