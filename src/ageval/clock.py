@@ -7,6 +7,7 @@ before a try. Which of the two a try is shows only at its end, so a limit that i
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -50,6 +51,10 @@ class Clock:
     def after(self, seconds: float | None) -> Deadline | None:
         """Return the deadline of a limit that starts now. Zero and None mean no limit."""
         return Deadline(self.now() + seconds, seconds) if seconds else None
+
+    def seconds_left(self) -> float:
+        """Return the time until the nearest deadline, which is infinite if there is none."""
+        return min((timer.deadline.at for timer in self._timers if timer.deadline), default=math.inf) - self.now()
 
     @property
     def oldest_try(self) -> tuple[float, str] | None:
@@ -121,23 +126,23 @@ class Timer:
         self.outage: AttemptError | None = None
         self._clock = clock
         self._timeout = timeout
-        self._deadline: Deadline | None = None
+        self.deadline: Deadline | None = None
         self._next_check: asyncio.TimerHandle | None = None
 
     @property
     def is_overdue(self) -> bool:
-        return self._deadline is not None and self._clock.now() >= self._deadline.at
+        return self.deadline is not None and self._clock.now() >= self.deadline.at
 
     def set(self, deadline: Deadline | None) -> None:
-        self._deadline = deadline
+        self.deadline = deadline
         self.check()
 
     def check(self) -> None:
         if self._next_check:
             self._next_check.cancel()
-        if self._deadline is None or self.expired:
+        if self.deadline is None or self.expired:
             return
-        loop, (at, seconds) = asyncio.get_running_loop(), self._deadline
+        loop, (at, seconds) = asyncio.get_running_loop(), self.deadline
         left = at - self._clock.now()
         if left <= 0 and (oldest := self._clock.oldest_try):
             sent_at, model = oldest

@@ -85,6 +85,8 @@ class AgentContext:
     solution: tuple[Entry, ...] | None = None
     """The task's reference solution. Only `oracle` gets it."""
     solution_variables: Mapping[str, str] = field(default_factory=dict)
+    time_factor: float = 1
+    """The run's `--time-factor`, by which the agent multiplies any time limit that it sets itself."""
 
 
 @dataclass(frozen=True)

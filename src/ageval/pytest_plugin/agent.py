@@ -32,6 +32,7 @@ from ageval.environments.protocol import (
     choose_kind,
     start_environment,
 )
+from ageval.environments.shell import Shell
 from ageval.errors import AgentFailure, InputError, suggest
 from ageval.models.config import model_id
 from ageval.models.live import LiveModel
@@ -144,7 +145,7 @@ class BuiltAgent:
             network = "bridge" if self._options.network else "none"
             environment = await start_environment(EnvironmentSpec(kind, network=network, host_workspace=self._work_dir))
             self._started.push_async_callback(environment.close)
-            self._shell = Shell(environment)
+            self._shell = Shell(environment, merges_output=True)
             self._started.push_async_callback(self._shell.close)
         return await run_bash(self._shell, call, limit_seconds=BASH_SECONDS)
 
