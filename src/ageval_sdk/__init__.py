@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from ageval_sdk.context import RunContext, RunParameterView, RunScope
     from ageval_sdk.errors import ScriptError, SubmissionError
     from ageval_sdk.evaluation import ExecResult, Scoring, evaluation_check
-    from ageval_sdk.submitted import SubmittedModule, TestReport, run_hidden_tests, run_submitted
+    from ageval_sdk.hidden_tests import TestReport, run_hidden_tests
+    from ageval_sdk.submitted import SubmittedModule, run_submitted
     from ageval_sdk.terminal import RunTerminal
     from ageval_sdk.tool import AllowList, CallLimit, Tool, ToolSet
     from ageval_sdk.workflow import bounded_gather, collect_results, first_success
@@ -37,7 +38,7 @@ __all__ = [
     "run_hidden_tests",
     "run_submitted",
 ]
-_MODULES = ("errors", "terminal", "evaluation", "agent", "context", "submitted", "tool", "workflow")
+_MODULES = ("errors", "terminal", "evaluation", "agent", "context", "submitted", "tool", "workflow", "hidden_tests")
 
 if not TYPE_CHECKING:
 

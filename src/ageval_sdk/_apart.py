@@ -7,7 +7,6 @@ import os
 import sys
 from typing import IO, Any
 
-NO_PYTEST = 86
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -59,49 +58,10 @@ def serve(requests: IO[str], answers: IO[str]) -> None:
         print(json.dumps(answer), file=answers, flush=True)
 
 
-class _Outcomes:
-    """A pytest plugin. A test with parameters counts as one, by its worst case, once all its cases have run."""
-
-    def __init__(self, answers: IO[str]) -> None:
-        self._answers = answers
-        self._unfinished: dict[str, int] = {}
-        self._worst: dict[str, str] = {}
-
-    def pytest_collection_finish(self, session: Any) -> None:
-        for item in session.items:
-            test = item.nodeid.partition("[")[0]
-            self._unfinished[test] = self._unfinished.get(test, 0) + 1
-
-    def pytest_runtest_logreport(self, report: Any) -> None:
-        test = report.nodeid.partition("[")[0]
-        if not report.passed and self._worst.get(test) != "failed":
-            self._worst[test] = report.outcome
-        if report.when == "teardown":
-            self._unfinished[test] -= 1
-            if not self._unfinished[test]:
-                print(test, self._worst.get(test, "passed"), file=self._answers, flush=True)
-
-
-def test(answers: IO[str]) -> int:
-    try:
-        import pytest
-    except ImportError:
-        return NO_PYTEST
-    print("started", file=answers, flush=True)
-    tests = os.path.abspath("tests")  # noqa: PTH100
-    os.chdir("code")
-    sys.path.append(os.getcwd())  # noqa: PTH109
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull, "--continue-on-collection-errors"]
-    return pytest.main([tests, f"--rootdir={tests}", f"--confcutdir={tests}", *options], [_Outcomes(answers)])
-
-
 def main() -> None:
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    if sys.argv[1] == "test":
-        sys.exit(test(answers))
     serve(requests, answers)
 
 

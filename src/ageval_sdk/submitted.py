@@ -6,19 +6,18 @@ evaluator's process. It sees a private copy of the files that it is given.
 
 from __future__ import annotations
 
-import ast
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Union
 
 from ageval_sdk import _apart, _channel
 from ageval_sdk.errors import SubmissionError
-from ageval_sdk.evaluation import ExecResult, evaluation_check
+from ageval_sdk.evaluation import ExecResult
 
 PathLike = Union[str, Path]
 _PYTHON = "python3"
@@ -42,7 +41,7 @@ class SubmittedModule:
 
     def __init__(self, path: PathLike, *, timeout: float = 10) -> None:
         self._timeout = timeout
-        self._process = _channel.call("start_apart", argv=_program("serve"), folder=str(_copied(path)))
+        self._process = _channel.call("start_apart", argv=_program(_apart), folder=str(_copied(path)))
         self._ask(f"importing {Path(path).name}", [Path(path).name])
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -70,76 +69,9 @@ class SubmittedModule:
         return value
 
 
-@dataclass(frozen=True)
-class TestReport:
-    __test__ = False
-
-    outcomes: Mapping[str, str]
-    """For each expected test: `passed`, `failed`, `skipped`, or `missing` if it never reported."""
-    output: str
-
-    @property
-    def passed(self) -> bool:
-        return all(outcome == "passed" for outcome in self.outcomes.values())
-
-    def verdict(self) -> dict[str, Any]:
-        """What an evaluator returns. The score is the share of tests that passed."""
-        unmet = [f"{test} {outcome}" for test, outcome in self.outcomes.items() if outcome != "passed"]
-        total = len(self.outcomes)
-        checks = [
-            evaluation_check(test, title=f"{test} {outcome}", status="PASS" if outcome == "passed" else "FAIL")
-            for test, outcome in self.outcomes.items()
-        ]
-        return {
-            "status": "FAIL" if unmet else "PASS",
-            "score": 1 - len(unmet) / total,
-            "reason": f"{len(unmet)} of {total} tests did not pass: {', '.join(unmet[:3])}" if unmet else "",
-            "checks": [*checks, evaluation_check("pytest", stdout=self.output)],
-        }
-
-
-def run_hidden_tests(tests: PathLike, *, files: PathLike | Mapping[str, PathLike], timeout: float = 120) -> TestReport:
-    """Run pytest on `tests`, a file or folder, with `files` importable and as the current folder.
-
-    No configuration or plugin among `files` is loaded, and every test in the source of `tests` must report a pass.
-    The tests share a process with the code that they import, so code written to subvert pytest can still lie.
-    """
-    code, suite = _copied(files), _copied(tests)
-    expected = list(_tests_in(suite))
-    if not expected:
-        raise ValueError(f"{tests} holds no tests")
-    folder = _copied({"code": code, "tests": suite})
-    ran = ExecResult(**_channel.call("run_apart", argv=_program("test"), folder=str(folder), stdin="", timeout=timeout))
-    if ran.exit_code == _apart.NO_PYTEST and not ran.stdout:
-        raise RuntimeError("pytest is not installed in the scoring environment")
-    reported = dict(line.rpartition(" ")[::2] for line in ran.stdout.splitlines()[1:])
-    ended = f"\npytest was stopped after {timeout:g} s" if ran.exit_code == 124 else ""
-    return TestReport({test: reported.get(test, "missing") for test in expected}, ran.stderr + ended)
-
-
-def _tests_in(folder: Path) -> Iterable[str]:
-    """Read from the source, because collecting them would import the submission."""
-    functions = (ast.FunctionDef, ast.AsyncFunctionDef)
-    for path in sorted({*folder.rglob("test_*.py"), *folder.rglob("*_test.py")}):
-        name = path.relative_to(folder).as_posix()
-        for node in ast.parse(path.read_bytes()).body:
-            scope, members = (f"{name}::{node.name}", node.body) if _is_test_class(node) else (name, [node])  # type: ignore[attr-defined]
-            yield from (
-                f"{scope}::{each.name}"
-                for each in members
-                if isinstance(each, functions) and each.name.startswith("test")
-            )
-
-
-def _is_test_class(node: ast.stmt) -> bool:
-    if not isinstance(node, ast.ClassDef):
-        return False
-    return node.name.startswith("Test") or any("TestCase" in ast.dump(base) for base in node.bases)
-
-
-def _program(mode: str) -> list[str]:
+def _program(module: ModuleType) -> list[str]:
     # `-I` keeps the current folder, and so the submission's `json.py` or `pytest.py`, off the search path.
-    return [_PYTHON, "-I", "-B", "-c", Path(_apart.__file__).read_text(encoding="utf-8"), mode]
+    return [_PYTHON, "-I", "-B", "-c", Path(str(module.__file__)).read_text(encoding="utf-8")]
 
 
 def _copied(files: PathLike | Mapping[str, PathLike]) -> Path:

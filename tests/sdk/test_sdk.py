@@ -34,14 +34,18 @@ PLAIN = st.recursive(
 
 @pytest.mark.parametrize(
     "path",
-    [*Path(ageval_sdk.__file__).parent.glob("*.py"), *PROJECT.glob("src/**/guest/*.py")],
+    [
+        *Path(ageval_sdk.__file__).parent.glob("*.py"),
+        *PROJECT.glob("src/**/guest/*.py"),
+        PROJECT / "src/ageval/lookalikes.py",
+    ],
     ids=lambda path: path.name,
 )
 def test_code_that_runs_in_containers_is_python_3_9_with_its_standard_library(path):
     tree = ast.parse(path.read_bytes(), feature_version=(3, 9))
     modules = {alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names}
     modules |= {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level}
-    allowed = {*sys.stdlib_module_names, "ageval_sdk", *(["pytest"] if path.name == "_apart.py" else [])}
+    allowed = {*sys.stdlib_module_names, "ageval_sdk", *(["pytest"] if path.name == "_pytest_run.py" else [])}
     assert {name.partition(".")[0] for name in modules} <= allowed
 
 
