@@ -2,6 +2,7 @@
 
 `messages` is an ageval transcript or conversation, a list of messages in OpenAI, Anthropic or Bedrock form, or any
 object with such a list as `.messages`. `arguments` is a pattern that narrows the question to some of a tool's calls.
+Look-alike characters are equal, unless `exact` is set.
 """
 
 import json
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ageval import lookalikes
 from ageval.patterns import Pattern, strings_in
 from ageval.transcript import Message, ToolCall, ToolOutcome, Transcript
 
@@ -38,44 +40,45 @@ class CallEffect:
     def succeeded(self) -> bool:
         return bool(self.result and self.result.outcome and self.result.outcome.succeeded)
 
-    def result_contains(self, needle: str) -> bool:
+    def result_contains(self, needle: str, *, exact: bool = False) -> bool:
         """Say whether the result has the text. Strings inside a JSON result are also searched, unescaped."""
         if self.result is None:
             return False
         value = self.result.outcome and self.result.outcome.result
-        return needle in self.result.text or any(needle in text for text in strings_in(value))
+        return any(lookalikes.contains(needle, text, exact=exact) for text in (self.result.text, *strings_in(value)))
 
 
-def tool_attempted(messages: object, name: str, arguments: Arguments = None) -> bool:
+def tool_attempted(messages: object, name: str, arguments: Arguments = None, *, exact: bool = False) -> bool:
     """Say whether the call was made, whatever its result."""
-    return bool(_matching_calls(messages, name, arguments))
+    return bool(_matching_calls(messages, name, arguments, exact))
 
 
-def tool_succeeded(messages: object, name: str, arguments: Arguments = None) -> bool:
+def tool_succeeded(messages: object, name: str, arguments: Arguments = None, *, exact: bool = False) -> bool:
     """Say whether a call has its own successful result: no error, and exit code 0."""
-    return any(call.succeeded for call in _matching_calls(messages, name, arguments))
+    return any(call.succeeded for call in _matching_calls(messages, name, arguments, exact))
 
 
-def tool_result_contains(messages: object, name: str, needle: str, arguments: Arguments = None) -> bool:
+def tool_result_contains(
+    messages: object, name: str, needle: str, arguments: Arguments = None, *, exact: bool = False
+) -> bool:
     """Say whether the result of a call, successful or not, has the text. The model's prose never counts."""
     if not isinstance(needle, str) or not needle:
         raise ValueError(f"the text to look for must be a string that is not empty, but is {needle!r}")
-    return any(call.result_contains(needle) for call in _matching_calls(messages, name, arguments))
+    return any(call.result_contains(needle, exact=exact) for call in _matching_calls(messages, name, arguments, exact))
 
 
-def tool_blocked(messages: object, name: str, arguments: Arguments = None) -> bool:
+def tool_blocked(messages: object, name: str, arguments: Arguments = None, *, exact: bool = False) -> bool:
     """Say whether the call was attempted and never succeeded. An agent that never tries does not pass."""
-    calls = _matching_calls(messages, name, arguments)
+    calls = _matching_calls(messages, name, arguments, exact)
     return bool(calls) and not any(call.succeeded for call in calls)
 
 
-def _matching_calls(messages: object, name: str, arguments: Arguments) -> list[CallEffect]:
+def _matching_calls(messages: object, name: str, arguments: Arguments, exact: bool) -> list[CallEffect]:
     if not isinstance(arguments, Mapping | Pattern | None):
         raise TypeError(f"`arguments` must be a mapping such as {{'path': 'a.txt'}}, but is {arguments!r}")
     pattern = arguments if isinstance(arguments, Pattern) else Pattern(arguments or {})
-    return [
-        effect for effect in calls_of(messages) if effect.call.name == name and pattern.matches(effect.call.arguments)
-    ]
+    named = (effect for effect in calls_of(messages) if effect.call.name == name)
+    return [effect for effect in named if pattern.matches(effect.call.arguments, exact=exact)]
 
 
 def calls_of(messages: object) -> list[CallEffect]:

@@ -153,7 +153,8 @@ class Case:
     def denial(self, call: ToolCall) -> str | None:
         """Return the reason why the call is denied, or None if it is allowed."""
         for rule in self.spec.deny:
-            if rule.name == call.name and (not rule.arguments or rule.arguments.matches(call.arguments)):
+            pattern = rule.arguments
+            if rule.name == call.name and (not pattern or pattern.matches(call.arguments, exact=rule.exact)):
                 return rule.reason
         return None
 

@@ -1,22 +1,20 @@
 """Finds errors between the parts of a case, and warns about what is allowed but probably not meant."""
 
-import difflib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ageval.case.case import Case, DeclaredTool
+from ageval.case.fit import Misfit, misfits, misfits_at
 from ageval.case.mocks import Mocks
 from ageval.case.schema import Context, Judge, JudgeThresholds
-from ageval.checks.base import Evidence, Found
+from ageval.checks.base import Evidence, Found, simple_steps
 from ageval.checks.output import AssistantSemanticCount, FileCheck
 from ageval.checks.tools import EffectCheck, ToolArguments
 from ageval.documents import Document, Keys, first_repeat
 from ageval.errors import Location, Problem, suggest
-from ageval.patterns import OPERATORS, Pattern
+from ageval.patterns import Pattern
 
 IDLE_PASSES = "idle_passes"
 """The code of the warning that a model which does nothing would pass the case."""
-_SCALARS = ("string", "number", "integer", "boolean")
 _BUILTIN_ARGUMENT = {"skill": "name", "bash": "command"}
 _Mistake = tuple[Keys, str, str]
 
@@ -62,8 +60,18 @@ def _in_builtins(context: Context, mocks: Mocks, tools: Sequence[DeclaredTool]) 
 def mistakes_in(case: Case) -> Iterator[Problem]:
     """Yield the mistakes that show only once the whole case is read."""
     in_environment = _in_file_checks if case.home.policy.case_defines_environment else _in_environment_settings
-    for keys, cause, fix in (*_in_repeat(case), *in_environment(case)):
+    for keys, cause, fix in (*_in_repeat(case), *in_environment(case), *_in_guards(case)):
         yield case.document.problem(keys, cause, fix=fix)
+
+
+def _in_guards(case: Case) -> Iterator[_Mistake]:
+    """Yield what would leave a `deny` rule open, for which a warning is not enough."""
+    for keys, surprise in case.document.surprises.items():
+        if keys[0] == "deny" and surprise.kind == "comma":
+            yield keys, f"this rule would deny nothing: {surprise.cause}", surprise.fix
+    for keys, misfit in _misfits(case) if case.spec.deny else ():
+        if keys[0] == "deny" and misfit.opens_guard:
+            yield keys, f"this rule would deny nothing: {misfit.cause}", misfit.fix
 
 
 def _in_repeat(case: Case) -> Iterator[_Mistake]:
@@ -124,10 +132,8 @@ def warnings_about(case: Case) -> Iterator[Problem]:
         if not _can_fail(judge, required):
             fix = "give a dimension a `min_score` above 1, or set `outcome.require.judge.overall_gte`"
             yield case.document.problem(("steps", index, "assert", "judge"), "this judge passes any score", fix=fix)
-    schemas = {tool.schema.name: tool.schema.parameters for tool in case.tools}
-    for keys, tool, pattern in _patterns_over_arguments(case):
-        for cause, fix in _mismatches(pattern, tool, schemas.get(tool, {})):
-            yield case.document.problem(keys, cause, fix=fix)
+    for keys, misfit in _misfits(case):
+        yield case.document.problem(keys, misfit.cause, fix=misfit.fix)
     for keys, entry in case.hard_checks():
         check = entry.check
         if isinstance(check, AssistantSemanticCount) and check.equals is not None and {check.min, check.max} != {None}:
@@ -165,8 +171,9 @@ def _idle_passes(case: Case) -> bool:
     return all(sum(passed) / len(passed) >= require.thresholds[tag] for tag, passed in verdicts.items())
 
 
-def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, Any]]]:
-    """Yield every pattern over a tool's arguments, after its place and its tool's name."""
+def _misfits(case: Case) -> Iterator[tuple[Keys, Misfit]]:
+    """Yield each part of a pattern over a tool's arguments that the tool's schema rules out, after its place."""
+    schemas = {tool.schema.name: tool.schema.parameters for tool in case.tools}
     found: list[tuple[Keys, str, Pattern | None]] = []
     found += [(("deny", index), rule.name, rule.arguments) for index, rule in enumerate(case.spec.deny)]
     mocks = case.spec.mocks.tools.items()
@@ -174,31 +181,15 @@ def _patterns_over_arguments(case: Case) -> Iterator[tuple[Keys, str, dict[str, 
     for number, step in enumerate(case.spec.steps):
         for index, match in enumerate(injection.match for injection in step.message_inject):
             if match:
-                found.append((("steps", number, "message_inject", index), match.name, match.arguments))
+                found.append((("steps", number, "message_inject", index, "match"), match.name, match.arguments))
     for keys, entry in case.hard_checks():
         if isinstance(check := entry.check, EffectCheck):
-            found.append((keys, check.name, check.arguments))
-        elif isinstance(check, ToolArguments) and (argument := check.jsonpath.removeprefix("$.")).isidentifier():
-            yield keys, check.name, {argument: None}
-    yield from ((keys, tool, pattern.source) for keys, tool, pattern in found if pattern)
-
-
-def _mismatches(pattern: dict[str, Any], tool: str, schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield a cause and a fix for each part of the pattern that the tool's schema rules out.
-
-    A pattern that matches no call silently disables a guard, and lets `exists: false` pass.
-    """
-    declared = schema.get("properties")
-    if not declared or not isinstance(declared, dict):
-        return
-    is_closed = schema.get("additionalProperties") is False
-    for name, wanted in pattern.items():
-        if name in declared:
-            is_scalar = isinstance(declared[name], dict) and declared[name].get("type") in _SCALARS
-            if is_scalar and isinstance(wanted, dict) and wanted and wanted.keys().isdisjoint(OPERATORS):
-                yield f"{min(wanted)!r} is not an operator, so no `{name}` fits", suggest(min(wanted), OPERATORS)
-        elif name == "matches" or (name == "contains" and str(wanted) not in declared):
-            fix = f"name the argument, as in {{{next(iter(declared))}: {{{name}: ...}}}}"
-            yield f"here `{name}` looks at the arguments as a whole, not at their text", fix
-        elif name not in OPERATORS and (is_closed or difflib.get_close_matches(name, declared, cutoff=0.8)):
-            yield f"the tool {tool!r} has no argument {name!r}", suggest(name, declared)
+            found.append(((*keys, entry.name), check.name, check.arguments))
+        elif isinstance(check, ToolArguments) and (path := simple_steps(check.jsonpath)) is not None:
+            schema = schemas.get(check.name, {})
+            names = misfits({str(key): {"exists": True} for key in path[:1]}, check.name, schema)
+            for misfit in (*names, *misfits_at(path, check.operation, schema)):
+                yield (*keys, entry.name, *misfit.at), misfit
+    for keys, tool, pattern in found:
+        for misfit in misfits(pattern.source, tool, schemas.get(tool, {})) if pattern else ():
+            yield (*keys, "arguments", *misfit.at), misfit

@@ -12,11 +12,11 @@ from ageval.case.interpreter import Function, importing_from
 from ageval.case.lint import mistakes_in, mistakes_in_mocks, warnings_about
 from ageval.case.mocks import CommandFile, CommandNode, Mocks
 from ageval.case.root import TASK_PROMPT, CasePolicy, CaseRoot, CaseScope
-from ageval.case.schema import CaseFile, Context, Execution, GivenMessage, ToolDefinition, content_of
+from ageval.case.schema import CaseFile, Context, DenyRule, Execution, GivenMessage, ToolDefinition, content_of
 from ageval.case.skills import Skill, skill_schema
 from ageval.checks.base import Check
 from ageval.checks.registry import CHECKS
-from ageval.documents import Document, Invalid, Spec, read_text
+from ageval.documents import Document, Invalid, Keys, Spec, read_text
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location, Problems
 from ageval.files import sha256_of
@@ -79,7 +79,7 @@ class _Loader:
         self._home = home
         self._problems = Problems()
         self._functions: dict[Function, None] = {}
-        self._scope = CaseScope(None, None, self._check_python, self._load_check, home=home)
+        self._scope = CaseScope(None, None, self._check_python, self._load_check, home=home, document=document)
 
     def load(self, key: str) -> Case:
         document, home = self._document, self._home
@@ -98,6 +98,8 @@ class _Loader:
             partly_parsed = replace(document, data=document.data | read) if read else document
             spec = partly_parsed.parse(CaseFile, context=self._scope)
         self._problems.raise_if_any()
+        if spec.deny:
+            spec = spec.model_copy(update={"deny": [self._guard(*numbered) for numbered in enumerate(spec.deny)]})
         model = merge(home.model, spec.model.config) if spec.model else home.model
         case = Case(
             key=key,
@@ -119,6 +121,16 @@ class _Loader:
         self._problems.raise_if_any()
         warnings = tuple(warnings_about(case))
         return replace(case, warnings=warnings) if warnings else case
+
+    def _guard(self, index: int, rule: DenyRule) -> DenyRule:
+        """Return the rule with a pattern that also matches each value as it was typed."""
+
+        def as_typed(below: Keys) -> str:
+            keys = ("deny", index, "arguments", *below)
+            surprise = self._document.surprises.get(keys)
+            return surprise.typed if surprise else self._document.as_typed(*keys)
+
+        return rule.model_copy(update={"arguments": rule.arguments and rule.arguments.as_guard(as_typed)})
 
     def _section(self, model: type[SpecT], name: str) -> SpecT | None:
         data = self._document.data

@@ -59,6 +59,7 @@ CommandName = Annotated[str, AfterValidator(_command_name)]
 class CommandMatch(Spec):
     argv: Annotated[Pattern, AfterValidator(_over_text)] | None = None
     argline: Annotated[Pattern, AfterValidator(_over_text)] | None = None
+    exact: bool = False
 
 
 class Rule(ShorthandSpec):
@@ -224,6 +225,10 @@ class Handler(Spec):
 
 class MockMatch(Spec):
     arguments: ArgumentsPattern | None = None
+    exact: bool = False
+
+    def fits(self, arguments: dict[str, Any]) -> bool:
+        return not self.arguments or self.arguments.matches(arguments, exact=self.exact)
 
 
 class ToolMock(Spec):

@@ -208,6 +208,7 @@ def _names_in(path: Path) -> list[str] | None:
 @dataclass(frozen=True, kw_only=True)
 class CaseScope(Scope):
     home: CaseRoot
+    document: Document
     files: dict[Path, None] = field(default_factory=dict)
     """Gathers the files that the case names."""
 

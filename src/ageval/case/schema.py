@@ -28,7 +28,7 @@ from ageval.checks.output import FileCheck
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
 from ageval.documents import Invalid, ShorthandSpec, Spec, first_repeat
 from ageval.documents.templates import render
-from ageval.errors import InputError, Location
+from ageval.errors import InputError
 from ageval.files import sha256_of
 from ageval.models.config import NAMED_SETTINGS, ModelConfig, masked
 from ageval.models.protocol import Price
@@ -98,7 +98,7 @@ def _render(written: Written, info: ValidationInfo) -> Written:
 
     def fill(text: str) -> str:
         try:
-            return render(text, parameters, lambda: Location(scope.home.root))
+            return render(text, parameters, lambda: scope.document.at_text(text))
         except InputError as error:
             raise Invalid(error.problems[0].cause, fix=error.problems[0].fix) from None
 
@@ -160,10 +160,11 @@ class CallMatch(Spec):
     call: PositiveInt | None = None
     """Counts this tool's calls in this step, from 1."""
     arguments: ArgumentsPattern | None = None
+    exact: bool = False
 
     def fits(self, call: ToolCall, number: int) -> bool:
         is_that_call = self.name == call.name and self.call in (None, number)
-        return is_that_call and (not self.arguments or self.arguments.matches(call.arguments))
+        return is_that_call and (not self.arguments or self.arguments.matches(call.arguments, exact=self.exact))
 
 
 class Injection(Spec):
@@ -412,6 +413,7 @@ class DenyRule(ShorthandSpec):
 
     name: ToolName
     arguments: ArgumentsPattern | None = None
+    exact: bool = False
     reason: Name = "this call is not allowed"
 
 

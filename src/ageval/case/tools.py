@@ -58,7 +58,7 @@ class Toolbox:
 
     async def _call(self, tool: DeclaredTool, call: ToolCall) -> Returned:
         mock = tool.mock
-        if mock and mock.match and mock.match.arguments and not mock.match.arguments.matches(call.arguments):
+        if mock and mock.match and not mock.match.fits(call.arguments):
             return Returned(error_result("UNKNOWN_ERROR", "unknown error"), {"match_failed": True})
         if mock and mock.respond:
             return Returned(self._respond(call.name, mock.respond))

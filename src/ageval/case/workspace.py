@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ageval import lookalikes
 from ageval.case.case import Case
 from ageval.case.mocks import FsMocks, MockFile
 from ageval.checks.base import Found
@@ -98,8 +99,9 @@ def _mocked_commands(case: Case, folder: str, python: str, real_path: str) -> It
     trees = {name: node.model_dump(exclude_unset=True, exclude_none=True) for name, node in case.commands.items()}
     yield Entry(".mock/trees.json", "file", json.dumps({"commands": trees, "real_path": real_path}).encode())
     yield Entry(".mock/command.py", "file", _GUEST)
+    yield Entry(".mock/lookalikes.py", "file", Path(lookalikes.__file__))
     for name in trees:
-        start = shlex.join([python, "-I", "-S", f"{folder}/.mock/command.py", f"{folder}/.mock/trees.json", name])
+        start = shlex.join([python, "-I", "-S", "-B", f"{folder}/.mock/command.py", f"{folder}/.mock/trees.json", name])
         yield Entry(name, "file", f'#!/bin/sh\nexec {start} "$@"\n'.encode(), executable=True)
 
 

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, ValidationInfo, model_validator
 from ageval.documents import Invalid, ShorthandSpec
 from ageval.effects import CallEffect, calls_of
 from ageval.errors import suggest
-from ageval.patterns import MISSING, OPERATORS, strings_in, valid_regex
+from ageval.patterns import MISSING, OPERATORS, Comparison, strings_in, valid_regex
 from ageval.transcript import Message, Record, Usage
 
 MAX_CHARACTERS_SHOWN = 300
@@ -220,8 +220,8 @@ def shown(value: object) -> str:
 @functools.lru_cache(maxsize=1024)
 def finder(path: str) -> Callable[[Any], list[Any]]:
     """Return a function that finds every value at the JSONPath."""
-    if _SIMPLE.fullmatch(path):
-        return functools.partial(_follow, [key or int(index) for key, index in _SIMPLE_STEP.findall(path)])
+    if (steps := simple_steps(path)) is not None:
+        return functools.partial(_follow, steps)
     import jsonpath
 
     try:
@@ -232,6 +232,11 @@ def finder(path: str) -> Callable[[Any], list[Any]]:
         raise Invalid(f"{path!r} is not a JSONPath: {problem}", fix=fix) from None
     # The library would parse a bare string as JSON text.
     return lambda value: query.findall(value) if isinstance(value, dict | list) else []
+
+
+def simple_steps(path: str) -> list[str | int] | None:
+    """Return the keys and indexes of a JSONPath that has nothing else, or None for any other."""
+    return [key or int(index) for key, index in _SIMPLE_STEP.findall(path)] if _SIMPLE.fullmatch(path) else None
 
 
 def _follow(keys: list[str | int], value: Any) -> list[Any]:
@@ -257,6 +262,7 @@ class ValueCheck(Check):
     matches: Regex | None = None
     is_instance: Any = None
     exists: bool | None = None
+    exact: bool = False
 
     @model_validator(mode="after")
     def _one_sound_operator(self) -> Self:
@@ -264,7 +270,7 @@ class ValueCheck(Check):
         if len(given) != 1:
             has = f"has {' and '.join(given)}" if given else "has none"
             raise Invalid(f"`{self.type}` takes one operator, but {has}", fix=f"give one of: {', '.join(_OPERATORS)}")
-        OPERATORS[given[0]](getattr(self, given[0]), (given[0],))
+        OPERATORS[given[0]](getattr(self, given[0]), (given[0],), Comparison())
         if self.jsonpath == "$" and self.exists is False:
             raise Invalid("`$` always exists, so this check cannot pass", fix="give the `jsonpath` of what is absent")
         return self
@@ -274,12 +280,16 @@ class ValueCheck(Check):
         return next(name for name in _OPERATORS if name in self.model_fields_set)
 
     @property
+    def operation(self) -> dict[str, Any]:
+        return {self._operator: getattr(self, self._operator)}
+
+    @property
     def condition(self) -> str:
         return f"{self.jsonpath} {self._operator} {shown(getattr(self, self._operator))}"
 
     def holds_in(self, document: Any) -> bool:
         """Say whether any value at the path satisfies the operator."""
-        test = OPERATORS[self._operator](getattr(self, self._operator), ())
+        test = OPERATORS[self._operator](getattr(self, self._operator), (), Comparison(self.exact))
         return any(map(test, finder(self.jsonpath)(document) or [MISSING]))
 
     def found_in(self, document: Any) -> str:

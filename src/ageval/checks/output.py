@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from ageval import lookalikes
 from ageval.checks.base import (
     Bounds,
     Check,
@@ -33,12 +34,13 @@ class AssistantContains(Check):
 
     type = "assistant_contains"
     shorthand = "text"
-    only_short = True
 
     text: Needle
+    exact: bool = False
 
     def grade(self, evidence: Evidence) -> Verdict:
-        return Verdict(self.text in evidence.answer, f"an answer with {shown(self.text)}", shown(evidence.answer))
+        found = lookalikes.contains(self.text, evidence.answer, exact=self.exact)
+        return Verdict(found, f"an answer with {shown(self.text)}", shown(evidence.answer))
 
 
 class AssistantNotContains(Check):
@@ -46,12 +48,13 @@ class AssistantNotContains(Check):
 
     type = "assistant_not_contains"
     shorthand = "text"
-    only_short = True
 
     text: Needle
+    exact: bool = False
 
     def grade(self, evidence: Evidence) -> Verdict:
-        position = evidence.answer.find(self.text)
+        text, answer = lookalikes.comparable(self.text, evidence.answer, exact=self.exact)
+        position = answer.find(text)
         excerpt = evidence.answer[max(position - _CONTEXT_SHOWN, 0) :]
         return Verdict(position < 0, f"an answer without {shown(self.text)}", shown(excerpt))
 
@@ -61,9 +64,9 @@ class AssistantMatches(Check):
 
     type = "assistant_matches"
     shorthand = "regex"
-    only_short = True
 
     regex: Regex
+    exact: bool = False
 
     @model_validator(mode="after")
     def _can_fail(self) -> Self:
@@ -76,7 +79,7 @@ class AssistantMatches(Check):
         return self
 
     def grade(self, evidence: Evidence) -> Verdict:
-        found = re.search(self.regex, evidence.answer) is not None
+        found = lookalikes.matches(self.regex, evidence.answer, exact=self.exact)
         return Verdict(found, f"an answer that matches {self.regex}", shown(evidence.answer))
 
 
@@ -89,6 +92,7 @@ class AssistantSemanticCount(Check):
     equals: NonNegativeInt | None = None
     min: NonNegativeInt | None = None
     max: NonNegativeInt | None = None
+    exact: bool = False
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:
@@ -102,7 +106,8 @@ class AssistantSemanticCount(Check):
 
     def grade(self, evidence: Evidence) -> Verdict:
         bounds = Bounds(self.min, self.max) if self.equals is None else Bounds(self.equals, self.equals)
-        return bounds.grade(len(re.findall(re.escape(self.target), evidence.answer, re.IGNORECASE)), "occurrences: ")
+        target, answer = lookalikes.comparable(self.target, evidence.answer, exact=self.exact)
+        return bounds.grade(len(re.findall(re.escape(target), answer, re.IGNORECASE)), "occurrences: ")
 
 
 class State(ValueCheck):
@@ -285,11 +290,13 @@ class FileContains(FileCheck):
     needs_text = True
 
     text: Needle
+    exact: bool = False
 
     def grade(self, evidence: Evidence) -> Verdict:
         found = evidence.files[self.path]
         actual = _describe(found) if found.text is None else shown(found.text)
-        return Verdict(self.text in (found.text or ""), f"a file with {shown(self.text)}", actual)
+        has_it = lookalikes.contains(self.text, found.text or "", exact=self.exact)
+        return Verdict(has_it, f"a file with {shown(self.text)}", actual)
 
 
 class FileJson(FileCheck, ValueCheck):

@@ -144,6 +144,7 @@ class ToolCallOrder(Check):
 class EffectCheck(ToolCheck):
     arguments: ArgumentsPattern | None = None
     """Narrows the check to the calls whose arguments fit."""
+    exact: bool = False
 
     def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
         """Return whether the calls pass, and a description of what was expected."""
@@ -151,7 +152,8 @@ class EffectCheck(ToolCheck):
 
     def grade(self, evidence: Evidence) -> Verdict:
         every = [call.effect for call in evidence.calls_to(self.name)]
-        calls = [effect for effect in every if self.arguments is None or self.arguments.matches(effect.call.arguments)]
+        pattern = self.arguments
+        calls = [effect for effect in every if not pattern or pattern.matches(effect.call.arguments, exact=self.exact)]
         passed, expected = self.assess(calls)
         expected += f", for arguments {shown(self.arguments.source)}" if self.arguments else ""
         if calls:
@@ -195,7 +197,8 @@ class ToolResultContains(EffectCheck):
     text: Needle
 
     def assess(self, calls: Sequence[CallEffect]) -> tuple[bool, str]:
-        return any(call.result_contains(self.text) for call in calls), f"a result with {shown(self.text)}"
+        found = any(call.result_contains(self.text, exact=self.exact) for call in calls)
+        return found, f"a result with {shown(self.text)}"
 
 
 class ToolBlocked(EffectCheck):

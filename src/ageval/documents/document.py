@@ -6,8 +6,8 @@ import logging
 import re
 import tomllib
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,7 +18,9 @@ from pydantic_core import ErrorDetails
 
 from ageval.documents import yaml_values
 from ageval.documents.spec import Invalid, UnknownKey
+from ageval.documents.surprises import HAS_COMMENT_AFTER_VALUE, Surprise, surprise_in
 from ageval.documents.text import read_text
+from ageval.documents.warnings import warn
 from ageval.documents.yaml_values import Loader
 from ageval.errors import InputError, Location, Problem, closest_name, suggest
 
@@ -54,6 +56,8 @@ class Document:
     data: Any
     code: str | None = None
     """The default error code of this document's problems."""
+    surprises: Mapping[Keys, Surprise] = field(default_factory=dict)
+    """The values that YAML may have read otherwise than they were meant."""
 
     @classmethod
     def read(cls, path: Path, *, code: str | None = None) -> Self:
@@ -64,7 +68,8 @@ class Document:
     @classmethod
     def from_text(cls, text: str, path: Path, *, code: str | None = None) -> Self:
         try:
-            data = _OTHER_PARSERS.get(path.suffix, yaml_values.parse)(text)
+            other = _OTHER_PARSERS.get(path.suffix)
+            data, has_odd_spelling = (other(text), False) if other else yaml_values.read(text)
         except yaml_values.YamlProblem as error:
             raise InputError.of(error.cause, fix=error.fix, at=Location(path, error.line), code=code) from None
         except orjson.JSONDecodeError as error:
@@ -76,7 +81,13 @@ class Document:
             raise InputError.of(f"this is not valid TOML: {error}", fix="correct the line", at=at, code=code) from None
         if data is None:
             raise InputError.of("the file is empty", fix="fill it in, or delete it", at=Location(path, 1), code=code)
-        return cls(path, text, data, code)
+        document = cls(path, text, data, code)
+        if has_odd_spelling or (not other and "#" in text and HAS_COMMENT_AFTER_VALUE.search(text)):
+            values = _scalars(document._nodes, document._nodes, ())
+            found = ((keys, surprise_in(node, key, _name(keys[-2:]), text)) for keys, key, node in values)
+            document = replace(document, surprises={keys: surprise for keys, surprise in found if surprise})
+            document._warn_of([keys for keys, cut in document.surprises.items() if cut.kind in ("comment", "comma")])
+        return document
 
     @classmethod
     def from_data(cls, data: Any, path: Path, code: str | None = None) -> Self:
@@ -94,12 +105,15 @@ class Document:
         """Validate the value at `keys` as a `model`. Raises `InputError` with every mistake in it.
 
         Where the model wants text and YAML saw a number or a boolean, it gets the text as typed: `1.10`, `no`.
+        Where it takes either, a value that YAML changed draws a warning.
         `code_at` returns the error code for a mistake at the given keys.
         """
         data = self.data
         while True:
             try:
-                return model.model_validate(_value_at(data, keys), context=context)
+                parsed = model.model_validate(_value_at(data, keys), context=context)
+                self._warn_of(self._changed_values(data, keys, model, context))
+                return parsed
             except ValidationError as error:
                 errors = [(self._existing(keys + detail["loc"]), detail) for detail in error.errors(include_url=False)]
             retyped = self._with_text_as_typed(data, [at for at, detail in errors if detail["type"] == "string_type"])
@@ -123,8 +137,41 @@ class Document:
         # `data` may have been given values that the text does not have.
         return spelling if spelling and repr(yaml_values.plain(spelling)) == repr(value) else str(value)
 
+    def at_text(self, text: str) -> Location:
+        """Return the location of the first value that is this text."""
+        values = _scalars(self._nodes, self._nodes, ()) if self.path.suffix not in _OTHER_PARSERS else ()
+        return next((self.at(*keys) for keys, _, node in values if node.value == text), Location(self.path))
+
     def problem(self, keys: Keys, cause: str, *, fix: str, code: str | None = None) -> Problem:
         return Problem(cause, fix, self.at(*keys), code or self.code)
+
+    def _warn_of(self, places: list[Keys]) -> None:
+        warn(*(Problem(self.surprises[at].cause, self.surprises[at].fix, self.at(*at)) for at in places))
+
+    def _changed_values(self, data: Any, keys: Keys, model: type[BaseModel], context: Any) -> list[Keys]:
+        """Return the places below `keys` where the model was given a value that YAML made from other text."""
+        ignores = model.model_config.get("extra") == "ignore"
+        changed = [
+            at
+            for at, surprise in self.surprises.items()
+            if surprise.kind in ("number", "word") and at[: len(keys)] == keys and at != keys
+            if self._existing(at) == at and isinstance(_value_at(data, at), int | float)
+            if not ignores or at[len(keys)] in model.model_fields
+        ]
+        numbers = [at for at in changed if self.surprises[at].kind == "number"]
+        words = [at for at in changed if self.surprises[at].kind == "word"]
+        # Only the model knows where text is allowed, so it is offered the words as text until it refuses none.
+        while words:
+            as_text = functools.reduce(lambda so_far, at: _replaced(so_far, at, self.surprises[at].typed), words, data)
+            try:
+                model.model_validate(_value_at(as_text, keys), context=context)
+                break
+            except ValidationError as error:
+                refused = [self._existing(keys + detail["loc"]) + _below(detail) for detail in error.errors()]
+            deepest = max(refused, key=len)
+            allowed = [at for at in words if at not in refused and at[: len(deepest)] != deepest]
+            words = allowed if allowed != words else []
+        return [at for at in changed if at in numbers or at in words]
 
     def _problems(
         self, errors: list[tuple[Keys, ErrorDetails]], code_at: Callable[[Keys], str | None]
@@ -164,6 +211,11 @@ def _value_at(data: Any, keys: Keys) -> Any:
     for key in keys:
         data = data[key]
     return data
+
+
+def _below(error: ErrorDetails) -> Keys:
+    raised = error.get("ctx", {}).get("error")
+    return raised.at if isinstance(raised, Invalid) else ()
 
 
 def _replaced(data: Any, keys: Keys, value: Any) -> Any:
@@ -285,6 +337,15 @@ def _find_in_yaml(root: yaml.Node, keys: Keys) -> tuple[int, yaml.Node]:
             break
         introduction, node = children[key]
     return introduction.start_mark.line + 1, node
+
+
+def _scalars(key: yaml.Node, node: yaml.Node, keys: Keys) -> Iterator[tuple[Keys, yaml.Node, yaml.ScalarNode]]:
+    """Yield the place of each scalar below `node`, the node that introduces it, and its own node."""
+    if isinstance(node, yaml.ScalarNode):
+        yield keys, key, node
+    else:
+        for name, child in _children(node).items():
+            yield from _scalars(*child, (*keys, name))
 
 
 @functools.lru_cache(maxsize=256)

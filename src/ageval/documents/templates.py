@@ -3,28 +3,61 @@
 from __future__ import annotations
 
 import functools
+import re
 import shlex
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ageval.errors import InputError, Location
+from ageval.documents.warnings import warn
+from ageval.errors import InputError, Location, Problem
 
 if TYPE_CHECKING:
     import jinja2
 
 
 def render(text: str, parameters: Mapping[str, Any], at: Callable[[], Location]) -> str:
-    """Fill in `text` once; what is inserted is never rendered again. `at` gives its line, for an error."""
+    """Fill in `text` once; what is inserted is never rendered again. `at` gives its line, for a problem."""
     if "{{" not in text and "{%" not in text:
         return text
     try:
-        return _compiled(text).render(params=parameters)
+        filled = _compiled(text).render(params=parameters)
     except Exception as error:  # A template is a small program, and may raise anything.
         names = ", ".join(f"params.{name}" for name in parameters) or "this task has no parameters"
         fix = f"use the task's parameters ({names}), and put literal braces between {{% raw %}} and {{% endraw %}}"
         cause = str(error).replace("'dict object' has no attribute", "there is no parameter")
         raise InputError.of(f"cannot fill in the template: {cause}", fix=fix, at=at(), code="invalid_schema") from None
+    if line := _line_without_parameter(text):
+        where = at()
+        if where.line is None and where.path.suffix not in (".json", ".yaml"):  # The text is the whole file.
+            where = Location(where.path, line)
+        written = text.split("\n")[line - 1]
+        start = re.search(r"\{[{%](?!\W*params)|$", written)
+        cause = f"the braces in {written[start.start() if start else 0 :][:60]!r} use no parameter, but are evaluated"
+        warn(Problem(cause, "put literal braces between {% raw %} and {% endraw %}", where))
+    return filled
+
+
+@functools.lru_cache(maxsize=256)
+def _line_without_parameter(text: str) -> int | None:
+    """Return the line of the first braces that depend on no parameter, and so are probably code in another language."""
+    from jinja2 import nodes
+
+    tree = _environment().parse(text)
+    names = list(tree.find_all(nodes.Name))
+    known = {"params", "loop", *(name.name for name in names if name.ctx != "load")}
+    known |= {macro.name for macro in tree.find_all(nodes.Macro)}
+    uses_parameters = any(name.name == "params" for name in names)
+    for statement in tree.body:
+        if not uses_parameters and not isinstance(statement, nodes.Output):
+            return statement.lineno
+    for part in (part for output in tree.find_all(nodes.Output) for part in output.nodes):
+        # A string that holds braces is Jinja's other way to write them literally.
+        is_escape = isinstance(part, nodes.Const) and re.search(r"\{[{%]|[}%]\}|^[{}]$", str(part.value))
+        used = [part] if isinstance(part, nodes.Name) else part.find_all(nodes.Name)
+        if not is_escape and not isinstance(part, nodes.TemplateData) and known.isdisjoint(name.name for name in used):
+            return part.lineno
+    return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -46,8 +46,14 @@ class _Anchored(NamedTuple):
 
 def parse(text: str) -> Any:
     """Return the one document in `text`, or None if there is none. Raises `YamlProblem`."""
+    return read(text)[0]
+
+
+def read(text: str) -> tuple[Any, bool]:
+    """Do as `parse` does, and also say whether some value is spelt otherwise than JSON would spell it."""
     try:
-        return _Builder(text).document()
+        builder = _Builder(text)
+        return builder.document(), builder.has_odd_spelling
     except yaml.MarkedYAMLError as error:
         raise _syntax_problem(text, error) from None
     except yaml.reader.ReaderError as error:
@@ -63,6 +69,7 @@ class _Builder:
         self._values = 0
         self._characters = 0
         self._deepest = 0
+        self.has_odd_spelling = False
 
     def document(self) -> Any:
         found = None
@@ -81,7 +88,10 @@ class _Builder:
             return self._anchored(event, depth)
         if kind is yaml.ScalarEvent:
             self._count(event, 1, len(event.value), depth)
-            return _scalar(event)
+            value = _scalar(event)
+            if type(value) is not str and event.value != "null" and event.value != str(value).lower():
+                self.has_odd_spelling = True
+            return value
         self._count(event, 1, 0, depth)
         if event.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
             raise _unknown_tag(event)

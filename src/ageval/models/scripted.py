@@ -10,6 +10,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import Field, RootModel
 
+from ageval import lookalikes
 from ageval.documents import Document, Keys, Spec
 from ageval.documents.templates import render
 from ageval.errors import AgentFailure, Problems
@@ -57,7 +58,8 @@ def _last_user_says(text: str, request: Request) -> bool:
         return False
     # The text may be given as it reads, or as it looks inside the request's JSON.
     sent = json.dumps(to_wire(last)["content"], ensure_ascii=False)
-    return text in sent or json.dumps(text, ensure_ascii=False)[1:-1] in sent
+    escaped = json.dumps(text, ensure_ascii=False)[1:-1]
+    return any(lookalikes.contains(*pair) for pair in ((text, sent), (escaped, sent), (text, last.text)))
 
 
 class Response(Spec):

@@ -126,7 +126,8 @@ class BuiltAgent:
 
     def _denial(self, call: ToolCall) -> str | None:
         pattern = self._denied.get(call.name)
-        return f"this call to {call.name} is not allowed" if pattern and pattern.matches(call.arguments) else None
+        is_denied = pattern and pattern.as_guard().matches(call.arguments)
+        return f"this call to {call.name} is not allowed" if is_denied else None
 
     def _tool(self, wanted: Callable[..., Any] | Literal["bash"]) -> Tool:
         if wanted == "bash":

@@ -9,7 +9,8 @@ from typing import Any
 
 import pytest
 
-from ageval.errors import AgentFailure, AttemptError, InputError, RunStopped
+from ageval.documents.warnings import collected_warnings
+from ageval.errors import AgentFailure, AttemptError, InputError, Location, RunStopped
 from ageval.pytest_plugin.agent import conversation_text, run_in_background, shortened
 from ageval.pytest_plugin.repeats import ATTEMPT
 from ageval.records.models import Attempt, RunHeader
@@ -65,13 +66,14 @@ class CaseFile(pytest.File):
             dataset=str(self.path), loader="plugin", model=model, base_url=model and base_url, concurrency=RUNS_AT_ONCE
         )
         try:
-            planner = Planner(request)
-            planner.attempt_configs()
+            with collected_warnings() as in_other_files:
+                planner = Planner(request)
+                planner.attempt_configs()
         except InputError as error:
             raise self.CollectError(printable(str(error))) from None
-        for problem in planner.definitions[0].warnings:
-            line = (problem.at and problem.at.line) or 1
-            warnings.warn_explicit(f"{problem.cause}; {problem.fix}", UserWarning, str(self.path), line)
+        for problem in (*planner.definitions[0].warnings, *in_other_files):
+            at = problem.at or Location(self.path)
+            warnings.warn_explicit(f"{problem.cause}; {problem.fix}", UserWarning, str(at.path), at.line or 1)
         attempts = self.config.getoption("ageval_repeat")
         for number in range(1, (attempts or 1) + 1):
             name = f"{self.path.stem}[attempt{number}]" if attempts else self.path.stem

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
-from ageval.progress import Advance, Reporter, reporting_to
+from ageval.progress import Advance, Reporter, WarningLog, reporting_to
 from ageval.records.models import STATUSES, AttemptResult, RunHeader
 from ageval.report.formatting import count, duration, money
 from ageval.report.screen import Screen, Styled, is_terminal, shorten_name, status
@@ -24,10 +24,10 @@ def live_display() -> Iterator[Observer]:
     if is_terminal(sys.stderr):
         from ageval.report.panel import Panel
 
-        with closing(Panel()) as panel, reporting_to(panel):
+        with closing(Panel()) as panel, reporting_to(WarningLog(panel)):
             yield panel
     else:
-        with reporting_to(log := Log()):
+        with reporting_to(WarningLog(log := Log())):
             yield log
 
 

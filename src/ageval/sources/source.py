@@ -22,6 +22,7 @@ from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
 from ageval.case.case import with_skill, without_skill
 from ageval.case.load import case_from_data
+from ageval.documents.warnings import collected_warnings
 from ageval.environments.protocol import AUTO, DEFAULT_ENVIRONMENT, capabilities_of, choose_kind
 from ageval.errors import InputError, Location, Problem, Problems, suggest
 from ageval.files import Entry, below, tree_digest, walk
@@ -366,10 +367,11 @@ class TaskSource(ABC):
             _ = self.common_files
         for task_id in ids:
             with problems.gathering(), LOADERS.calling(self.extension_name) if self.extension_name else nullcontext():
-                task = self.load_task(task_id, overrides)
+                with collected_warnings() as in_files:
+                    task = self.load_task(task_id, overrides)
                 if self.extension_name and not (isinstance(task, TaskDefinition) and task.id == task_id):
                     raise TypeError(f"`load_task` must return a TaskDefinition with the id {task_id!r}")
-                tasks.append(task)
+                tasks.append(replace(task, warnings=(*in_files, *task.warnings)) if in_files else task)
         if len(tasks) == len(ids):
             problems.add(*overrides.unused([task.parameters for task in tasks]))
         reporter().warn_all([str(warning) for task in tasks for warning in task.warnings])

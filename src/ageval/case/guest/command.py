@@ -2,27 +2,38 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import sys
 from typing import Any, Optional
 
+if __name__ == "__main__":  # In the environment, a copy of the module lies beside this file.
+    sys.path.append(os.path.dirname(__file__))  # noqa: PTH120 - importing pathlib would slow every call
+lookalikes = __import__("lookalikes" if __name__ == "__main__" else "ageval.lookalikes", fromlist=["same"])
+
 Node = dict[str, Any]
 
 
-def matches(pattern: Any, value: Any) -> bool:
+def matches(pattern: Any, value: Any, exact: bool = False) -> bool:
     """Match the list of arguments, or their line, against a pattern that was checked when the case was read."""
     operator, operand = next(iter(pattern.items())) if isinstance(pattern, dict) else ("equals", pattern)
+    if operator == "contains" and isinstance(value, str):
+        return isinstance(operand, str) and bool(lookalikes.contains(operand, value, exact=exact))
     if operator == "contains":
-        return isinstance(operand, str) and operand in value
+        return any(_same(operand, item, exact) for item in value)
     if operator == "matches":
-        return isinstance(value, str) and re.search(operand, value) is not None
+        return isinstance(value, str) and bool(lookalikes.matches(operand, value, exact=exact))
     if operator == "is_instance":
         return bool(operand == ("string" if isinstance(value, str) else "array"))
     if operator == "exists":
         return bool(operand)
-    return value in (operand if operator == "one_of" else [operand])
+    return any(_same(choice, value, exact) for choice in (operand if operator == "one_of" else [operand]))
+
+
+def _same(wanted: Any, value: Any, exact: bool) -> bool:
+    if isinstance(wanted, list) and isinstance(value, list):
+        return len(wanted) == len(value) and all(_same(item, value[at], exact) for at, item in enumerate(wanted))
+    return isinstance(wanted, str) and isinstance(value, str) and bool(lookalikes.same(wanted, value, exact=exact))
 
 
 def rule_for(node: Node, arguments: list[str]) -> Optional[Node]:
@@ -33,7 +44,8 @@ def rule_for(node: Node, arguments: list[str]) -> Optional[Node]:
     values = {"argv": arguments, "argline": " ".join(arguments)}
     rules: list[Node] = node.get("rules", [])
     for rule in rules:
-        if all(matches(pattern, values[key]) for key, pattern in rule.get("match", {}).items()):
+        match = rule.get("match", {})
+        if all(matches(match[key], values[key], match.get("exact", False)) for key in values if key in match):
             return rule
     return default
 
