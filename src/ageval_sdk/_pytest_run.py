@@ -189,7 +189,8 @@ def main() -> int:
             accessor.stat = staticmethod(os.stat)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull, "--continue-on-collection-errors"]
-    return pytest.main([str(tests), f"--rootdir={tests}", f"--confcutdir={tests}", *options], [recorder])
+    with answers:
+        return pytest.main([str(tests), f"--rootdir={tests}", f"--confcutdir={tests}", *options], [recorder])
 
 
 if __name__ == "__main__":
