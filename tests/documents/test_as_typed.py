@@ -89,17 +89,17 @@ def test_any_text_is_read_or_refused(text):
 
 def test_every_file_of_a_dataset_is_warned_of_once_and_the_run_stores_it(tmp_path):
     files = {
-        "case.yaml": "context: {tools: [{file: t.yaml}]}\nmocks: {tools: {t: {respond: {result: NO}}}}\n"
+        "case.yaml": "context: {tools: [{file: prompts/t.yaml}]}\nmocks: {tools: {t: {respond: {result: NO}}}}\n"
         "steps:\n  - id: a\n    user: Explain {{7}}\n",
-        "t.yaml": "name: t\ndescription: Finds order #1042\nparameters: {type: object}\n",
+        "prompts/t.yaml": "name: t\ndescription: Finds order #1042\nparameters: {type: object}\n",
         "prompts/system.md": "Help.\n{{ params.zip }} <p>{{ 1 + 1 }}</p>\n",
-        "s.yaml": "- content: Sent to #general\n",
+        "solution/s.yaml": "- content: Sent to #general\n",
     }
     profiles = {
         "profiles.yaml": "format: ageval.profiles/1\nagent_profiles:\n  solver:\n    executor: yama\n    model: a #1\n"
     }
     root = answer_task(tmp_path / "d", files, task="parameters: {zip: 02134}\n", dataset=profiles)
-    done = ageval("run", "--environment", "local", "--response-script", "tasks/one/s.yaml", cwd=root)
+    done = ageval("run", "--environment", "local", "--response-script", "tasks/one/solution/s.yaml", cwd=root)
     assert done.code == 1, done.stderr
     (header,) = root.glob(".ageval/runs/*/run.json")
     stored = "".join(json.loads(header.read_text())["warnings"])
