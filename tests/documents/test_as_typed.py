@@ -93,6 +93,7 @@ def test_every_file_of_a_dataset_is_warned_of_once_and_the_run_stores_it(tmp_pat
         "steps:\n  - id: a\n    user: Explain {{7}}\n",
         "prompts/t.yaml": "name: t\ndescription: Finds order #1042\nparameters: {type: object}\n",
         "prompts/system.md": "Help.\n{{ params.zip }} <p>{{ 1 + 1 }}</p>\n",
+        "evaluator.py": "def evaluate(inputs):\n    return {'status': 'PASS'}\n",
         "solution/s.yaml": "- content: Sent to #general\n",
     }
     profiles = {
@@ -100,7 +101,7 @@ def test_every_file_of_a_dataset_is_warned_of_once_and_the_run_stores_it(tmp_pat
     }
     root = answer_task(tmp_path / "d", files, task="parameters: {zip: 02134}\n", dataset=profiles)
     done = ageval("run", "--environment", "local", "--response-script", "tasks/one/solution/s.yaml", cwd=root)
-    assert done.code == 1, done.stderr
+    assert done.code == 0, done.stderr
     (header,) = root.glob(".ageval/runs/*/run.json")
     stored = "".join(json.loads(header.read_text())["warnings"])
     places = ["task.yaml:3", "case.yaml:2", "case.yaml:5", "t.yaml:2", "system.md:2", "s.yaml:1", "profiles.yaml:5"]
