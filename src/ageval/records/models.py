@@ -66,6 +66,7 @@ class PlannedTask(Record):
     description: str = ""
     min_pass_rate: float | None = None
     """The share of attempts that must pass, if a case sets its own threshold."""
+    tags: tuple[str, ...] = ()
 
 
 class Source(Record):
@@ -87,6 +88,32 @@ class Origin(Record):
     run_id: str
 
 
+class ArmInfo(Record):
+    """The place of a run among the runs that one command made in order to compare them."""
+
+    label: str
+    settings: dict[str, str] = {}
+    """The value that this arm has for each key of the matrix."""
+    run_ids: tuple[str, ...]
+    """The runs of all arms, in order, this one among them. The first is the baseline."""
+
+
+class StoppingRule(Record):
+    """Marks a run that was to stop once its comparison was decided. Comparisons must allow for that."""
+
+    max_attempts: int
+    """The most attempts at each task. Once the run has stopped, its tasks plan only those that were made."""
+    outcome: Literal["decided", "hopeless", "exhausted"] | None = None
+    """Why it stopped; None while it has not."""
+
+
+class ReusedFrom(Record):
+    """The attempt that was really made, and paid for, when a run took it over."""
+
+    run_id: str
+    attempt_id: str
+
+
 class RunHeader(Record):
     format: Literal["ageval.run/1"] = "ageval.run/1"
     id: str
@@ -100,6 +127,8 @@ class RunHeader(Record):
     unrecorded_cost_usd: float = 0.0
     """Spent by attempts that were cut short and left no record. Tracked under a budget."""
     origin: Origin | None = None
+    arm: ArmInfo | None = None
+    stopping: StoppingRule | None = None
     status: RunStatus = "running"
     stop_reason: str | None = None
     warnings: tuple[str, ...] = ()
@@ -264,6 +293,7 @@ class AttemptResult(Record):
     seconds: float = 0.0
     phases: dict[str, float] = {}
     """Seconds in each phase, in order."""
+    reused_from: ReusedFrom | None = None
     retry: int = 0
     """How many earlier tries at this slot ended in ERROR. Their records are kept. Set by the store."""
     details_digest: str = ""
