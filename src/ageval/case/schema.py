@@ -26,7 +26,7 @@ from ageval.case.root import File, Name, one_of, refuse_empty, refuse_near_misse
 from ageval.checks.base import PythonReference, ToolName
 from ageval.checks.output import FileCheck
 from ageval.checks.registry import THRESHOLDS, HardCheck, Tag
-from ageval.documents import Invalid, ShorthandSpec, Spec, first_repeat
+from ageval.documents import Invalid, ShorthandSpec, Spec, Tags, first_repeat
 from ageval.documents.templates import render
 from ageval.errors import InputError, Location
 from ageval.files import sha256_of
@@ -457,6 +457,8 @@ class Outcome(Spec):
 
 class CaseFile(Spec):
     description: str = ""
+    tags: Tags = []
+    """Names for groups of cases. A leaderboard gives the pass rate of each group."""
     context: Context
     mocks: Mocks = Field(default_factory=Mocks)
     deny: list[DenyRule] = []

@@ -3,9 +3,11 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, StringConstraints, model_validator
+
+Tags = list[Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]]
 
 
 class Invalid(ValueError):

@@ -211,6 +211,14 @@ class TaskToml(Table):
             raise Invalid(cause, fix="rename one", at=("steps", index, "name"))
         return self
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Return the category and the tags in `metadata`. That table is free-form, so what is not text is ignored."""
+        metadata = self.metadata if isinstance(self.metadata, dict) else {}
+        values = (metadata.get("category"), metadata.get("tags"))
+        written = (tag for value in values for tag in (value if isinstance(value, list) else [value]))
+        return tuple(tag.strip() for tag in written if isinstance(tag, str) and tag.strip())
+
 
 def unused_keys(table: Table, document: Document, keys: Keys = ()) -> Iterator[Problem]:
     """Report the keys that have no effect, in this table and those below it."""

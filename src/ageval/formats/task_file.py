@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from ageval.documents import Document, Invalid, Spec, first_repeat
+from ageval.documents import Document, Invalid, Spec, Tags, first_repeat
 from ageval.errors import Problem, suggest
 from ageval.formats.fields import InsidePath, Provenance, Text, inside, storable
 from ageval.formats.profiles import Profile
@@ -232,6 +232,8 @@ class TaskFile(Spec):
     task_id: str
     """The name of the task's folder."""
     description: Any = None
+    tags: Tags = []
+    """Names for groups of tasks. A leaderboard gives the pass rate of each group."""
     parameters: Annotated[dict[str, Any], AfterValidator(storable)] = {}
     """Values for prompts, run.py and the evaluator, which `--set` can override."""
     agent_profiles: list[Role] = []

@@ -7,13 +7,15 @@ from statistics import median
 from typing import NamedTuple
 
 from ageval.records.models import STATUSES
-from ageval.report.formatting import count, percent, with_interval
+from ageval.report.formatting import count, money, percent, with_interval
+from ageval.report.leaderboard import Leaderboard
 from ageval.stats.intervals import AtK
 from ageval.stats.summary import RunSummary
 
 WIDTH, HEIGHT = 340, 170
 LEFT, RIGHT, TOP, BOTTOM = 40, 318, 10, 146
 """The edges of the plot within the picture."""
+SCATTER_WIDTH, SCATTER_HEIGHT = 500, 270
 MAX_BINS = 20
 MAX_K_LABELS = 8
 
@@ -40,11 +42,24 @@ class Curve(NamedTuple):
     """The outline of the 95% interval."""
 
 
+class Dot(NamedTuple):
+    """A run's cost and pass rate. `low` and `high` are the heights of its interval's ends."""
+
+    x: float
+    y: float
+    low: float
+    high: float
+    letter: str
+    label: str
+    on_frontier: bool
+
+
 class Chart(NamedTuple):
     x_ticks: list[Mark]
     y_ticks: list[Mark]
     curves: Sequence[Curve] = ()
     bars: Sequence[Bar] = ()
+    dots: Sequence[Dot] = ()
     caption: str = ""
 
 
@@ -96,6 +111,37 @@ def histogram(samples: Sequence[tuple[float, str]], show: Callable[[float], str]
         y_ticks=[Mark(LEFT, _y(share), f"{share * top:,.0f}") for share in (0, 0.5, 1)],
         bars=bars,
         caption=f"median {show(median(values))}, most {show(max(values))}",
+    )
+
+
+def cost_chart(board: Leaderboard) -> Chart | None:
+    """Plot each run's pass rate against the cost of an attempt. Return None unless two costs are known, and not 0."""
+    costs = {entry.letter: cost for entry in board.entries if (cost := entry.cost_per_attempt) is not None}
+    if len(costs) < 2 or max(costs.values()) < 1e-9:
+        return None
+    step = _round_up(max(costs.values()) / 5)
+    steps = math.ceil(max(costs.values()) / step)
+    left, right, top, bottom = 44, SCATTER_WIDTH - 24, 14, SCATTER_HEIGHT - 30
+
+    def x(cost: float) -> float:
+        return round(left + 14 + cost / (step * steps) * (right - left - 14), 1)
+
+    def y(share: float) -> float:
+        return round(bottom - share * (bottom - top), 1)
+
+    dots, frontier = [], {entry.letter for entry in board.frontier()}
+    for entry in (entry for entry in board.entries if entry.letter in costs):
+        rate, cost = entry.summary.pass_rate, costs[entry.letter]
+        label = f"{entry.label}: {with_interval(rate)} at {money(cost)}"
+        low, high = map(y, rate.ci95)
+        dots.append(Dot(x(cost), y(rate.value), low, high, entry.letter, label, entry.letter in frontier))
+    unknown = ", ".join(entry.letter for entry in board.entries if entry.letter not in costs)
+    caption = "The cost of one attempt. The line joins the runs that no cheaper run matched."
+    return Chart(
+        x_ticks=[Mark(x(index * step), bottom, money(index * step)) for index in range(steps + 1)],
+        y_ticks=[Mark(left, y(share), percent(share)) for share in (0, 0.25, 0.5, 0.75, 1)],
+        dots=sorted(dots),
+        caption=caption + (f" The cost of {unknown} is unknown." if unknown else ""),
     )
 
 

@@ -138,8 +138,13 @@ def figures_of(result: AttemptResult) -> list[str]:
         count(usage.total_tokens, "token") if usage.total_tokens else "",
         "cost unknown" if usage.cost_usd is None else money(usage.cost_usd) if usage.cost_usd else "",
         f"after {count(result.retry, 'error')}" if result.retry else "",
+        reuse_of(result),
     ]
     return list(filter(None, figures))
+
+
+def reuse_of(result: AttemptResult) -> str:
+    return f"reused from run {result.reused_from.run_id}" if result.reused_from else ""
 
 
 def model_of(setup: Setup) -> str | None:

@@ -20,6 +20,7 @@ from ageval.report.attempt_view import IN_A_FILE, ON_DEMAND, ExcerptLimits, Exce
 from ageval.report.commands import rerun_command, resume_command
 from ageval.report.exports import Exporter, write_file
 from ageval.report.formatting import brief_reason_of, count, figures_of, model_of, reason_of, short_digest
+from ageval.report.leaderboard import TIES, Leaderboard
 from ageval.report.overview import Overview
 from ageval.report.stored_run import store_behind
 from ageval.stats.comparison import Comparison
@@ -86,6 +87,32 @@ def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served:
     return render("comparison.html", **values, served=served)
 
 
+def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
+    """Render a leaderboard, whose grid opens one attempt of each run at each task.
+
+    A file holds as many of those attempts as fit. With a `version`, render the viewer's page, which links to them.
+    """
+    rows, links, attempts, room = board.rows(), {}, dict[str, Markup](), MAX_CHARACTERS
+    planned = {(entry.letter, task.id): task for entry in board.entries for task in entry.store.header.tasks}
+    for entry, task in (result for row in rows for result in row):
+        if task.unfinished == task.planned:
+            continue
+        failure = entry.overview.commonest_failure(task.id)
+        slots = (Slot(task.id, number) for number in range(1, task.planned + 1))
+        slot = Slot(task.id, failure.number) if failure else next(filter(entry.store.result, slots))
+        key = f"{_link_key(task.id)}/{slot.number}"
+        if version:
+            links[entry.letter, task.id] = f"/runs/{quote(entry.store.folder.name)}#{key}"
+            continue
+        links[entry.letter, task.id] = f"#{entry.letter}/{key}"
+        if room > 0 and len(attempts) < MAX_ATTEMPTS and (result := entry.store.result(slot)):
+            fragment = attempt_fragment(entry.store, planned[entry.letter, task.id], result, IN_A_FILE)
+            attempts[f"{entry.letter}/{key}"] = fragment
+            room -= len(fragment)
+    values = {"board": board, "rows": rows, "links": links, "attempts": attempts, "ties": TIES}
+    return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
+
+
 def _attempts_that_fit(store: RunStore, slots: list[Slot]) -> Iterator[tuple[str, Markup]]:
     tasks, room = {task.id: task for task in store.header.tasks}, MAX_CHARACTERS
     for slot in slots[:MAX_ATTEMPTS]:
@@ -146,6 +173,7 @@ class Cell(NamedTuple):
     reason: str = ""
     seconds: float = 0.0
     cost_usd: float | None = None
+    reuse: str = ""
 
 
 class RunView(Overview):
@@ -180,7 +208,8 @@ class RunView(Overview):
     def _note(self, result: AttemptResult) -> None:
         super()._note(result)
         reason = "" if result.status == "PASS" else brief_reason_of(result)
-        self._cells[result.task_id][result.number] = Cell(result.status, reason, result.seconds, result.usage.cost_usd)
+        cell = Cell(result.status, reason, result.seconds, result.usage.cost_usd, formatting.reuse_of(result))
+        self._cells[result.task_id][result.number] = cell
 
 
 class AttemptView(Excerpts):
@@ -194,7 +223,7 @@ class AttemptView(Excerpts):
         self.reason = reason_of(result)
         self.check_rows = list(check_rows_of(self.details, shown_reason=self.reason))
         self.rerun_command = rerun_command(store.header, task)
-        self.figures = figures_of(result)
+        self.figures = [*([store.header.arm.label] if store.header.arm else []), *figures_of(result)]
 
     @property
     def provenance(self) -> dict[str, str | None]:

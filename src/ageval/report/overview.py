@@ -1,5 +1,6 @@
 """Gathers what every format says about a run, in one reading of its record."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ageval.errors import InputError, abbreviated_list
-from ageval.records.models import AttemptResult, Isolation, Status
+from ageval.records.models import ArmInfo, AttemptResult, Isolation, Status
 from ageval.records.store import RunStore
 from ageval.report.formatting import (
     MAX_NAMES_LISTED,
@@ -48,6 +49,9 @@ class Overview:
         self.header = store.header
         self.noun = "case" if self.header.source.kind == "plugin" else "task"
         self.failure_groups: dict[str, list[FailureGroup]] = {}
+        self.reused: Counter[str] = Counter()
+        """How many attempts at each task were taken from earlier runs."""
+        self._reused_runs: dict[str, None] = {}
         self._image_ids: set[str] = set()
         self._isolations: dict[tuple[object, ...], Isolation] = {}
         self._setups = [task.setup for task in self.header.tasks]
@@ -66,6 +70,12 @@ class Overview:
         if self.summary.unit == "task":
             return f"over {self.noun}s like these"
         return f"over attempts at this one {self.noun}"
+
+    @property
+    def reuse(self) -> str:
+        """Say how many attempts were taken from earlier runs, and from which."""
+        runs = f"run{'s' * (len(self._reused_runs) > 1)} {abbreviated_list(self._reused_runs, MAX_NAMES_LISTED)}"
+        return f"{count(self.reused.total(), 'attempt')}, made and paid for in {runs}" if self.reused else ""
 
     def commonest_failure(self, task_id: str) -> FailureGroup | None:
         return max(self.failure_groups.get(task_id, ()), key=lambda group: group.times, default=None)
@@ -100,8 +110,10 @@ class Overview:
             "Overrides": (f"{name}={value}" for setup in setups for name, value in setup.overrides.items()),
         }
         facts = {
+            "Arm": self.header.arm.label if self.header.arm else "",
             "Attempts": f"{summary.planned:,} planned, {summary.scored:,} scored, {count(summary.errors, 'error')}, "
             f"{summary.unfinished:,} unfinished",
+            "Reused": self.reuse,
             "Required": "" if required is None else f"{percent(required)} to pass, {met}",
             "Flaky": abbreviated_list(summary.flaky, MAX_NAMES_LISTED),
             "Skills": "; ".join(map(_skill, summary.skills)),
@@ -149,6 +161,9 @@ class Overview:
             self._note(tries[-1])
 
     def _note(self, result: AttemptResult) -> None:
+        if result.reused_from:
+            self.reused[result.task_id] += 1
+            self._reused_runs[result.reused_from.run_id] = None
         if isolation := result.isolation:
             kind = isolation.environment, isolation.network, isolation.is_sandboxed, isolation.scored_in
             self._isolations[kind] = isolation
@@ -199,6 +214,9 @@ class ListedRun:
     summary: Counts | None = None
     problem: str | None = None
     """Why there is no summary. A damaged run is listed as such, and never with figures."""
+    agent: str = ""
+    arm: ArmInfo | None = None
+    reused: int = 0
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -209,7 +227,9 @@ class ListedRun:
         header = overview.header
         model = abbreviated_list((model_of(task.setup) or task.setup.agent for task in header.tasks), MAX_NAMES_LISTED)
         counts = Counts(**{name: getattr(overview.summary, name) for name in Counts.model_fields})
-        return cls(folder, overview.verdict, header.source.name, model, header.started_at, counts)
+        agent = abbreviated_list((task.setup.agent for task in header.tasks), MAX_NAMES_LISTED)
+        about = overview.verdict, header.source.name, model, header.started_at
+        return cls(folder, *about, counts, agent=agent, arm=header.arm, reused=overview.reused.total())
 
     @property
     def id(self) -> str:
@@ -220,6 +240,7 @@ class ListedRun:
         if self.summary is None:
             return listed | {"problem": self.problem}
         about = {"source": self.source, "model": self.model, "started_at": self.started_at}
+        about |= {"agent": self.agent, "label": self.arm.label if self.arm else None}
         return listed | about | self.summary.model_dump(mode="json")
 
 

@@ -132,7 +132,9 @@ def print_runs(runs: list[ListedRun], *, left_out: int) -> None:
         indent = " " * (len(run.id) + 2)
         if run.summary and run.started_at:
             interval = f"interval {interval_of(run.summary.pass_rate)}"
-            about = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}, {interval}, {run.model}"
+            about = (
+                f"{run.started_at.astimezone():%Y-%m-%d %H:%M}, {interval}, {run.arm.label if run.arm else run.model}"
+            )
             screen.line(indent, Styled(shorten(about, screen.width - len(indent)), "dim"))
         else:
             screen.paragraph(run.problem or "", lead=indent, style="dim")

@@ -23,6 +23,7 @@ from ageval.records.store import RunStore, run_folders
 from ageval.report import html
 from ageval.report.attempt_view import ON_DEMAND
 from ageval.report.formatting import one_line
+from ageval.report.leaderboard import Leaderboard
 from ageval.report.overview import ListedRun, newest_first
 from ageval.stats.comparison import compare_runs
 
@@ -94,6 +95,9 @@ class Viewer(socketserver.ThreadingTCPServer):
                     a, b = (RunStore.open(self._folder(given.get(side, ""))) for side in "ab")
                     comparison = compare_runs(a, b, allow_changed=True)  # The page warns of tasks that changed.
                     return PageResponse(HTTPStatus.OK, html.comparison_page(comparison, a, b, served=True))
+                case ["leaderboard"]:
+                    run_ids = dict.fromkeys(value for name, value in parse_qsl(query) if name == "run")
+                    return _leaderboard(list(map(self._folder, run_ids)), seen)
             raise _NotFound.of("there is no page at this address", fix="go to the list of runs")
         except InputError as error:
             status = HTTPStatus.NOT_FOUND if isinstance(error, _NotFound) else HTTPStatus.UNPROCESSABLE_ENTITY
@@ -163,6 +167,18 @@ def _run(folder: Path, seen: str | None) -> PageResponse:
     if version == seen:
         return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
     return PageResponse(HTTPStatus.OK, html.run_page(store, version=version), version)
+
+
+def _leaderboard(folders: list[Path], seen: str | None) -> PageResponse:
+    if len(folders) < 2:
+        raise InputError.of("a leaderboard needs at least two runs", fix="tick them in the list of runs")
+    files = list(map(_version_of, folders))
+    stores = list(map(RunStore.open, folders))
+    version = _tag([*files, *(store.header.status for store in stores)])
+    if version == seen:
+        return PageResponse(HTTPStatus.NOT_MODIFIED, version=version)
+    board = Leaderboard(stores, allow_changed=True)  # The page warns of tasks that changed.
+    return PageResponse(HTTPStatus.OK, html.leaderboard_page(board, version=version), version)
 
 
 def _attempt(store: RunStore, given: dict[str, str]) -> str:

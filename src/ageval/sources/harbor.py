@@ -218,6 +218,7 @@ class _TaskReader:
             root=root,
             case=steps[0].driver.case,
             description=" - ".join(filter(None, [toml.task.name, toml.task.description])).strip() if toml.task else "",
+            tags=toml.tags,
             limits=Limits(wall_time_seconds=0, environment_seconds=round(container.start_seconds), evaluate_seconds=0),
             entries=self._entries,
             container=container,

@@ -318,6 +318,7 @@ class Dataset(TaskFolders):
             folder=folder,
             root=self.root,
             description=spec.description.strip() if isinstance(spec.description, str) else "",
+            tags=tuple(spec.tags),
             parameters=parameters,
             overrides=applied,
             limits=spec.limits,

@@ -176,6 +176,7 @@ class Planner:
             setup=task.recorded_setup(self._setup_of(task, plan), plan),
             description=task.description,
             min_pass_rate=task.case.min_pass_rate if task.case else None,
+            tags=tuple(dict.fromkeys([*task.tags, *(task.case.spec.tags if task.case else ())])),
         )
 
     def _for_arm(self, tasks: list[TaskDefinition]) -> list[TaskDefinition]:

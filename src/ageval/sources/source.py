@@ -130,6 +130,8 @@ class TaskDefinition:
     warnings: tuple[Problem, ...] = ()
     former_digest: str | None = None
     """The digest that an earlier release gave these same files, if that was another."""
+    tags: tuple[str, ...] = ()
+    """The task's own. Those of its case are added when it is planned."""
 
     @classmethod
     def from_case(

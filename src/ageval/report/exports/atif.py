@@ -44,6 +44,7 @@ class _Writer:
         )
         main, *others = conversations or [Conversation(name="solver")]
         outcome = {"task_id": result.task_id, "attempt": result.number, "status": result.status, "score": result.score}
+        outcome |= _present(reused_from=result.reused_from.run_id if result.reused_from else None)
         return self._trajectory(main) | _present(
             subagent_trajectories=[self._trajectory(conversation) for conversation in others] or None,
             extra=outcome | {"reason": reason_of(result), "scripted": self._setup.scripted},

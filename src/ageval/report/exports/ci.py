@@ -98,6 +98,10 @@ def _test_case(store: RunStore, task: PlannedTask, number: int, result: AttemptR
     name = f"{task.id} #{number}" if task.attempts > 1 else task.id
     case = _element("testcase", classname=store.header.source.name, name=name)
     case.set("time", f"{result.seconds if result else 0:.3f}")
+    if result and result.reused_from:
+        ElementTree.SubElement(case, "properties").append(
+            _element("property", name="reused_from", value=result.reused_from.run_id)
+        )
     if result is None:
         # Not `skipped`, which CI systems show in green: a run that was cut short has not passed.
         case.append(_element("error", type="unfinished", message="the run ended before this attempt did"))

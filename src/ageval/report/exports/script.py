@@ -5,9 +5,10 @@ from itertools import groupby
 
 from ageval.errors import InputError
 from ageval.models.scripted import script_of
-from ageval.records.models import STATUSES
+from ageval.records.models import STATUSES, AttemptResult
 from ageval.report.attempt_view import role_of
 from ageval.report.exports import Exporter
+from ageval.report.formatting import one_line, reuse_of
 from ageval.report.stored_run import Run
 from ageval.transcript import Transcript
 
@@ -43,7 +44,7 @@ def _for_tasks(run: Run) -> Iterator[tuple[str, str]]:
                 name = f"{NAME}.{role}.yaml" if role in setups[task_id].other_roles else f"{NAME}.yaml"
                 files.setdefault(name, Transcript()).conversations.append(conversation)
         for name, transcript in files.items():
-            yield f"{task_id}/{TASK_FOLDER}/{name}", script_of(transcript, template=True)
+            yield f"{task_id}/{TASK_FOLDER}/{name}", _origin(result) + script_of(transcript, template=True)
 
 
 def _for_a_plugin(run: Run) -> Iterator[tuple[str, str]]:
@@ -52,10 +53,14 @@ def _for_a_plugin(run: Run) -> Iterator[tuple[str, str]]:
     if len(results) < run.header.planned or any(result.status == "ERROR" for result in results):
         cause = f"run {run.id} has errors or unfinished attempts, so later cases would get the wrong replies"
         raise InputError.of(cause, fix=f"finish it first with `yama --resume {run.id} --retry-errors`")
-    transcripts = (run.details(result).transcript for result in results)
-    lists = [script_of(transcript).partition("\n")[2] for transcript in transcripts if transcript.usage().calls]
+    transcripts = ((_origin(result), run.details(result).transcript) for result in results)
+    lists = [origin + script_of(talk).partition("\n")[2] for origin, talk in transcripts if talk.usage().calls]
     if lists:
         yield f"{NAME}.yaml", "responses:\n" + "".join(lists)
+
+
+def _origin(result: AttemptResult) -> str:
+    return f"# This attempt was {one_line(reuse_of(result))}.\n" if result.reused_from else ""
 
 
 SCRIPT = Exporter(_export_scripts, "-scripts", "folder")

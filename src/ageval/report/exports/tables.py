@@ -15,7 +15,7 @@ COLUMNS = (
     *("run_id", "task_id", "attempt", "status", "passed", "score", "reason", "error", "limit"),
     *("agent", "model", "scripted", "label", "environment", "started_at", "seconds"),
     *("model_calls", "input_tokens", "output_tokens", "cache_read_tokens", "cost_usd"),
-    *("metrics", "attempt_id", "task_digest"),
+    *("metrics", "attempt_id", "task_digest", "reused_from"),
 )
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 
@@ -43,6 +43,7 @@ def _outcome(result: AttemptResult) -> dict[str, Any]:
         "error": result.error.title if result.error else None,
         "model_calls": result.usage.calls,
         "attempt_id": result.id,
+        "reused_from": result.reused_from.run_id if result.reused_from else None,
     }
 
 

@@ -4,6 +4,7 @@ const $$ = (selector) => [...document.querySelectorAll(selector)];
 const served = "served" in document.body.dataset;
 const dialog = $("#attempt");
 let wantedStatus = "";
+let order = null;
 
 // Light and dark
 
@@ -16,8 +17,10 @@ function switchTheme() {
 
 // Filter and search
 
+const searchWords = () => $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+
 function filter() {
-  const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = searchWords();
   for (const chip of $$("[data-status]")) chip.ariaPressed = chip.dataset.status === wantedStatus;
   for (const group of $$(".rows")) {
     for (const row of group.children) {
@@ -38,9 +41,37 @@ function filter() {
   $("#nothing").hidden = $$(".rows").some((group) => !group.hidden);
 }
 
+// The list of runs
+
+function arrangeRuns() {
+  const rows = $$(".runs tbody tr");
+  const words = searchWords();
+  for (const row of rows) row.hidden = !words.every((word) => row.textContent.toLowerCase().includes(word));
+  $("#nothing").hidden = !rows.length || rows.some((row) => !row.hidden);
+  $(".toolbar").hidden = !rows.length;
+  $("#rank").disabled = $$("[name=run]:checked").length < 2;
+  if (!order) return;
+  for (const title of $$(".runs th")) title.ariaSort = title.cellIndex === order.column ? order.way : null;
+  const valueOf = (row) => {
+    const cell = row.cells[order.column];
+    return cell?.dataset.value ?? cell?.textContent.trim() ?? "";
+  };
+  const isNumeric = rows.some((row) => row.cells[order.column]?.dataset.value);
+  const sign = order.way === "ascending" ? 1 : -1;
+  const compare = isNumeric ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
+  // What is unknown comes last either way: an unknown cost is neither the least nor the most.
+  rows.sort((a, b) => !valueOf(a) - !valueOf(b) || sign * compare(valueOf(a), valueOf(b)));
+  $(".runs tbody")?.append(...rows);
+}
+
+function sortBy(title) {
+  order = { column: title.cellIndex, way: title.ariaSort === "ascending" ? "descending" : "ascending" };
+  arrangeRuns();
+}
+
 // One attempt, named by the address: #<task>/<number>
 
-const cellOf = (hash) => $(`a.cell[href="${CSS.escape(hash)}"]`);
+const cellOf = (hash) => $(`a:is(.cell, .tile)[href="${CSS.escape(hash)}"]`);
 
 async function contentOf(key) {
   if (!served) return ($(`template[data-attempt="${CSS.escape(key)}"]`) ?? $("#absent")).content.cloneNode(true);
@@ -78,7 +109,7 @@ function closeAttempt() {
 
 function move(by) {
   const current = dialog.open ? cellOf(location.hash) : document.activeElement;
-  const cells = $$("a.cell").filter((cell) => cell === current || !cell.classList.contains("faded"));
+  const cells = $$("a.cell, a.tile[href]").filter((cell) => cell === current || !cell.classList.contains("faded"));
   const next = cells[cells.indexOf(current) + by];
   if (next && dialog.open) location.replace(next.hash);
   else next?.focus();
@@ -89,7 +120,8 @@ function move(by) {
 async function keepUp(version) {
   const began = performance.now();
   try {
-    const response = document.hidden ? null : await fetch(location.pathname, { headers: { "If-None-Match": version } });
+    const address = location.pathname + location.search;
+    const response = document.hidden ? null : await fetch(address, { headers: { "If-None-Match": version } });
     if (response && response.status !== 304) {
       version = response.headers.get("ETag") ?? "";
       refresh(parsed(await response.text()));
@@ -111,7 +143,8 @@ function refresh(page) {
     part.replaceWith(fresh);
   }
   for (const { name, value } of chosen) $(`input[name=${name}][value="${CSS.escape(value)}"]`)?.click();
-  if (dialog) filter();
+  if ($("#grid")) filter();
+  if ($("#runs")) arrangeRuns();
   if (focused) cellOf(focused)?.focus({ preventScroll: true });
 }
 
@@ -121,6 +154,7 @@ document.addEventListener("click", async ({ target }) => {
   const button = target.closest("button");
   if (target === dialog || button?.matches("[data-close]")) closeAttempt();
   else if (button?.matches("#theme")) switchTheme();
+  else if (button?.matches("[data-sort]")) sortBy(button.parentElement);
   else if (button?.matches("[data-move]")) move(Number(button.dataset.move));
   else if (button?.matches("[data-status]")) {
     wantedStatus = button.dataset.status;
@@ -134,16 +168,26 @@ document.addEventListener("click", async ({ target }) => {
 
 if (dialog) {
   addEventListener("hashchange", followAddress);
-  $("#search").addEventListener("input", filter);
   document.addEventListener("keydown", (event) => {
-    const actions = { j: () => move(1), k: () => move(-1), "/": () => $("#search").focus() };
+    const actions = { j: () => move(1), k: () => move(-1), "/": () => $("#search")?.focus() };
     if (dialog.open) actions.Escape = closeAttempt;
     if (event.target.matches("input") || event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
     event.preventDefault();
     actions[event.key]();
   });
-  filter();
   followAddress();
+}
+
+if ($("#grid")) {
+  $("#search").addEventListener("input", filter);
+  filter();
+}
+
+if ($("#runs")) {
+  $("#search").addEventListener("input", arrangeRuns);
+  $("#search").addEventListener("keydown", (event) => event.key === "Enter" && event.preventDefault());
+  document.addEventListener("change", ({ target }) => target.name === "run" && arrangeRuns());
+  arrangeRuns();
 }
 
 if (served && localStorage.theme) document.documentElement.dataset.theme = localStorage.theme;
