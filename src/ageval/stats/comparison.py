@@ -1,23 +1,30 @@
-"""Compares two stored runs, paired by task: their pass rates and their set-ups."""
+"""Compares two stored runs, paired by task: their pass rates, scores, costs and set-ups."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from math import acos, copysign, cos, erfc, inf, isclose, pi, sqrt
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from math import isclose
+from typing import Any
 
 from ageval.errors import InputError, abbreviated_list
 from ageval.records.models import AttemptResult, RunHeader
 from ageval.records.store import RunStore
-from ageval.stats.intervals import Interval, Tally, Z
+from ageval.stats.differences import Pair, within_tasks
+from ageval.stats.evidence import (
+    QUESTIONS,
+    SCORE_ALPHA,
+    Difference,
+    Evidence,
+    Finding,
+    Measure,
+    Sample,
+    Verdict,
+    between_runs,
+)
+from ageval.stats.intervals import Interval
 from ageval.stats.summary import RunSummary, TaskSummary, summarize
 from ageval.transcript import Record
 
 _NOT_COMPARED = {"tasks", "exit_code", "min_pass_rate", "min_pass_rate_met"}
-Verdict = Literal["better", "worse", "inconclusive"]
-PSEUDO_FLIPS = 0.1
-"""Flipped tasks that are added to the variance only, because a few small changes may hide a large one."""
-CONTINUITY = 0.25
-"""A correction, in attempts, that brings the normal approximation near the exact mid-p value when few tasks differ."""
 MIN_TASKS = 5
 """With fewer, even a flip of every task from fail to pass is hardly significant, or not at all."""
 _OBSERVED = ("environment", "network", "image_id", "scoring_image_id", "scored_in", "workspace_crossed")
@@ -46,13 +53,38 @@ class SetupDifference(Record):
     """The tasks that have this difference; empty if that is all of them."""
 
 
+class ScoreComparison(Difference):
+    """The difference in mean score on tasks like these, and on these tasks."""
+
+    these_tasks: Difference
+
+
 class Comparison(Record):
+    headline: str
+    """The answer in one sentence."""
+    overall: Verdict
+    """What the headline and `--fail-on` go by: worse if anything got worse, else better if B is so on the whole."""
+    depends_on_errors: bool
+    """`overall` is inconclusive, because it would change with how errors and unfinished attempts are counted."""
     verdict: Verdict
-    """How B compares with A."""
+    """How B's pass rate compares with A's on tasks like these."""
     difference: float
     """B's pass rate minus A's, averaged over the tasks."""
     ci95: Interval
     p_value: float
+    these_tasks: Difference
+    """The same difference, for further attempts at these very tasks."""
+    regressions: tuple[str, ...]
+    improvements: tuple[str, ...]
+    """The single tasks whose pass rate or score changed by more than chance, given how many were tested."""
+    score: ScoreComparison | None
+    """None if every score is 0 or 1."""
+    greatest_loss: Interval
+    """The largest loss in pass rate or score that is not ruled out, with errors counted for B and against B."""
+    cost_per_attempt_usd: tuple[float | None, float | None]
+    """The mean cost of a scored attempt in A and in B, with tasks weighed alike. None where it is unknown."""
+    shared_attempts: int
+    """The number of attempts that are in both runs, because they were reused, regraded or replayed."""
     a: RunSummary
     b: RunSummary
     """Each run's figures over the tasks in common."""
@@ -82,55 +114,118 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
 
     Raises `InputError` if they share no task or, unless `allow_changed`, if a shared task has changed.
     """
-    digests_a, digests_b = ({task.id: task.digest for task in run.header.tasks} for run in (a, b))
-    common = [task_id for task_id in digests_a if task_id in digests_b]
-    runs = f"runs {a.header.id} and {b.header.id}"
-    if not common:
-        tasks_a, tasks_b = abbreviated_list(digests_a), abbreviated_list(digests_b)
-        cause = f"{runs} have no task in common: one has {tasks_a}, the other {tasks_b}"
-        raise InputError.of(cause, fix="compare two runs of the same tasks; `ageval runs` lists them")
-    changed = [task_id for task_id in common if digests_a[task_id] != digests_b[task_id]]
-    if changed and not allow_changed:
-        names = abbreviated_list(changed)
-        cause = f"between {runs}, the digest changed for {len(changed)} of {len(common)} tasks: {names}"
-        raise InputError.of(cause, fix="run both on the same files, or add --allow-changed if the change is the point")
-    setups_a, setups_b = Setups(a.header), Setups(b.header)
-    summary_a = summarize(_narrowed(a.header, common), setups_a.watching(a.results(superseded=True)))
-    summary_b = summarize(_narrowed(b.header, common), setups_b.watching(b.results(superseded=True)))
-    pairs = list(zip(summary_a.tasks, summary_b.tasks, strict=True))
-    test = paired_difference([(in_a.tally, in_b.tally) for in_a, in_b in pairs])
+    common, changed = common_tasks([a.header, b.header], allow_changed=allow_changed)
+    header_a, header_b = narrowed(a.header, common), narrowed(b.header, common)
+    setups_a, setups_b, sample_a, sample_b = Setups(a.header), Setups(b.header), Sample(), Sample()
+    summary_a = summarize(header_a, sample_a.watching(setups_a.watching(a.results(superseded=True))))
+    summary_b = summarize(header_b, sample_b.watching(setups_b.watching(b.results(superseded=True))))
+    evidence = between_runs(header_a, sample_a, header_b, sample_b)
+    pairs = zip(summary_a.tasks, summary_b.tasks, strict=True)
     flips = [_flip(in_a, in_b) for in_a, in_b in pairs if in_a.pass_rate.value != in_b.pass_rate.value]
+    score = None
+    if "score" in evidence.measures:
+        like_these, these = (evidence.difference("score", question) for question in QUESTIONS)
+        score = ScoreComparison(**dict(like_these), these_tasks=these)
+    in_both = set(common)
     comparison = Comparison(
-        verdict=test.verdict,
-        difference=test.value,
-        ci95=test.ci95,
-        p_value=test.p_value,
+        headline="",
+        overall=evidence.overall,
+        depends_on_errors=evidence.depends_on_errors,
+        **dict(evidence.difference("pass_rate", "tasks_like_these")),
+        these_tasks=evidence.difference("pass_rate", "these_tasks"),
+        regressions=evidence.changed_tasks("worse"),
+        improvements=evidence.changed_tasks("better"),
+        score=score,
+        greatest_loss=evidence.greatest_loss(),
+        cost_per_attempt_usd=evidence.cost_per_attempt(),
+        shared_attempts=evidence.shared_attempts,
         a=summary_a,
         b=summary_b,
         flipped=tuple(sorted(flips, key=lambda flip: flip.difference)),
         setup_differences=_setup_differences(setups_a, setups_b, common),
         changed_tasks=tuple(changed),
-        only_in_a=tuple(task_id for task_id in digests_a if task_id not in digests_b),
-        only_in_b=tuple(task_id for task_id in digests_b if task_id not in digests_a),
+        only_in_a=tuple(task.id for task in a.header.tasks if task.id not in in_both),
+        only_in_b=tuple(task.id for task in b.header.tasks if task.id not in in_both),
         notes=(),
     )
-    return comparison.model_copy(update={"notes": tuple(_notes(comparison))})
+    words = {"headline": _headline(comparison, evidence), "notes": tuple(_notes(comparison, evidence))}
+    return comparison.model_copy(update=words)
 
 
-def _narrowed(header: RunHeader, task_ids: Sequence[str]) -> RunHeader:
+def common_tasks(runs: Sequence[RunHeader], *, allow_changed: bool) -> tuple[list[str], list[str]]:
+    """Return the ids of the tasks that all runs have, and of those among them whose digests differ."""
+    digests = [{task.id: task.digest for task in run.tasks} for run in runs]
+    common = [task_id for task_id in digests[0] if all(task_id in of_run for of_run in digests)]
+    named = f"runs {', '.join(run.id for run in runs[:-1])} and {runs[-1].id}"
+    if not common:
+        tasks = "; ".join(f"{run.id} has {abbreviated_list(of_run)}" for run, of_run in zip(runs, digests, strict=True))
+        fix = "compare runs of the same tasks; `ageval runs` lists them"
+        raise InputError.of(f"{named} have no task in common: {tasks}", fix=fix)
+    changed = [task_id for task_id in common if len({of_run[task_id] for of_run in digests}) > 1]
+    if changed and not allow_changed:
+        names = abbreviated_list(changed)
+        cause = f"between {named}, the digest changed for {len(changed)} of {len(common)} tasks: {names}"
+        raise InputError.of(cause, fix="run them on the same files, or add --allow-changed if the change is the point")
+    return common, changed
+
+
+def narrowed(header: RunHeader, task_ids: Sequence[str]) -> RunHeader:
+    """Return the header of a run as if it had only these tasks, in this order."""
     tasks = {task.id: task for task in header.tasks}
     return header.model_copy(update={"tasks": tuple(tasks[task_id] for task_id in task_ids)})
 
 
 def _flip(a: TaskSummary, b: TaskSummary) -> Flip:
-    test = paired_difference([(a.tally, b.tally)])
-    return Flip(task_id=a.id, a=a, b=b, difference=test.value, p_value=test.p_value)
+    test = within_tasks([Pair.of_tallies(a.tally, b.tally)])
+    return Flip(task_id=a.id, a=a, b=b, difference=test.observed, p_value=test.p_value)
 
 
-def _notes(comparison: Comparison) -> Iterator[str]:
+def _headline(comparison: Comparison, evidence: Evidence) -> str:
+    a, b, way = comparison.a, comparison.b, comparison.overall
+    if comparison.depends_on_errors:
+        return f"No verdict, because it depends on how {_unknown_results(comparison)} are counted."
+    tasks = "this task" if len(a.tasks) == 1 else f"these {len(a.tasks):,} tasks"
+    figures: dict[Measure, str] = {
+        "pass_rate": f"the pass rate went from {a.pass_rate.value:.1%} to {b.pass_rate.value:.1%}".replace(".0%", "%"),
+        "score": f"the mean score went from {a.mean_score:.3g} to {b.mean_score:.3g}",
+    }
+    for measure in evidence.measures:
+        like_these, these = (Finding(way, measure, question) in evidence.findings for question in QUESTIONS)
+        if these or like_these:
+            scope = tasks if these else "tasks like these"
+            scope += " and on tasks like them" if these and like_these and len(a.tasks) > 1 else ""
+            return f"B is {way} than A on {scope}: {figures[measure]}."
+    if comparison.regressions:
+        return f"B is worse than A on {abbreviated_list(comparison.regressions)}, by more than chance explains."
+    if comparison.improvements:
+        return f"B is better than A on {abbreviated_list(comparison.improvements)}, but not clearly so on the whole."
+    return f"There is no clear difference on {tasks}: {', and '.join(figures[m] for m in evidence.measures)}."
+
+
+def _unknown_results(comparison: Comparison) -> str:
+    parts = [
+        f"{count:,} {kind}{'s' * (count > 1)} in {name}"
+        for name, side in (("A", comparison.a), ("B", comparison.b))
+        for count, kind in ((side.errors, "error"), (side.unfinished, "unfinished attempt"))
+        if count
+    ]
+    return "the " + " and ".join(parts)
+
+
+def _notes(comparison: Comparison, evidence: Evidence) -> Iterator[str]:
     a, b = comparison.a, comparison.b
+    if comparison.depends_on_errors:
+        yield "Errors or unfinished attempts decide this comparison. Resume the runs with --retry-errors, and compare again."
+    elif any(evidence.verdict(*test) != evidence.countings[0].verdict(*test) for test in evidence.countings[0].tests):
+        yield "An interval that excludes zero is inconclusive here, since counting errors otherwise would change that."
     if a.run_id == b.run_id:
         yield "A and B are the same run."
+    elif comparison.shared_attempts:
+        yield f"The runs share {comparison.shared_attempts:,} of their attempts, which are not counted as independent evidence."
+    if evidence.look.max_rounds > 1:
+        yield "A run could stop as soon as the answer was clear. The intervals and p-values of the difference allow for that."
+    if comparison.score and comparison.overall == "inconclusive" != comparison.score.these_tasks.verdict:
+        yield f"Scores are a second test, so they decide the overall answer only at a p-value below {SCORE_ALPHA}."
     if comparison.changed_tasks:
         yield f"Changed between the runs, so not the same test: {abbreviated_list(comparison.changed_tasks)}."
     for name, side, alone in (("A", a, comparison.only_in_a), ("B", b, comparison.only_in_b)):
@@ -143,84 +238,11 @@ def _notes(comparison: Comparison) -> Iterator[str]:
     if len(a.tasks) == 1:
         yield "With one task, attempts are compared, and the verdict holds for that task alone."
     elif len(a.tasks) < MIN_TASKS and comparison.verdict == "inconclusive":
-        yield f"{len(a.tasks)} tasks are too few to generalise from. Add tasks, or read each task's p-value."
-    if not isclose(comparison.difference, b.pass_rate.value - a.pass_rate.value, abs_tol=1e-9):
+        yield f"{len(a.tasks)} tasks are too few to generalise from. Add tasks, or read the verdict on these tasks."
+    if not comparison.shared_attempts and not isclose(
+        comparison.difference, b.pass_rate.value - a.pass_rate.value, abs_tol=1e-9
+    ):
         yield "Tasks have unequal numbers of attempts. The difference weighs tasks alike; pass rates weigh attempts."
-
-
-class Difference(NamedTuple):
-    value: float
-    ci95: Interval
-    p_value: float
-    verdict: Verdict
-
-
-def paired_difference(pairs: Sequence[tuple[Tally, Tally]]) -> Difference:
-    """Test the mean over tasks of B's rate minus A's, by Tango's score test.
-
-    With one attempt for each task this is McNemar's test. With more, a task that moved part of the way counts as
-    part of a flip, and the variance shrinks as the changes do. A single task is compared attempt against attempt.
-
-    The interval holds every difference that the test does not reject, and the p-value is the test's at a difference
-    of zero. So the verdict, the interval and the p-value cannot disagree.
-    """
-    if len(pairs) == 1:
-        return _between_attempts(*pairs[0])
-    changes = [b.passed / b.planned - a.passed / a.planned for a, b in pairs]
-    tasks = len(changes)
-    gained, lost = sum(max(change, 0) for change in changes), sum(max(-change, 0) for change in changes)
-    dispersion = (sum(change * change for change in changes) + PSEUDO_FLIPS) / (gained + lost + PSEUDO_FLIPS)
-
-    def variance(difference: float) -> float:
-        linear = (2 * tasks - gained + lost) * difference - gained - lost
-        discriminant = linear * linear + 8 * tasks * lost * difference * (1 - difference)
-        likeliest_loss = (sqrt(max(0.0, discriminant)) - linear) / (4 * tasks)
-        return dispersion * (2 * likeliest_loss + difference * (1 - difference)) / tasks
-
-    step = 1 / (tasks * min(tally.planned for pair in pairs for tally in pair))
-    return _score_test(round((gained - lost) / tasks, 15), variance, step)
-
-
-def _between_attempts(a: Tally, b: Tally) -> Difference:
-    """Compare two independent rates by Miettinen and Nurminen's score test."""
-    rate_a, rate_b, ratio = a.passed / a.planned, b.passed / b.planned, a.planned / b.planned
-    attempts = a.planned + b.planned
-
-    def variance(difference: float) -> float:
-        # The likeliest rate of B, given the difference, is a root of this cubic.
-        x2 = -(1 + ratio + rate_b + ratio * rate_a + difference * (ratio + 2)) / (1 + ratio)
-        x1 = (difference**2 + difference * (2 * rate_b + ratio + 1) + rate_b + ratio * rate_a) / (1 + ratio)
-        x0 = -rate_b * difference * (1 + difference) / (1 + ratio)
-        v = x2**3 / 27 - x2 * x1 / 6 + x0 / 2
-        u = copysign(sqrt(max(0.0, x2**2 / 9 - x1 / 3)), v)
-        angle = (pi + acos(min(1.0, v / u**3))) / 3 if u**3 else 0.0
-        p_b = 2 * u * cos(angle) - x2 / 3
-        p_a = p_b - difference
-        return (p_a * (1 - p_a) / a.planned + p_b * (1 - p_b) / b.planned) * attempts / (attempts - 1)
-
-    return _score_test(rate_b - rate_a, variance, 1 / min(a.planned, b.planned))
-
-
-def _score_test(observed: float, variance: Callable[[float], float], step: float) -> Difference:
-    """Invert a score test to get an interval, a p-value and a verdict.
-
-    `variance(d)` is the variance of `observed` if the true difference is d. One attempt moves `observed` by `step`.
-    """
-
-    def distance(difference: float) -> float:
-        gap, spread = abs(observed - difference) - CONTINUITY * step, variance(difference)
-        return 0.0 if gap <= 0 else gap / sqrt(spread) if spread > 0 else inf
-
-    def bound(rejected: float) -> float:
-        accepted = observed
-        for _ in range(50):
-            middle = (accepted + rejected) / 2
-            accepted, rejected = (accepted, middle) if distance(middle) > Z else (middle, rejected)
-        return accepted
-
-    z = distance(0.0)
-    verdict: Verdict = "inconclusive" if z <= Z else "better" if observed > 0 else "worse"
-    return Difference(observed, (bound(-1.0), bound(1.0)), erfc(z / sqrt(2)), verdict)
 
 
 class Setups:

@@ -5,7 +5,7 @@ is Wilson's, computed for the effective sample size.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from math import fsum, sqrt
 from typing import NamedTuple
 
@@ -60,6 +60,25 @@ def pass_rate(tasks: Sequence[Tally]) -> Estimate:
         return Estimate(value=rate, ci95=wilson(rate, planned))
     rates, weights = [task.passed / task.planned for task in tasks], [task.planned for task in tasks]
     return Estimate(value=rate, ci95=wilson(rate, min(planned, _effective_sample_size(rates, weights))))
+
+
+def score_range(scores: Collection[float]) -> tuple[float, float]:
+    """Return the lowest score and the width of the scale, which is 0 to 1 unless some score lies outside that."""
+    lowest = min(0.0, min(scores, default=0.0))
+    return lowest, max(1.0, max(scores, default=1.0)) - lowest
+
+
+def mean_score_interval(tasks: Sequence[Sequence[float]]) -> Interval:
+    """Return the interval of the mean over tasks, given each task's scores. A single task's is over its attempts."""
+    scores = [score for task in tasks for score in task]
+    if not scores:
+        return 0.0, 1.0
+    lowest, span = score_range(scores)
+    units = scores if len(tasks) == 1 else [fsum(task) / max(len(task), 1) for task in tasks]
+    values = [min(1.0, max(0.0, (unit - lowest) / span)) for unit in units]
+    trials = _effective_sample_size(values, [1] * len(values))
+    low, high = wilson(fsum(values) / len(values), min(trials, len(scores)) if set(scores) <= {0, 1} else trials)
+    return lowest + low * span, lowest + high * span
 
 
 def pass_at_each_k(tasks: Sequence[Tally]) -> dict[int, AtK]:

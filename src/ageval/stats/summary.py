@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from ageval.records.models import AttemptResult, PlannedTask, RunHeader, SkillTrigger, Status, TagTally
 from ageval.stats import intervals
-from ageval.stats.intervals import AtK, Estimate, Tally
+from ageval.stats.intervals import AtK, Estimate, Interval, Tally
 from ageval.transcript import Record, Usage
 
 
@@ -21,6 +21,9 @@ class Counts(Record):
     pass_rate: Estimate
     mean_score: float
     """An attempt that has no score counts as 0."""
+    mean_score_ci95: Interval
+    graded: bool
+    """Some score is neither 0 nor 1, so the mean score says more than the pass rate."""
     usage: Usage
     seconds: float
     """The attempts' own times, added up."""
@@ -97,6 +100,9 @@ class _TaskTotals:
     triggers: list[SkillTrigger] = field(default_factory=list)
     tags: dict[str, TagTally] = field(default_factory=dict)
 
+    def scores(self, planned: int) -> list[float]:
+        return [attempt.score for attempt in self.latest.values()] + [0.0] * (planned - len(self.latest))
+
     def add(self, result: AttemptResult) -> None:
         score = 0.0 if result.status == "ERROR" else result.score or 0.0
         this_try = _Try(result.retry, result.status, score, result.status == "FAIL" and result.failed_by_tags_alone)
@@ -131,6 +137,8 @@ def summarize(header: RunHeader, results: Iterable[AttemptResult]) -> RunSummary
         unfinished=sum(task.unfinished for task in tasks),
         pass_rate=rate,
         mean_score=fsum(task.mean_score for task in tasks) / max(len(tasks), 1),
+        mean_score_ci95=intervals.mean_score_interval([totals[task.id].scores(task.planned) for task in tasks]),
+        graded=any(task.graded for task in tasks),
         usage=Usage.total([*(task.usage for task in tasks), Usage(cost_usd=header.unrecorded_cost_usd)]),
         seconds=sum(task.seconds for task in tasks),
         tasks=tasks,
@@ -163,6 +171,8 @@ def _task_summary(task: PlannedTask, totals: _TaskTotals) -> TaskSummary:
         unfinished=task.attempts - counts.total(),
         pass_rate=rate,
         mean_score=fsum(attempt.score for attempt in tries) / max(task.attempts, 1),
+        mean_score_ci95=intervals.mean_score_interval([totals.scores(task.attempts)]),
+        graded=any(attempt.score not in (0, 1) for attempt in tries),
         usage=totals.usage or Usage(),
         seconds=totals.seconds,
         min_pass_rate=task.min_pass_rate,
