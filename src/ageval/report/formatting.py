@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ageval.errors import abbreviated_list
 from ageval.secrets import redact
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ageval.records.models import AttemptResult, Isolation, Setup
     from ageval.stats.comparison import Comparison, Flip
     from ageval.stats.intervals import Estimate
-    from ageval.stats.summary import Counts, RunSummary
+    from ageval.stats.summary import Counts, RunSummary, TaskSummary
 
 # Control characters except tab and newline, characters that XML and UTF-8 cannot hold, and bidi marks.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -115,6 +115,14 @@ def with_interval(estimate: Estimate) -> str:
     return f"{percent(estimate.value)} ({interval_of(estimate)})"
 
 
+def mean_score_of(counts: Counts) -> str:
+    return f"{counts.mean_score:.3g} ({score_interval_of(counts)})"
+
+
+def score_interval_of(counts: Counts) -> str:
+    return " to ".join(f"{end:.3g}" for end in counts.mean_score_ci95)
+
+
 def reason_of(result: AttemptResult) -> str:
     if result.reason or result.status == "PASS":
         return result.reason
@@ -162,6 +170,60 @@ def p_value(value: float) -> str:
 
 def side_note(side: RunSummary) -> str:
     return f"interval {interval_of(side.pass_rate)}, cost {money(side.usage.cost_usd)}, time {duration(side.seconds)}"
+
+
+class Answer(NamedTuple):
+    """One test of a comparison, in words."""
+
+    question: str
+    verdict: str
+    difference: str
+    interval: str
+    p_value: str
+
+
+def answers(comparison: Comparison) -> list[Answer]:
+    """Return the answer to each question, for the pass rate and then for the mean score if that was compared."""
+    measures = [("Pass rate", comparison, points, " points"), ("Mean score", comparison.score, "{:+.3g}".format, "")]
+    return [
+        Answer(
+            f"{name}, on {scope}",
+            test.verdict,
+            show(test.difference) + unit,
+            " to ".join(map(show, test.ci95)),
+            p_value(test.p_value),
+        )
+        for name, measure, show, unit in measures
+        if measure
+        for scope, test in (("these tasks", measure.these_tasks), ("tasks like these", measure))
+    ]
+
+
+class TaskChange(NamedTuple):
+    task_id: str
+    gained: bool
+    is_clear: bool
+    """It is more than chance explains, given how many tasks were tested."""
+    tallies: tuple[str, str]
+
+    @property
+    def word(self) -> str:
+        return (("lost", "gained"), ("regression", "improvement"))[self.is_clear][self.gained]
+
+
+def task_changes(comparison: Comparison) -> list[TaskChange]:
+    """List the regressions, the improvements, and then the other tasks whose pass rate moved, the greatest first."""
+
+    def tally(task: TaskSummary) -> str:
+        errors = f", {count(task.errors, 'error')}" if task.errors else ""
+        score = f", score {task.mean_score:.3g}" if comparison.score else ""
+        return f"{task.passed:,} of {task.planned:,}{errors}{score}"
+
+    clear = dict.fromkeys(comparison.regressions, False) | dict.fromkeys(comparison.improvements, True)
+    flips = sorted(comparison.flipped, key=lambda flip: -abs(flip.difference))
+    gains = clear | {flip.task_id: flip.difference > 0 for flip in flips if flip.task_id not in clear}
+    tallies = {a.id: (tally(a), tally(b)) for a, b in zip(comparison.a.tasks, comparison.b.tasks, strict=True)}
+    return [TaskChange(task_id, gained, task_id in clear, tallies[task_id]) for task_id, gained in gains.items()]
 
 
 def greatest_flips(comparison: Comparison, limit: int) -> list[Flip]:

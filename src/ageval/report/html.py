@@ -20,8 +20,8 @@ from ageval.report.attempt_view import IN_A_FILE, ON_DEMAND, ExcerptLimits, Exce
 from ageval.report.commands import rerun_command, resume_command
 from ageval.report.exports import Exporter, write_file
 from ageval.report.formatting import brief_reason_of, count, figures_of, model_of, reason_of, short_digest
-from ageval.report.leaderboard import TIES, Leaderboard
-from ageval.report.overview import Overview
+from ageval.report.leaderboard import RANKS, Leaderboard
+from ageval.report.overview import Overview, comparison_cautions
 from ageval.report.stored_run import store_behind
 from ageval.stats.comparison import Comparison
 from ageval.stats.summary import TaskSummary
@@ -71,20 +71,17 @@ def run_page(store: RunStore, *, version: str = "") -> str:
 
 def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served: bool = False) -> str:
     tasks_a, tasks_b = ({task.id: task for task in store.header.tasks} for store in (a, b))
-    pairs, room = [], MAX_CHARACTERS
-    for flip in formatting.greatest_flips(comparison, MAX_FLIPS):
+    changes, pairs, room = formatting.task_changes(comparison), [], MAX_CHARACTERS
+    for change in changes[:MAX_FLIPS]:
         sides = []  # An attempt of A and one of B, if the page has room for them.
         if room > 0:
-            gained = flip.difference > 0
-            sides = [_example(a, tasks_a[flip.task_id], not gained), _example(b, tasks_b[flip.task_id], gained)]
+            task_id, gained = change.task_id, change.gained
+            sides = [_example(a, tasks_a[task_id], not gained), _example(b, tasks_b[task_id], gained)]
             room -= sum(len(side or "") for side in sides)
-        pairs.append((flip, sides))
-    cautions = [*comparison.notes]
-    for name, store in (("A", a), ("B", b)):
-        if any(task.setup.scripted for task in store.header.tasks):
-            cautions.append(f"The model of {name} was scripted, so its rate says nothing about a live model.")
+        pairs.append((change, sides))
+    cautions = comparison_cautions(comparison, Overview(a), Overview(b))
     values = {"comparison": comparison, "headers": (a.header, b.header), "pairs": pairs, "cautions": cautions}
-    return render("comparison.html", **values, served=served)
+    return render("comparison.html", **values, n_changes=len(changes), served=served)
 
 
 def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
@@ -109,7 +106,7 @@ def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
             fragment = attempt_fragment(entry.store, planned[entry.letter, task.id], result, IN_A_FILE)
             attempts[f"{entry.letter}/{key}"] = fragment
             room -= len(fragment)
-    values = {"board": board, "rows": rows, "links": links, "attempts": attempts, "ties": TIES}
+    values = {"board": board, "rows": rows, "links": links, "attempts": attempts, "ranks": RANKS}
     return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
 
 
@@ -126,7 +123,8 @@ def _example(store: RunStore, task: PlannedTask, passing: bool) -> Markup | None
     """Render the attempt that shows the flip best: a pass on the better side, and a failure on the worse."""
     order = ("PASS", "FAIL", "ERROR") if passing else ("FAIL", "ERROR", "PASS")
     results = filter(None, (store.result(Slot(task.id, number)) for number in range(1, task.attempts + 1)))
-    result = min(results, key=lambda result: order.index(result.status), default=None)
+    sign = -1 if passing else 1
+    result = min(results, key=lambda result: (order.index(result.status), sign * (result.score or 0)), default=None)
     return attempt_fragment(store, task, result, IN_A_FILE) if result else None
 
 
@@ -158,6 +156,7 @@ def _environment() -> jinja2.Environment:
         duration=formatting.duration,
         interval=formatting.interval_of,
         link_key=_link_key,
+        mean_score=formatting.mean_score_of,
         money=formatting.money,
         percent=formatting.percent,
         points=formatting.points,

@@ -1,7 +1,7 @@
 """The leaderboard of several runs: what every format shows of it, and how it looks in the terminal."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,14 +9,28 @@ from typing import Any, NamedTuple
 from ageval.errors import abbreviated_list
 from ageval.records.models import RunHeader
 from ageval.records.store import RunStore
-from ageval.report.formatting import MAX_NAMES_LISTED, count, model_of, money, one_line, percent, with_interval
+from ageval.report.formatting import (
+    MAX_NAMES_LISTED,
+    abridged,
+    count,
+    mean_score_of,
+    model_of,
+    money,
+    one_line,
+    percent,
+    with_interval,
+)
 from ageval.report.overview import Overview
 from ageval.report.screen import Screen, Span, Styled, cells
 from ageval.stats.intervals import Estimate, pass_rate
+from ageval.stats.ranking import rank_runs
 from ageval.stats.summary import RunSummary, TaskSummary
 
 MAX_ROWS_SHOWN = 20
-TIES = "Runs share a rank where the data cannot tell them apart."
+MAX_HEADLINE_LABEL = 80
+RANKS = (
+    "A run's rank is 1 plus the number that clearly beat it here; = marks a tie. Intervals are for tasks like these."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,9 @@ class Entry:
     label: str
     rank: int
     tied: bool
+    """Another run has the same rank."""
+    beats: tuple[str, ...]
+    """The letters of the runs that are clearly worse."""
 
     @property
     def place(self) -> str:
@@ -67,7 +84,8 @@ class TaskResult(NamedTuple):
 
     @property
     def text(self) -> str:
-        return _tally(self.summary, "/", self.reused)
+        score = f", score {self.summary.mean_score:.3g}" if self.entry.summary.graded else ""
+        return _tally(self.summary, "/", self.reused) + score
 
     @property
     def marks(self) -> str:
@@ -86,34 +104,43 @@ class Leaderboard:
     """Ranks runs on the tasks that they share. Raises `InputError` if they cannot be compared."""
 
     def __init__(self, stores: Sequence[RunStore], *, allow_changed: bool = False) -> None:
-        from ageval.stats.comparison import compare_runs
-
-        summaries = [compare_runs(stores[0], store, allow_changed=allow_changed).b for store in stores]
-        ranks = [
-            1 + sum(compare_runs(store, other, allow_changed=True).verdict == "better" for other in stores)
-            for store in stores
-        ]
-        labels = _labels([store.header for store in stores])
-        order = sorted(range(len(stores)), key=lambda i: (ranks[i], -summaries[i].pass_rate.value))
+        ranking = rank_runs(stores, allow_changed=allow_changed)
+        by_id = {store.header.id: store for store in stores}
+        labels = dict(zip(by_id, _labels([store.header for store in stores]), strict=True))
+        letters = {run.run_id: _letter(index) for index, run in enumerate(ranking.runs)}
+        ranks = Counter(run.rank for run in ranking.runs)
         self.entries = [
             Entry(
-                stores[i], Overview(stores[i]), summaries[i], _letter(n), labels[i], ranks[i], ranks.count(ranks[i]) > 1
+                store=by_id[run.run_id],
+                overview=Overview(by_id[run.run_id]),
+                summary=run.summary,
+                letter=letters[run.run_id],
+                label=labels[run.run_id],
+                rank=run.rank,
+                tied=ranks[run.rank] > 1,
+                beats=tuple(letter for run_id, letter in letters.items() if run_id in run.better_than),
             )
-            for n, i in enumerate(order)
+            for run in ranking.runs
         ]
-        self._notes: Sequence[str] = ()
+        self.graded = ranking.graded
+        self._ranking = ranking
         self.source = abbreviated_list((store.header.source.name for store in stores), MAX_NAMES_LISTED)
         self.noun = self.entries[0].overview.noun
         self.scope = f"{count(len(self.entries), 'run')} on {count(len(self.entries[0].summary.tasks), self.noun)}"
 
     @property
     def headline(self) -> str:
-        first = [entry for entry in self.entries if entry.rank == 1]
-        if len(first) == len(self.entries):
-            return f"These {self.noun}s cannot tell the {len(first)} runs apart."
-        if len(first) == 1:
-            return f"{first[0].label} ranks first on these {self.noun}s."
-        return f"{len(first)} of the {len(self.entries)} runs tie for first place on these {self.noun}s."
+        best, *others = self.entries
+        tasks = f"these {self.noun}s" if len(best.summary.tasks) > 1 else f"this {self.noun}"
+        if not any(entry.beats for entry in self.entries):
+            return f"No run is clearly better than another on {tasks}."
+        if best.tied:
+            tied = sum(entry.rank == best.rank for entry in self.entries)
+            return f"{tied} of the {len(self.entries)} runs tie for first place on {tasks}."
+        name = abridged(best.label, MAX_HEADLINE_LABEL)
+        if close := [entry.letter for entry in others if entry.letter not in best.beats]:
+            return f"{name} ranks first on {tasks}, but is not clearly ahead of {abbreviated_list(close)}."
+        return f"{name} is clearly the best on {tasks}."
 
     def rows(self) -> list[list[TaskResult]]:
         """Return each task's results, starting with the task on which the runs differ most."""
@@ -122,9 +149,9 @@ class Leaderboard:
             for task in entry.summary.tasks:
                 by_task[task.id].append(TaskResult(entry, task))
 
-        def interest(row: list[TaskResult]) -> tuple[float, float]:
-            rates = [result.summary.pass_rate.value for result in row]
-            return round(min(rates) - max(rates), 9), sum(rates)
+        def interest(row: list[TaskResult]) -> tuple[float, float, float]:
+            rates, scores = [task.pass_rate.value for _, task in row], [task.mean_score for _, task in row]
+            return round(min(rates) - max(rates), 9), round(min(scores) - max(scores), 9), sum(rates)
 
         return sorted(by_task.values(), key=interest)
 
@@ -155,15 +182,16 @@ class Leaderboard:
             for caution in entry.overview.cautions(max_warnings=0):
                 letters[caution].append(entry.letter)
         own = (text if len(of) == len(self.entries) else f"{', '.join(of)}: {text}" for text, of in letters.items())
-        return [*self._notes, *own]
+        return [*self._ranking.notes, *own]
 
     def to_json(self) -> dict[str, Any]:
+        slices = self.slices()
         arms = [
             {
                 "label": entry.label,
                 "suite_run_id": entry.summary.run_id,
                 "rank": entry.rank,
-                "tied": entry.tied,
+                **ranked.model_dump(mode="json", include={"better_than", "worse_than", "tied_with"}),
                 "pass_rate": entry.summary.pass_rate.value,
                 "ci95": list(entry.summary.pass_rate.ci95),
                 **entry.summary.model_dump(mode="json", include=_COUNTS),
@@ -172,8 +200,7 @@ class Leaderboard:
                 "tasks": [task.model_dump(mode="json", include=_COUNTS | {"id"}) for task in entry.summary.tasks],
                 "slices": {part.tag: part.rates[index].model_dump(mode="json") for part in slices},
             }
-            for slices in [self.slices()]
-            for index, entry in enumerate(self.entries)
+            for index, (entry, ranked) in enumerate(zip(self.entries, self._ranking.runs, strict=True))
         ]
         return {"headline": self.headline, "arms": arms, "notes": self.cautions()}
 
@@ -181,7 +208,7 @@ class Leaderboard:
         screen = Screen(to_stderr=to_stderr)
         screen.line()
         screen.paragraph(self.headline, style="bold")
-        screen.paragraph(f"{self.scope}. {TIES}", style="dim")
+        screen.paragraph(f"{self.scope}. {RANKS}", style="dim")
         screen.line()
         self._print_entries(screen)
         rows, slices = self.rows(), self.slices()
@@ -208,8 +235,13 @@ class Leaderboard:
                 screen.line(indent, Styled(_bar(rate), "cyan"), f"  {with_interval(rate)} passed")
             else:
                 screen.paragraph(f"{with_interval(rate)} passed", lead=indent)
-            figures = [entry.tally, f"{money(entry.cost_per_attempt)} an attempt", f"run {entry.summary.run_id}"]
-            screen.paragraph("; ".join(figures), lead=indent, style="dim")
+            if self.graded:
+                screen.paragraph(f"mean score {mean_score_of(entry.summary)}", lead=indent)
+            beats = [f"beats {', '.join(entry.beats)}"] if entry.beats else []
+            cost = "cost unknown" if entry.cost_per_attempt is None else f"{money(entry.cost_per_attempt)} an attempt"
+            screen.paragraph(
+                "; ".join([entry.tally, cost, *beats, f"run {entry.summary.run_id}"]), lead=indent, style="dim"
+            )
 
     def _print_grid(self, screen: Screen, title: str, rows: Sequence[Sequence[Span]]) -> None:
         """Print a column for each run, in as many tables as it takes to fit the screen."""
@@ -223,7 +255,7 @@ class Leaderboard:
             screen.line(Styled(f"... and {len(rows) - MAX_ROWS_SHOWN:,} more; --json lists them all", "dim"))
 
 
-_COUNTS = {"planned", "passed", "failed", "errors", "unfinished", "mean_score"}
+_COUNTS = {"planned", "passed", "failed", "errors", "unfinished", "mean_score", "mean_score_ci95"}
 _MARKS = {"!": "has errors or unfinished attempts", "*": "has reused attempts"}
 
 

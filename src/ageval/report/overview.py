@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ageval.errors import InputError, abbreviated_list
 from ageval.records.models import ArmInfo, AttemptResult, Isolation, Status
@@ -24,6 +24,9 @@ from ageval.report.formatting import (
     with_interval,
 )
 from ageval.stats.summary import Counts, SkillSummary, TaskSummary, summarize
+
+if TYPE_CHECKING:
+    from ageval.stats.comparison import Comparison
 
 MAX_REASONS_PER_TASK = 3
 MAX_WARNINGS_SHOWN = 10
@@ -194,6 +197,17 @@ class Overview:
             return ""
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
         return f"{money(usage.cost_usd)} for {usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out"
+
+
+def comparison_cautions(comparison: "Comparison", a: Overview, b: Overview) -> list[str]:
+    """Return the comparison's notes, and what else a reader must know of either run."""
+    cautions = [*comparison.notes]
+    for name, run in (("A", a), ("B", b)):
+        if any(task.setup.scripted for task in run.header.tasks):
+            cautions.append(f"The model of {name} was scripted, so its rate says nothing about a live model.")
+        if run.reused:
+            cautions.append(f"{name} reused {run.reuse}.")
+    return cautions
 
 
 def _skill(skill: SkillSummary) -> str:

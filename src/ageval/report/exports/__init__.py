@@ -24,7 +24,7 @@ EXPORTERS: Registry[Exporter] = Registry(
     built_ins={
         "csv": "ageval.report.exports.tables:CSV",
         "jsonl": "ageval.report.exports.tables:JSONL",
-        "markdown": "ageval.report.exports.ci:MARKDOWN",
+        "markdown": "ageval.report.markdown:MARKDOWN",
         "junit": "ageval.report.exports.ci:JUNIT",
         "html": "ageval.report.html:HTML",
         "atif": "ageval.report.exports.atif:ATIF",

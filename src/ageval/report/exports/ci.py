@@ -1,6 +1,5 @@
-"""The formats for CI systems: a Markdown summary for a job's page or a pull request, and JUnit XML."""
+"""JUnit XML, which CI systems read."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,53 +7,12 @@ from xml.etree import ElementTree
 from ageval.records.models import AttemptResult, PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.attempt_view import check_rows_of
-from ageval.report.commands import resume_command
 from ageval.report.exports import Exporter, write_file
-from ageval.report.formatting import interval_of, one_line, percent, printable, reason_of, score_of
+from ageval.report.formatting import interval_of, mean_score_of, one_line, percent, printable, reason_of, score_of
 from ageval.report.overview import Overview
 from ageval.report.stored_run import Run, store_behind
 
-MAX_MARKDOWN_TASKS = 100
-"""Keeps the text within the 65,536 characters of a comment on GitHub."""
 MAX_JUNIT_BODY = 20_000
-
-
-def _export_markdown(run: Run) -> Iterator[str]:
-    return (f"{line}\n" for line in _markdown_lines(Overview(store_behind(run))))
-
-
-def _markdown_lines(overview: Overview) -> Iterator[str]:
-    header, summary = overview.header, overview.summary
-    yield f"## {overview.verdict}: {percent(summary.pass_rate.value)} passed, {score_of(summary)}\n"
-    yield f"Run {_code(header.id)} of {_code(header.source.name)}."
-    yield f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}.\n"
-    yield from (f"> {_prose(caution)}\n" for caution in overview.cautions())
-    if header.ended_early:
-        yield f"To go on: {_code(resume_command(header, header.id))}\n"
-    yield from (f"- **{label}:** {_prose(text)}" for label, text in overview.facts().items())
-    if rows := overview.k_rows():
-        yield "\n| k | pass@k | pass^k | |\n|--:|---|---|---|"
-        yield from (f"| {' | '.join(row)} |" for row in rows)
-    yield f"\n| | {overview.noun.capitalize()} | Passed | Why not |\n|---|---|---|---|"
-    tasks = overview.failures_first()
-    for task in tasks[:MAX_MARKDOWN_TASKS]:
-        failure = overview.commonest_failure(task.id)
-        cells = (task.status, _code(task.id), score_of(task), _code(failure.reason) if failure else "")
-        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-    if len(tasks) > MAX_MARKDOWN_TASKS:
-        yield f"\n{len(tasks) - MAX_MARKDOWN_TASKS:,} more are left out; those that did not pass come first."
-
-
-def _code(text: str) -> str:
-    """Put text in a code span, where nothing is markup, a link or a mention."""
-    text = one_line(text)
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence} {text} {fence}" if "`" in text or text.endswith("\\") else f"{fence}{text}{fence}"
-
-
-def _prose(text: str) -> str:
-    """Return a sentence as it is, or as code if the names that it quotes from users' files hold any markup."""
-    return _code(text) if re.search(r"[\\`*<>\[\]&@#~]|\b_|_\b|://|www\.", text) else one_line(text)
 
 
 def write_junit(store: RunStore, path: Path) -> None:
@@ -90,6 +48,8 @@ def _properties(overview: Overview) -> Iterator[tuple[str, str]]:
     summary = overview.summary
     yield from {"run": summary.run_id, "verdict": overview.verdict, "passed": score_of(summary)}.items()
     yield "pass_rate", f"{percent(summary.pass_rate.value)} (95% interval {interval_of(summary.pass_rate)})"
+    if summary.graded:
+        yield "mean_score", mean_score_of(summary)
     yield from ((label.lower().replace(" ", "_"), text) for label, text in overview.facts().items())
     yield from (("caution", caution) for caution in overview.cautions())
 
@@ -131,5 +91,4 @@ def _text(element: ElementTree.Element) -> str:
     return ElementTree.tostring(element, encoding="unicode") + "\n"
 
 
-MARKDOWN = Exporter(_export_markdown, ".md")
 JUNIT = Exporter(_export_junit, ".xml")

@@ -1,0 +1,124 @@
+"""Writes a run, a comparison or a leaderboard in GitHub's Markdown, for a job's summary or a comment."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from ageval.report import formatting
+from ageval.report.commands import resume_command
+from ageval.report.exports import Exporter
+from ageval.report.formatting import abridged, count, interval_of, money, one_line, percent, score_of, with_interval
+from ageval.report.leaderboard import RANKS, Leaderboard
+from ageval.report.overview import Overview, comparison_cautions
+from ageval.report.stored_run import store_behind
+from ageval.stats.comparison import Comparison
+
+MAX_ROWS = 100
+"""Keeps the text within the 65,536 characters of a comment on GitHub."""
+MAX_SETTING_LENGTH = 200
+
+
+def run_markdown(overview: Overview) -> Iterator[str]:
+    header, summary = overview.header, overview.summary
+    yield f"## {overview.verdict}: {percent(summary.pass_rate.value)} passed, {score_of(summary)}\n\n"
+    yield f"Run {_code(header.id)} of {_code(header.source.name)}.\n"
+    yield f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}.\n\n"
+    if summary.graded:
+        yield f"Mean score {formatting.mean_score_of(summary)}.\n\n"
+    yield from _cautions(overview.cautions())
+    if header.ended_early:
+        yield f"To go on: {_code(resume_command(header, header.id))}\n\n"
+    yield from (f"- **{label}:** {_prose(text)}\n" for label, text in overview.facts().items())
+    yield from _table(["k", "pass@k", "pass^k", ""], overview.k_rows())
+    rows = []
+    for task in overview.failures_first():
+        failure, tally = overview.commonest_failure(task.id), score_of(task)
+        tally += f", mean score {task.mean_score:.3g}" if summary.graded else ""
+        tally += f", {overview.reused[task.id]:,} reused" if overview.reused[task.id] else ""
+        rows.append((task.status, _code(task.id), tally, _code(failure.reason) if failure else ""))
+    yield from _table(["", overview.noun.capitalize(), "Passed", "Why not"], rows, "those that did not pass come first")
+
+
+def comparison_markdown(comparison: Comparison, a: Overview, b: Overview) -> Iterator[str]:
+    yield f"## {comparison.overall.upper()}\n\n**{_prose(comparison.headline)}**\n\n"
+    yield from _cautions(comparison_cautions(comparison, a, b))
+    rows = [
+        [name, _code(side.run_id) + (f" {_code(run.header.arm.label)}" if run.header.arm else "")]
+        + [with_interval(side.pass_rate), score_of(side), *[formatting.mean_score_of(side)] * bool(comparison.score)]
+        + [money(cost)]
+        for name, run, side, cost in zip(
+            "AB", (a, b), (comparison.a, comparison.b), comparison.cost_per_attempt_usd, strict=True
+        )
+    ]
+    scores = ["Mean score"] * bool(comparison.score)
+    yield from _table(["", "Run", "Passed (95% interval)", "Attempts", *scores, "Cost per attempt"], rows)
+    yield from _table(["B minus A", "Verdict", "Difference", "95% interval", "p-value"], formatting.answers(comparison))
+    changes = [
+        (f"**{change.word}**" if change.is_clear else change.word, _code(change.task_id), *change.tallies)
+        for change in formatting.task_changes(comparison)
+    ]
+    yield from _table(["", b.noun.capitalize(), "A", "B"], changes, "the clear changes come first")
+    settings = [
+        [_code(abridged(cell, MAX_SETTING_LENGTH)) for cell in row] for row in formatting.setup_rows(comparison)
+    ]
+    if settings:
+        # A list, because a table with a long command in one column would push the other out of sight.
+        yield "\nWhat differs in the set-up:\n\n"
+        yield from (f"- {name}\n  - A: {in_a}\n  - B: {in_b}\n" for name, in_a, in_b in settings[:MAX_ROWS])
+        yield from _left_out(len(settings), "`--json` lists them all")
+
+
+def leaderboard_markdown(board: Leaderboard) -> Iterator[str]:
+    yield f"## Leaderboard\n\n**{_prose(board.headline)}**\n\n{board.scope} of {_code(board.source)}. {RANKS}\n\n"
+    yield from _cautions(board.cautions())
+    rows = [
+        [entry.place, entry.letter, _code(abridged(entry.label, MAX_SETTING_LENGTH))]
+        + [with_interval(entry.summary.pass_rate), *[formatting.mean_score_of(entry.summary)] * board.graded]
+        + [entry.tally, money(entry.cost_per_attempt), ", ".join(entry.beats), _code(entry.summary.run_id)]
+        for entry in board.entries
+    ]
+    scores = ["Mean score"] * board.graded
+    titles = ["Rank", "", "Label", "Passed (95% interval)", *scores, "Attempts", "Cost per attempt", "Beats", "Run"]
+    yield from _table(titles, rows)
+    letters = [entry.letter for entry in board.entries]
+    slices = [
+        [f"{_code(part.tag)}, {count(part.n_tasks, board.noun)}", *map(with_interval, part.rates)]
+        for part in board.slices()
+    ]
+    yield from _table(["Tag", *letters], slices, "the commonest tags come first")
+    tasks = [[_code(row[0].summary.id), *(result.text for result in row)] for row in board.rows()]
+    yield from _table([board.noun.capitalize(), *letters], tasks, "the greatest differences come first")
+
+
+def _cautions(texts: Iterable[str]) -> Iterator[str]:
+    return (f"> {_prose(text)}\n\n" for text in texts)
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], order: str = "") -> Iterator[str]:
+    """Yield a table of cells that are already Markdown, or nothing if there is no row."""
+    if not rows:
+        return
+    yield "\n"
+    for row in (titles, ["---"] * len(titles), *rows[:MAX_ROWS]):
+        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |\n"
+    yield from _left_out(len(rows), order)
+
+
+def _left_out(total: int, remark: str) -> Iterator[str]:
+    if total > MAX_ROWS:
+        yield f"\n{total - MAX_ROWS:,} more are left out{remark and '; '}{remark}.\n"
+
+
+def _code(text: str) -> str:
+    """Put text in a code span, where nothing is markup, a link or a mention."""
+    text = one_line(text) or " "
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence} {text} {fence}" if "`" in text or text.endswith("\\") else f"{fence}{text}{fence}"
+
+
+def _prose(text: str) -> str:
+    """Return a sentence as it is, or as code if the names that it quotes from users' files hold any markup."""
+    has_markup = re.search(r"[\\`*<>\[\]&@#~]|\b_|_\b|://|www\.|:\w+:|\$\S.*\S\$", text)
+    return _code(text) if has_markup else one_line(text)
+
+
+MARKDOWN = Exporter(lambda run: run_markdown(Overview(store_behind(run))), ".md")
