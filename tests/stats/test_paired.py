@@ -4,10 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ageval.stats import comparison
-from ageval.stats.comparison import paired_difference
+from ageval.stats import differences
 from ageval.stats.intervals import Tally
-from tests.support.simulation import SHAPES, difference_coverage, false_alarms, power
+from tests.support.simulation import SHAPES, difference_coverage, false_alarms, paired_difference, power
 
 TALLIES = st.integers(1, 12).flatmap(lambda n: st.builds(Tally, st.integers(0, n), st.just(n)))
 PASS, FAIL = Tally(1, 1), Tally(0, 1)
@@ -20,7 +19,7 @@ def flips(gained, lost, same):
 @pytest.mark.parametrize("lost", [0, 1, 2])
 def test_17_of_20_against_18_of_20_is_inconclusive(lost):
     found = paired_difference(flips(lost + 1, lost, 19 - 2 * lost))
-    assert (found.verdict, found.value) == ("inconclusive", 0.05)
+    assert (found.verdict, found.difference) == ("inconclusive", 0.05)
 
 
 @pytest.mark.parametrize(("gained", "lost"), [(4, 0), (5, 0), (7, 1), (9, 2), (20, 10), (3, 2)])
@@ -52,16 +51,16 @@ def test_the_interval_ends_where_a_numerical_score_test_rejects(pairs, monkeypat
         p = likeliest(lambda p: xlogy(3, p) + xlogy(7, 1 - p) + xlogy(11, p + d) + xlogy(1, 1 - p - d), 0, 1 - d)
         return (p * (1 - p) / 10 + (p + d) * (1 - p - d) / 12) * 22 / 21
 
-    monkeypatch.setattr(comparison, "CONTINUITY", 0)
+    monkeypatch.setattr(differences, "CONTINUITY", 0)
     found, variance = paired_difference(pairs), paired_variance if len(pairs) > 1 else unpaired_variance
-    assert [abs(found.value - end) / variance(end) ** 0.5 for end in found.ci95] == pytest.approx(
+    assert [abs(found.difference - end) / variance(end) ** 0.5 for end in found.ci95] == pytest.approx(
         [1.96, 1.96], abs=1e-3
     )
 
 
 def test_identical_runs_do_not_prove_the_agents_equal():
     found = paired_difference(flips(0, 0, 10))
-    assert (found.value, found.p_value) == (0, 1)
+    assert (found.difference, found.p_value) == (0, 1)
     assert found.ci95[0] < -0.25 < 0.25 < found.ci95[1]
 
 
@@ -80,7 +79,7 @@ def test_verdict_interval_and_p_value_agree_and_swapping_the_runs_mirrors_them(s
     pairs = some * times
     found, swapped = paired_difference(pairs), paired_difference([(b, a) for a, b in pairs])
     low, high = found.ci95
-    assert -1 <= low <= found.value <= high <= 1
+    assert -1 <= low <= found.difference <= high <= 1
     assert found.verdict == ("better" if low > 0 else "worse" if high < 0 else "inconclusive")
     assert (found.p_value < 0.05) == (found.verdict != "inconclusive")
     assert (swapped.p_value, *swapped.ci95) == pytest.approx((found.p_value, -high, -low), abs=1e-6)

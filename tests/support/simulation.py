@@ -8,7 +8,7 @@ import random
 from statistics import fmean
 
 from ageval.stats import intervals
-from ageval.stats.comparison import paired_difference
+from ageval.stats.evidence import Evidence, Observation
 from ageval.stats.intervals import Tally
 
 SHAPES = {
@@ -37,6 +37,19 @@ def population(shape):
 
 def attempts_at(rng, chance, attempts):
     return Tally(sum(rng.random() < chance for _ in range(attempts)), attempts)
+
+
+def observed(tally, run):
+    return [Observation(f"{run}{n}", n < tally.passed, float(n < tally.passed)) for n in range(tally.planned)]
+
+
+def evidence_of(pairs):
+    """Weigh each task's tally in A against its tally in B."""
+    return Evidence(*({str(t): observed(pair[side], side) for t, pair in enumerate(pairs)} for side in (0, 1)))
+
+
+def paired_difference(pairs):
+    return evidence_of(pairs).difference("pass_rate", "tasks_like_these")
 
 
 def coverage(shape, tasks, attempts, trials, figure="pass rate", k=1):

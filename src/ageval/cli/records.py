@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ageval.cli import options
-from ageval.cli.printing import FAILED, print_json, print_pieces
+from ageval.cli.printing import BROKEN, FAILED, print_json, print_pieces
 from ageval.errors import InputError
 
 _MAX_RUNS_LISTED = 20
@@ -167,7 +167,17 @@ def compare(
     b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")] = "latest",
     fail_on: Annotated[
         FailOn | None,
-        typer.Option("--fail-on", help="Exit 1 if B is worse; with `inconclusive`, unless B is better."),
+        typer.Option(
+            "--fail-on", help="Exit 1 if B is worse, even at one task; with `inconclusive`, unless B is better."
+        ),
+    ] = None,
+    margin: Annotated[
+        float | None,
+        typer.Option("--margin", metavar="SHARE", help="Exit 1 unless a loss this large, such as 0.05, is ruled out."),
+    ] = None,
+    max_cost_ratio: Annotated[
+        float | None,
+        typer.Option("--max-cost-ratio", metavar="X", help="Exit 1 if B's attempts cost over X times as much as A's."),
     ] = None,
     allow_changed: Annotated[
         bool, typer.Option("--allow-changed", help="Go on although tasks were edited between the runs.")
@@ -181,11 +191,14 @@ def compare(
     Examples:
       ageval compare --report
       ageval compare path/to/baseline latest --fail-on worse
+      ageval compare --margin 0.05 --max-cost-ratio 1.2
     """
     from ageval import api
     from ageval.cli.output import announce_report
     from ageval.report.terminal import print_comparison
+    from ageval.stats.gates import Gate
 
+    gate = Gate(fail_on, margin, max_cost_ratio)
     run_a, run_b = api.runs_to_compare(a, b)
     comparison = api.compare(run_a.folder, run_b.folder, allow_changed=allow_changed)
     if report is not None:
@@ -198,5 +211,8 @@ def compare(
         print_json(comparison.to_json())
     else:
         print_comparison(comparison)
-    if fail_on and comparison.verdict in ("worse", fail_on):
-        raise typer.Exit(FAILED)
+    if objections := list(gate.objections(comparison)):
+        sys.stdout.flush()
+        for objection in objections:
+            print(f"{'failed' if objection.is_certain else 'undecided'}: {objection.reason}", file=sys.stderr)
+        raise typer.Exit(FAILED if any(objection.is_certain for objection in objections) else BROKEN)

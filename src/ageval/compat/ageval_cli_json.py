@@ -60,7 +60,8 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
 def _metrics(summary: RunSummary) -> _Json:
     named = {"mean_score", "unit", "pass_at_k", "pass_power_k", "flaky", "skills", "usage", "seconds", "wall_seconds"}
     rate = {"pass_rate": summary.pass_rate.value, "ci95": list(summary.pass_rate.ci95)}
-    return rate | summary.model_dump(mode="json", include=named | {"min_pass_rate", "min_pass_rate_met"})
+    named |= {"mean_score_ci95", "graded", "min_pass_rate", "min_pass_rate_met"}
+    return rate | summary.model_dump(mode="json", include=named)
 
 
 def _attempt(result: AttemptResult) -> _Json:
@@ -104,6 +105,7 @@ def _task(task: TaskSummary, best: _Json, ks: list[int]) -> _Json:
     return {key: best.get(key) for key in ("status", "run_id", "error", "limit")} | {
         "task_id": task.id,
         "score": task.mean_score,
+        "score_ci95": list(task.mean_score_ci95),
         "n": n,
         "c": c,
         "ci95": list(task.pass_rate.ci95),

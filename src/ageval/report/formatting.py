@@ -115,6 +115,11 @@ def with_interval(estimate: Estimate) -> str:
     return f"{percent(estimate.value)} ({interval_of(estimate)})"
 
 
+def mean_score_of(counts: Counts) -> str:
+    low, high = counts.mean_score_ci95
+    return f"mean score {counts.mean_score:.3g} ({low:.3g} to {high:.3g})"
+
+
 def reason_of(result: AttemptResult) -> str:
     if result.reason or result.status == "PASS":
         return result.reason

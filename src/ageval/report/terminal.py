@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ageval.errors import InputError, suggest
+from ageval.errors import InputError, abbreviated_list, suggest
 from ageval.records.models import AttemptDetails, AttemptResult, PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report import formatting
@@ -19,6 +19,7 @@ from ageval.stats.summary import RunSummary
 
 if TYPE_CHECKING:
     from ageval.stats.comparison import Comparison
+    from ageval.stats.evidence import Difference
 
 MAX_ROWS_SHOWN = 20
 MAX_KS = 5
@@ -48,6 +49,8 @@ def print_summary(
     screen.paragraph(f"{percent(summary.pass_rate.value)} passed: {score_of(summary)}", lead=verdict, style="bold")
     interval = f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}"
     screen.paragraph(interval, lead=" " * len(verdict.text), style="dim")
+    if summary.graded:
+        screen.paragraph(formatting.mean_score_of(summary), lead=" " * len(verdict.text))
     screen.line()
     _print_tasks(screen, overview, len(summary.tasks) if every_task else MAX_ROWS_SHOWN)
     _print_ks(screen, overview)
@@ -78,7 +81,10 @@ def _print_tasks(screen: Screen, overview: Overview, limit: int) -> None:
     for task in tasks:
         word = "-" if task.status == "UNFINISHED" else task.status
         needs = "" if task.min_pass_rate in (None, 1) else f" (needs {percent(task.min_pass_rate or 0)})"
-        rows.append([status(word), task.id, Styled(score_of(task) + needs if task.planned > 1 else "", "dim")])
+        figures = [score_of(task) + needs] * (task.planned > 1) + [
+            f"score {task.mean_score:.3g}"
+        ] * overview.summary.graded
+        rows.append([status(word), task.id, Styled(", ".join(figures), "dim")])
     for task, line in zip(tasks, screen.aligned(rows, elastic=1), strict=True):
         screen.line(*line)
         for failure in overview.failure_groups.get(task.id, ()):
@@ -134,6 +140,8 @@ def print_runs(runs: list[ListedRun], *, left_out: int) -> None:
             interval = f"interval {interval_of(run.summary.pass_rate)}"
             about = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}, {interval}, {run.model}"
             screen.line(indent, Styled(shorten(about, screen.width - len(indent)), "dim"))
+            if run.summary.graded:
+                screen.line(indent, Styled(formatting.mean_score_of(run.summary), "dim"))
         else:
             screen.paragraph(run.problem or "", lead=indent, style="dim")
     if left_out:
@@ -143,14 +151,15 @@ def print_runs(runs: list[ListedRun], *, left_out: int) -> None:
 def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None:
     screen = Screen(to_stderr=to_stderr)
     screen.line()
-    verdict = Styled(f"{comparison.verdict.upper()}  ", _VERDICT_STYLES[comparison.verdict])
-    change = f"{points(comparison.difference)} points over {count(len(comparison.a.tasks), 'task')}"
-    screen.paragraph(f"{formatting.VERDICTS[comparison.verdict]}: {change}", lead=verdict, style="bold")
-    screen.paragraph(formatting.certainty(comparison), lead=" " * len(verdict.text), style="dim")
+    verdict = Styled(f"{comparison.overall.upper()}  ", _VERDICT_STYLES[comparison.overall])
+    screen.paragraph(comparison.headline, lead=verdict, style="bold")
     screen.line()
+    _print_differences(screen, comparison)
     for name, side in (("A", comparison.a), ("B", comparison.b)):
         rate = f"{percent(side.pass_rate.value)} passed: {score_of(side)}"
         screen.paragraph(rate, lead=Styled(f"{name}  {side.run_id}  ", "bold"))
+        if comparison.score:
+            screen.paragraph(formatting.mean_score_of(side), lead=" " * (len(side.run_id) + 5))
         screen.paragraph(formatting.side_note(side), lead=" " * (len(side.run_id) + 5), style="dim")
     _print_flips(screen, comparison)
     screen.line()
@@ -161,6 +170,29 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
         screen.line()
     for note in comparison.notes:
         screen.paragraph(note, lead=Styled("! ", "bold yellow"))
+
+
+def _print_differences(screen: Screen, comparison: Comparison) -> None:
+    """Print the answer to both questions, for the pass rate and for scores, and then the tasks that really changed."""
+    found: list[tuple[str, Difference | Comparison, Callable[[float], str]]] = [
+        ("Points, these tasks", comparison.these_tasks, points),
+        ("Points, tasks like these", comparison, points),
+    ]
+    if score := comparison.score:
+        found += [("Score, these tasks", score.these_tasks, _signed), ("Score, tasks like these", score, _signed)]
+    rows: list[list[Span]] = [[Styled(title, "dim") for title in ("B minus A", "", "95% interval", "p", "")]]
+    # A single task gives no ground to speak of others.
+    for name, test, show in found[:: 2 if len(comparison.a.tasks) == 1 else 1]:
+        figures = show(test.difference), " to ".join(map(show, test.ci95)), formatting.p_value(test.p_value)
+        rows.append([name, *figures, Styled(test.verdict, _VERDICT_STYLES[test.verdict])])
+    screen.table(rows, elastic=0)
+    changed = {"Regressions": comparison.regressions, "Improvements": comparison.improvements}
+    print_facts(screen, {name: abbreviated_list(ids, MAX_ROWS_SHOWN) for name, ids in changed.items() if ids})
+    screen.line()
+
+
+def _signed(score: float) -> str:
+    return f"{score:+.3f}" if abs(score) >= 0.0005 else "0"
 
 
 def _print_flips(screen: Screen, comparison: Comparison) -> None:

@@ -33,6 +33,10 @@ class Look(NamedTuple):
     def is_scheduled(self) -> bool:
         return self.rounds in {ceil(self.max_rounds * look / self._looks) for look in range(1, self._looks + 1)}
 
+    def together_with(self, other: "Look") -> "Look":
+        """Return the look for two runs that stopped in separate experiments."""
+        return max(self, other, key=Look.critical_value)._replace(experiments=2)
+
     def critical_value(self, alpha: float = ALPHA) -> float:
         """Return the z beyond which a two-sided test rejects at this look."""
         return _constant(self._looks, alpha / self.experiments) / self._scale

@@ -8,7 +8,6 @@ from typing import Any
 from ageval.errors import InputError, abbreviated_list
 from ageval.records.models import AttemptResult, RunHeader
 from ageval.records.store import RunStore
-from ageval.stats.differences import Pair, within_tasks
 from ageval.stats.evidence import (
     QUESTIONS,
     SCORE_ALPHA,
@@ -27,6 +26,11 @@ from ageval.transcript import Record
 _NOT_COMPARED = {"tasks", "exit_code", "min_pass_rate", "min_pass_rate_met"}
 MIN_TASKS = 5
 """With fewer, even a flip of every task from fail to pass is hardly significant, or not at all."""
+_SCOPES = {
+    (True, True): "on these tasks and on tasks like them",
+    (True, False): "on these tasks but may not on others",
+    (False, True): "on tasks like these",
+}
 _OBSERVED = ("environment", "network", "image_id", "scoring_image_id", "scored_in", "workspace_crossed")
 
 
@@ -121,7 +125,7 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
     summary_b = summarize(header_b, sample_b.watching(setups_b.watching(b.results(superseded=True))))
     evidence = between_runs(header_a, sample_a, header_b, sample_b)
     pairs = zip(summary_a.tasks, summary_b.tasks, strict=True)
-    flips = [_flip(in_a, in_b) for in_a, in_b in pairs if in_a.pass_rate.value != in_b.pass_rate.value]
+    flips = [_flip(in_a, in_b, evidence) for in_a, in_b in pairs if in_a.pass_rate.value != in_b.pass_rate.value]
     score = None
     if "score" in evidence.measures:
         like_these, these = (evidence.difference("score", question) for question in QUESTIONS)
@@ -148,8 +152,8 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
         only_in_b=tuple(task.id for task in b.header.tasks if task.id not in in_both),
         notes=(),
     )
-    words = {"headline": _headline(comparison, evidence), "notes": tuple(_notes(comparison, evidence))}
-    return comparison.model_copy(update=words)
+    notes = (*_notes_on_method(comparison, evidence), *_notes(comparison))
+    return comparison.model_copy(update={"headline": _headline(comparison, evidence), "notes": notes})
 
 
 def common_tasks(runs: Sequence[RunHeader], *, allow_changed: bool) -> tuple[list[str], list[str]]:
@@ -175,31 +179,32 @@ def narrowed(header: RunHeader, task_ids: Sequence[str]) -> RunHeader:
     return header.model_copy(update={"tasks": tuple(tasks[task_id] for task_id in task_ids)})
 
 
-def _flip(a: TaskSummary, b: TaskSummary) -> Flip:
-    test = within_tasks([Pair.of_tallies(a.tally, b.tally)])
-    return Flip(task_id=a.id, a=a, b=b, difference=test.observed, p_value=test.p_value)
+def _flip(a: TaskSummary, b: TaskSummary, evidence: Evidence) -> Flip:
+    difference = round(b.pass_rate.value - a.pass_rate.value, 15)
+    return Flip(task_id=a.id, a=a, b=b, difference=difference, p_value=evidence.p_value_of_task(a.id))
 
 
 def _headline(comparison: Comparison, evidence: Evidence) -> str:
     a, b, way = comparison.a, comparison.b, comparison.overall
     if comparison.depends_on_errors:
-        return f"No verdict, because it depends on how {_unknown_results(comparison)} are counted."
-    tasks = "this task" if len(a.tasks) == 1 else f"these {len(a.tasks):,} tasks"
+        return f"There is no verdict, because it depends on how you count {_unknown_results(comparison)}."
+    tasks = f"over {len(a.tasks):,} task{'s' * (len(a.tasks) > 1)}"
+    points = f"{comparison.difference * 100:+.1f}".removesuffix(".0") if abs(comparison.difference) >= 0.0005 else "0"
     figures: dict[Measure, str] = {
-        "pass_rate": f"the pass rate went from {a.pass_rate.value:.1%} to {b.pass_rate.value:.1%}".replace(".0%", "%"),
-        "score": f"the mean score went from {a.mean_score:.3g} to {b.mean_score:.3g}",
+        "pass_rate": f"{points} points",
+        "score": f"a mean score of {b.mean_score:.3g} against {a.mean_score:.3g}",
     }
+    broken = f"; it lost clearly at {abbreviated_list(comparison.regressions)}" if comparison.regressions else ""
     for measure in evidence.measures:
         like_these, these = (Finding(way, measure, question) in evidence.findings for question in QUESTIONS)
-        if these or like_these:
-            scope = tasks if these else "tasks like these"
-            scope += " and on tasks like them" if these and like_these and len(a.tasks) > 1 else ""
-            return f"B is {way} than A on {scope}: {figures[measure]}."
+        if scope := _SCOPES.get((these, like_these)):
+            scope = "for that task alone" if len(a.tasks) == 1 else scope
+            return f"B is {way} than A: {figures[measure]} {tasks}, which holds {scope}{broken * (len(a.tasks) > 1)}."
     if comparison.regressions:
-        return f"B is worse than A on {abbreviated_list(comparison.regressions)}, by more than chance explains."
+        return f"B is worse than A at {abbreviated_list(comparison.regressions)}, by more than chance explains."
     if comparison.improvements:
-        return f"B is better than A on {abbreviated_list(comparison.improvements)}, but not clearly so on the whole."
-    return f"There is no clear difference on {tasks}: {', and '.join(figures[m] for m in evidence.measures)}."
+        return f"B is better than A at {abbreviated_list(comparison.improvements)}, but not clearly so on the whole."
+    return f"No clear difference was found: {' and '.join(figures[m] for m in evidence.measures)} {tasks}."
 
 
 def _unknown_results(comparison: Comparison) -> str:
@@ -212,20 +217,24 @@ def _unknown_results(comparison: Comparison) -> str:
     return "the " + " and ".join(parts)
 
 
-def _notes(comparison: Comparison, evidence: Evidence) -> Iterator[str]:
-    a, b = comparison.a, comparison.b
+def _notes_on_method(comparison: Comparison, evidence: Evidence) -> Iterator[str]:
+    reported = evidence.countings[0]
     if comparison.depends_on_errors:
-        yield "Errors or unfinished attempts decide this comparison. Resume the runs with --retry-errors, and compare again."
-    elif any(evidence.verdict(*test) != evidence.countings[0].verdict(*test) for test in evidence.countings[0].tests):
+        yield "To get a verdict, finish the runs with `--resume RUN --retry-errors`, and compare them again."
+    elif any(evidence.verdict(*test) != reported.verdict(*test) for test in reported.tests):
         yield "An interval that excludes zero is inconclusive here, since counting errors otherwise would change that."
-    if a.run_id == b.run_id:
+    if comparison.a.run_id == comparison.b.run_id:
         yield "A and B are the same run."
-    elif comparison.shared_attempts:
-        yield f"The runs share {comparison.shared_attempts:,} of their attempts, which are not counted as independent evidence."
+    elif shared := comparison.shared_attempts:
+        yield f"The runs share {shared:,} of their attempts, which are not counted as independent evidence."
     if evidence.look.max_rounds > 1:
-        yield "A run could stop as soon as the answer was clear. The intervals and p-values of the difference allow for that."
+        yield "A run could stop once the answer was clear, so the intervals of the difference are wider."
     if comparison.score and comparison.overall == "inconclusive" != comparison.score.these_tasks.verdict:
         yield f"Scores are a second test, so they decide the overall answer only at a p-value below {SCORE_ALPHA}."
+
+
+def _notes(comparison: Comparison) -> Iterator[str]:
+    a, b = comparison.a, comparison.b
     if comparison.changed_tasks:
         yield f"Changed between the runs, so not the same test: {abbreviated_list(comparison.changed_tasks)}."
     for name, side, alone in (("A", a, comparison.only_in_a), ("B", b, comparison.only_in_b)):

@@ -10,9 +10,7 @@ from functools import lru_cache
 from itertools import accumulate
 from math import acos, comb, copysign, cos, erfc, fsum, inf, pi, sqrt
 from statistics import fmean
-from typing import NamedTuple, Self
-
-from ageval.stats.intervals import Tally
+from typing import NamedTuple
 
 PSEUDO_FLIPS = 0.1
 """Flipped tasks that are added to the variance only, because a few small changes may hide a large one."""
@@ -27,11 +25,6 @@ class Pair(NamedTuple):
     b: tuple[float, ...]
     matched: bool = False
     """The values are those of the same attempts in the same order, scored twice."""
-
-    @classmethod
-    def of_tallies(cls, a: Tally, b: Tally) -> Self:
-        values_a, values_b = ((1.0,) * passed + (0.0,) * (planned - passed) for passed, planned in (a, b))
-        return cls(values_a, values_b)
 
     @property
     def change(self) -> float:

@@ -96,11 +96,11 @@ def _without_overlap(a: Attempts, b: Attempts, *, rescored: bool) -> _Task:
         return _Task(a, b, matched=True, shared=len(a))
     if not shared:
         return _Task(a, b)
+    if [one and one[:3] for one in a] == [one and one[:3] for one in b]:
+        return _Task((), (), shared=len(shared))
     own_a, own_b = ([one for one in side if one is None or one.identity not in shared] for side in (a, b))
     if own_a or own_b:  # The shared attempts count once, for the run that has fewer of its own.
         return _Task(a, own_b, shared=len(shared)) if len(own_a) <= len(own_b) else _Task(own_a, b, shared=len(shared))
-    if all(in_a[identity][:3] == in_b[identity][:3] for identity in shared):
-        return _Task((), (), shared=len(shared))
     return _Task(a, [in_b[identity] for identity in in_a], matched=True, shared=len(shared))
 
 
@@ -108,7 +108,7 @@ class Counting:
     """The tests for one way to count the attempts whose result is unknown."""
 
     def __init__(self, pairs: Mapping[Measure, Mapping[str, Pair]], look: Look, alpha: float) -> None:
-        self._pairs, self._look, self._alpha = pairs, look, alpha
+        self.pairs, self._look, self._alpha = pairs, look, alpha
         self.tests = {
             (measure, question): _TESTS[question](list(pairs[measure].values()))
             for measure, question in product(pairs, QUESTIONS)
@@ -122,7 +122,7 @@ class Counting:
         """Test each task for a change one way. Where its scores say the same as its passes, that is one test."""
         return {
             (task_id, exact_test(pair if way == "worse" else Pair(pair.b, pair.a, pair.matched)))
-            for pairs in self._pairs.values()
+            for pairs in self.pairs.values()
             for task_id, pair in pairs.items()
         }
 
@@ -230,6 +230,10 @@ class Evidence:
             p_value=self.look.p_value(test.z()),
         )
 
+    def p_value_of_task(self, task_id: str) -> float:
+        """Test one task's pass rate as if it were the only task and the only look."""
+        return within_tasks([self.countings[0].pairs["pass_rate"][task_id]]).p_value
+
     def weakest_z(self, measure: Measure) -> float:
         """Return the z on these tasks that is nearest to zero among the countings, or zero if their signs differ."""
         found = [counting.tests[measure, "these_tasks"].z() for counting in self.countings]
@@ -245,7 +249,7 @@ class Evidence:
         return min(losses), max(losses)
 
     def cost_per_attempt(self) -> tuple[float | None, float | None]:
-        """Return each run's mean cost over the tasks that both have scored. An error is often cheap, and is left out."""
+        """Return each run's mean cost over the tasks that both have scored. Errors, often cheap, are left out."""
         scored = [task_id for task_id in self._tasks if all(any(run[task_id]) for run in self._runs)]
 
         def mean_cost(run: Mapping[str, Attempts]) -> float | None:
@@ -273,4 +277,4 @@ def _look(a: RunHeader, b: RunHeader) -> Look:
     looks = [Look(max(t.attempts for t in run.tasks), run.stopping.max_attempts) for run in (a, b) if run.stopping]
     if len(looks) < 2 or (looks[0] == looks[1] and a.arm and b.id in a.arm.run_ids):
         return looks[0] if looks else Look()
-    return max(looks, key=Look.critical_value)._replace(experiments=2)
+    return looks[0].together_with(looks[1])
