@@ -116,6 +116,10 @@ def with_interval(estimate: Estimate) -> str:
 
 
 def mean_score_of(counts: Counts) -> str:
+    return f"mean score {mean_with_interval(counts)}"
+
+
+def mean_with_interval(counts: Counts) -> str:
     return f"{counts.mean_score:.3g} ({score_interval_of(counts)})"
 
 
@@ -184,7 +188,9 @@ class Answer(NamedTuple):
 
 def answers(comparison: Comparison) -> list[Answer]:
     """Return the answer to each question, for the pass rate and then for the mean score if that was compared."""
-    measures = [("Pass rate", comparison, points, " points"), ("Mean score", comparison.score, "{:+.3g}".format, "")]
+    measures = [("Pass rate", comparison, points, " points"), ("Mean score", comparison.score, "{:+.3f}".format, "")]
+    # A single task gives no ground to speak of others.
+    scopes = ("these tasks", "tasks like these") if len(comparison.a.tasks) > 1 else ("this task",)
     return [
         Answer(
             f"{name}, on {scope}",
@@ -195,7 +201,7 @@ def answers(comparison: Comparison) -> list[Answer]:
         )
         for name, measure, show, unit in measures
         if measure
-        for scope, test in (("these tasks", measure.these_tasks), ("tasks like these", measure))
+        for scope, test in zip(scopes, (measure.these_tasks, measure), strict=False)
     ]
 
 

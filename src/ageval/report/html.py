@@ -20,7 +20,7 @@ from ageval.report.attempt_view import IN_A_FILE, ON_DEMAND, ExcerptLimits, Exce
 from ageval.report.commands import rerun_command, resume_command
 from ageval.report.exports import Exporter, write_file
 from ageval.report.formatting import brief_reason_of, count, figures_of, model_of, reason_of, short_digest
-from ageval.report.leaderboard import RANKS, Leaderboard
+from ageval.report.leaderboard import Leaderboard
 from ageval.report.overview import Overview, comparison_cautions
 from ageval.report.stored_run import store_behind
 from ageval.stats.comparison import Comparison
@@ -106,7 +106,7 @@ def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
             fragment = attempt_fragment(entry.store, planned[entry.letter, task.id], result, IN_A_FILE)
             attempts[f"{entry.letter}/{key}"] = fragment
             room -= len(fragment)
-    values = {"board": board, "rows": rows, "links": links, "attempts": attempts, "ranks": RANKS}
+    values = {"board": board, "rows": rows, "links": links, "attempts": attempts}
     return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
 
 
@@ -156,7 +156,7 @@ def _environment() -> jinja2.Environment:
         duration=formatting.duration,
         interval=formatting.interval_of,
         link_key=_link_key,
-        mean_score=formatting.mean_score_of,
+        mean_score=formatting.mean_with_interval,
         money=formatting.money,
         percent=formatting.percent,
         points=formatting.points,

@@ -28,9 +28,6 @@ from ageval.stats.summary import RunSummary, TaskSummary
 
 MAX_ROWS_SHOWN = 20
 MAX_HEADLINE_LABEL = 80
-RANKS = (
-    "A run's rank is 1 plus the number that clearly beat it here; = marks a tie. Intervals are for tasks like these."
-)
 
 
 @dataclass(frozen=True)
@@ -126,7 +123,11 @@ class Leaderboard:
         self._ranking = ranking
         self.source = abbreviated_list((store.header.source.name for store in stores), MAX_NAMES_LISTED)
         self.noun = self.entries[0].overview.noun
-        self.scope = f"{count(len(self.entries), 'run')} on {count(len(self.entries[0].summary.tasks), self.noun)}"
+        over = f"{self.noun}s like these" if len(ranking.task_ids) > 1 else "further attempts"
+        self.explanation = (
+            f"{len(self.entries)} runs on {count(len(ranking.task_ids), self.noun)}, with 95% intervals over {over}. "
+            "A run's rank is 1 plus the number that clearly beat it, and = marks a tie."
+        )
 
     @property
     def headline(self) -> str:
@@ -208,7 +209,7 @@ class Leaderboard:
         screen = Screen(to_stderr=to_stderr)
         screen.line()
         screen.paragraph(self.headline, style="bold")
-        screen.paragraph(f"{self.scope}. {RANKS}", style="dim")
+        screen.paragraph(self.explanation, style="dim")
         screen.line()
         self._print_entries(screen)
         rows, slices = self.rows(), self.slices()
@@ -236,7 +237,7 @@ class Leaderboard:
             else:
                 screen.paragraph(f"{with_interval(rate)} passed", lead=indent)
             if self.graded:
-                screen.paragraph(f"mean score {mean_score_of(entry.summary)}", lead=indent)
+                screen.paragraph(mean_score_of(entry.summary), lead=indent)
             beats = [f"beats {', '.join(entry.beats)}"] if entry.beats else []
             cost = "cost unknown" if entry.cost_per_attempt is None else f"{money(entry.cost_per_attempt)} an attempt"
             screen.paragraph(

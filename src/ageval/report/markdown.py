@@ -7,10 +7,11 @@ from ageval.report import formatting
 from ageval.report.commands import resume_command
 from ageval.report.exports import Exporter
 from ageval.report.formatting import abridged, count, interval_of, money, one_line, percent, score_of, with_interval
-from ageval.report.leaderboard import RANKS, Leaderboard
+from ageval.report.leaderboard import Leaderboard
 from ageval.report.overview import Overview, comparison_cautions
 from ageval.report.stored_run import store_behind
 from ageval.stats.comparison import Comparison
+from ageval.stats.summary import RunSummary
 
 MAX_ROWS = 100
 """Keeps the text within the 65,536 characters of a comment on GitHub."""
@@ -23,7 +24,7 @@ def run_markdown(overview: Overview) -> Iterator[str]:
     yield f"Run {_code(header.id)} of {_code(header.source.name)}.\n"
     yield f"95% interval {interval_of(summary.pass_rate)}, {overview.scope}.\n\n"
     if summary.graded:
-        yield f"Mean score {formatting.mean_score_of(summary)}.\n\n"
+        yield f"Mean score {formatting.mean_with_interval(summary)}.\n\n"
     yield from _cautions(overview.cautions())
     if header.ended_early:
         yield f"To go on: {_code(resume_command(header, header.id))}\n\n"
@@ -41,16 +42,13 @@ def run_markdown(overview: Overview) -> Iterator[str]:
 def comparison_markdown(comparison: Comparison, a: Overview, b: Overview) -> Iterator[str]:
     yield f"## {comparison.overall.upper()}\n\n**{_prose(comparison.headline)}**\n\n"
     yield from _cautions(comparison_cautions(comparison, a, b))
-    rows = [
-        [name, _code(side.run_id) + (f" {_code(run.header.arm.label)}" if run.header.arm else "")]
-        + [with_interval(side.pass_rate), score_of(side), *[formatting.mean_score_of(side)] * bool(comparison.score)]
-        + [money(cost)]
-        for name, run, side, cost in zip(
-            "AB", (a, b), (comparison.a, comparison.b), comparison.cost_per_attempt_usd, strict=True
-        )
-    ]
+    rows, costs = [], comparison.cost_per_attempt_usd
+    for name, run, side, cost in zip("AB", (a, b), (comparison.a, comparison.b), costs, strict=True):
+        label = f" {_code(abridged(run.header.arm.label, MAX_SETTING_LENGTH))}" if run.header.arm else ""
+        figures = _figures(side, graded=bool(comparison.score))
+        rows.append([name, _code(side.run_id) + label, *figures, score_of(side), money(cost)])
     scores = ["Mean score"] * bool(comparison.score)
-    yield from _table(["", "Run", "Passed (95% interval)", "Attempts", *scores, "Cost per attempt"], rows)
+    yield from _table(["", "Run", "Passed (95% interval)", *scores, "Attempts", "Cost per attempt"], rows)
     yield from _table(["B minus A", "Verdict", "Difference", "95% interval", "p-value"], formatting.answers(comparison))
     changes = [
         (f"**{change.word}**" if change.is_clear else change.word, _code(change.task_id), *change.tallies)
@@ -68,14 +66,13 @@ def comparison_markdown(comparison: Comparison, a: Overview, b: Overview) -> Ite
 
 
 def leaderboard_markdown(board: Leaderboard) -> Iterator[str]:
-    yield f"## Leaderboard\n\n**{_prose(board.headline)}**\n\n{board.scope} of {_code(board.source)}. {RANKS}\n\n"
+    yield f"## Leaderboard of {_code(board.source)}\n\n**{_prose(board.headline)}**\n\n{board.explanation}\n\n"
     yield from _cautions(board.cautions())
-    rows = [
-        [entry.place, entry.letter, _code(abridged(entry.label, MAX_SETTING_LENGTH))]
-        + [with_interval(entry.summary.pass_rate), *[formatting.mean_score_of(entry.summary)] * board.graded]
-        + [entry.tally, money(entry.cost_per_attempt), ", ".join(entry.beats), _code(entry.summary.run_id)]
-        for entry in board.entries
-    ]
+    rows = []
+    for entry in board.entries:
+        name = entry.place, entry.letter, _code(abridged(entry.label, MAX_SETTING_LENGTH))
+        more = entry.tally, money(entry.cost_per_attempt), ", ".join(entry.beats), _code(entry.summary.run_id)
+        rows.append([*name, *_figures(entry.summary, graded=board.graded), *more])
     scores = ["Mean score"] * board.graded
     titles = ["Rank", "", "Label", "Passed (95% interval)", *scores, "Attempts", "Cost per attempt", "Beats", "Run"]
     yield from _table(titles, rows)
@@ -87,6 +84,10 @@ def leaderboard_markdown(board: Leaderboard) -> Iterator[str]:
     yield from _table(["Tag", *letters], slices, "the commonest tags come first")
     tasks = [[_code(row[0].summary.id), *(result.text for result in row)] for row in board.rows()]
     yield from _table([board.noun.capitalize(), *letters], tasks, "the greatest differences come first")
+
+
+def _figures(summary: RunSummary, *, graded: bool) -> list[str]:
+    return [with_interval(summary.pass_rate), *[formatting.mean_with_interval(summary)] * graded]
 
 
 def _cautions(texts: Iterable[str]) -> Iterator[str]:

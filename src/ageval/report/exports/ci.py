@@ -8,7 +8,7 @@ from ageval.records.models import AttemptResult, PlannedTask, Slot
 from ageval.records.store import RunStore
 from ageval.report.attempt_view import check_rows_of
 from ageval.report.exports import Exporter, write_file
-from ageval.report.formatting import interval_of, mean_score_of, one_line, percent, printable, reason_of, score_of
+from ageval.report.formatting import interval_of, mean_with_interval, one_line, percent, printable, reason_of, score_of
 from ageval.report.overview import Overview
 from ageval.report.stored_run import Run, store_behind
 
@@ -49,7 +49,7 @@ def _properties(overview: Overview) -> Iterator[tuple[str, str]]:
     yield from {"run": summary.run_id, "verdict": overview.verdict, "passed": score_of(summary)}.items()
     yield "pass_rate", f"{percent(summary.pass_rate.value)} (95% interval {interval_of(summary.pass_rate)})"
     if summary.graded:
-        yield "mean_score", mean_score_of(summary)
+        yield "mean_score", mean_with_interval(summary)
     yield from ((label.lower().replace(" ", "_"), text) for label, text in overview.facts().items())
     yield from (("caution", caution) for caution in overview.cautions())
 
