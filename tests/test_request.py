@@ -1,12 +1,13 @@
 """The request is the one description of a run's options, so everything that lists them must agree with it."""
 
+import inspect
 from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
-from ageval.api import RunOptions
+from ageval.api import RunOptions, run_matrix
 from ageval.cli.app import build_app
 from ageval.request import FLAGS, RunRequest
 from tests.support.commands import ageval
@@ -23,7 +24,9 @@ def test_a_command_has_the_flags_of_the_request(command, name):
 
 def test_the_python_interface_has_every_option_of_run():
     of_run = {name for name, flag in FLAGS.items() if flag.run} - {"dataset", "lift", "overrides"}
-    assert RunOptions.__optional_keys__ == of_run | {"parameters", "skill", "without_skill"}
+    of_matrix = {"matrix", "until_decided"}
+    assert of_matrix <= inspect.signature(run_matrix).parameters.keys()
+    assert RunOptions.__optional_keys__ == (of_run - of_matrix) | {"parameters", "skill", "without_skill"}
 
 
 @pytest.mark.parametrize("folder", [None, Path("/plugin")])

@@ -9,7 +9,7 @@ from ageval.version import __version__
 # The command line and the pytest plugin import this package at every start, so nothing is loaded until it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from ageval.api import DatasetInfo, TaskInfo, compare, load, open_run, run, run_async
+    from ageval.api import DatasetInfo, TaskInfo, compare, load, open_run, run, run_async, run_matrix, run_matrix_async
     from ageval.errors import InputError
     from ageval.records.models import AttemptDetails, AttemptResult
     from ageval.report.stored_run import Run
@@ -31,6 +31,8 @@ __all__ = [
     "open_run",
     "run",
     "run_async",
+    "run_matrix",
+    "run_matrix_async",
 ]
 
 _MODULES = {

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack
 
@@ -16,6 +16,8 @@ from ageval.records.store import RunStore, all_runs, find_run
 from ageval.report.stored_run import Run
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer
+from ageval.runs.matrix import NO_SKILL, axis_text
+from ageval.runs.resume import run_to_resume
 from ageval.runs.run import start_run
 from ageval.sources.discovery import find_source
 from ageval.stats.comparison import Comparison, compare_runs
@@ -66,6 +68,7 @@ class RunOptions(TypedDict, total=False):
     scheduler: str | None
     loader: str | None
     strict: bool | None
+    reuse: bool | None
     skill: str | None
     """Run only the tasks that offer this skill."""
     without_skill: str | None
@@ -93,10 +96,39 @@ def run(dataset: DatasetInfo | str | Path | None = None, **options: Unpack[RunOp
 
 async def run_async(dataset: DatasetInfo | str | Path | None = None, **options: Unpack[RunOptions]) -> Run:
     """Do as `run` does. Cancelling it keeps the finished attempts, and leaves a run that can be resumed."""
-    try:
-        return Run((await start_run(_request_of(dataset, options), Observer()))[0])
-    except RunStopped as stop:  # Once a run has begun, its header says why it stopped; this one could not begin.
-        raise InputError.of(stop.cause, fix=stop.fix) from stop
+    request = _request_of(dataset, options)
+    # Resuming one arm resumes all, of which the caller wants the one that was named.
+    named = run_to_resume(request).header.id if request.resume else None
+    return next(run for run in await _start(request) if named in (None, run.id))
+
+
+def run_matrix(
+    dataset: DatasetInfo | str | Path | None = None,
+    matrix: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    until_decided: bool = False,
+    **options: Unpack[RunOptions],
+) -> list[Run]:
+    """Run an arm for each combination of the values in `matrix`, whose keys are those of `--matrix`.
+
+    The first run is the baseline. With `resume` in place of `matrix`, finish all arms of an earlier call.
+    """
+    return _wait_for(run_matrix_async(dataset, matrix, until_decided=until_decided, **options))
+
+
+async def run_matrix_async(
+    dataset: DatasetInfo | str | Path | None = None,
+    matrix: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    until_decided: bool = False,
+    **options: Unpack[RunOptions],
+) -> list[Run]:
+    """Do as `run_matrix` does. Cancelling it keeps the finished attempts, and leaves runs that can be resumed."""
+    request = _request_of(dataset, options)
+    if not (matrix or request.resume):
+        raise InputError.of("`matrix` varies nothing", fix='give values by key, as in {"model": ["a", "b"]}')
+    axes = tuple(axis_text(key, _texts_of(key, values)) for key, values in (matrix or {}).items())
+    return await _start(replace(request, matrix=axes, until_decided=until_decided))
 
 
 def compare(
@@ -139,6 +171,23 @@ def _request_of(dataset: DatasetInfo | str | Path | None, options: RunOptions) -
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError.of(f"`{fault['loc'][0]}` cannot be {fault['input']!r}", fix=fault["msg"].lower()) from None
+
+
+def _texts_of(key: str, values: object) -> list[str]:
+    """Return the values of one key of a matrix as they would be typed."""
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise InputError.of(f"`matrix[{key!r}]` cannot be {values!r}", fix="give a list of values")
+    if key.partition(":")[0] == "skill":
+        values = [NO_SKILL if value is None else value for value in values]
+    is_json = key.startswith("/")
+    return [str(v) if isinstance(v, str | Path) and not is_json else json.dumps(v, default=str) for v in values]
+
+
+async def _start(request: RunRequest) -> list[Run]:
+    try:
+        return list(map(Run, await start_run(request, Observer())))
+    except RunStopped as stop:  # Once a run has begun, its header says why it stopped; this one could not begin.
+        raise InputError.of(stop.cause, fix=stop.fix) from stop
 
 
 def _task_ids(header: RunHeader) -> set[str]:

@@ -14,6 +14,8 @@ from ageval.errors import InputError, Problem
 CommandName = Literal["run", "yama"]
 _YAMA_KEYS = {"attempts": "repeat", "skill": "with_skill"}
 """The keys under which a run of `yama` stores these fields."""
+MATRIX_FLAGS = ("agent", "model", "profiles")
+"""The fields that `--matrix` varies under their own names."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,28 @@ class RunRequest:
     without_skill: str | None = _option(None)
     """Withhold this skill, as the baseline of `lift` does."""
 
+    # Several arms.
+    matrix: tuple[str, ...] = _option(
+        (),
+        "Compare values of agent, model, profiles, skill or a parameter; may be repeated.",
+        "KEY=A,B",
+        both="--matrix",
+        is_stored=False,
+    )
+    until_decided: bool = _option(
+        False, "Stop making attempts once the comparison is decided.", both="--until-decided", is_stored=False
+    )
+    reuse: bool = _option(False, "Take stored attempts of the same task and set-up.", both="--reuse")
+    arm_number: int | None = _option(None)
+    """Set in every arm but the last, whose workspaces and artifacts go where a single run's do."""
+    versioned_skill: str | None = _option(None)
+    """Run only the tasks that offer this skill, of which the arms have different versions."""
+    skill_folder: Path | None = _option(None, is_path=True)
+    skill_revision: str | None = _option(None)
+    """This arm's version is in that folder or at this git revision. With neither, it is the source's own."""
+    hidden_folders: tuple[Path, ...] = _option((), is_path=True)
+    """The folders that hold any arm's version."""
+
     # How the run proceeds.
     concurrency: int | None = _option(
         None,
@@ -160,13 +184,6 @@ class RunRequest:
         if problems := list(self._problems()):
             raise InputError(*problems)
 
-    def arms(self) -> list[Self]:
-        """Return the request for each run that this one asks for, in the order in which they are made."""
-        if self.lift is None:
-            return [self]
-        with_skill = replace(self, lift=None, skill=self.lift)
-        return [replace(with_skill, without_skill=self.lift, min_pass_rate=None), with_skill]
-
     def with_paths(self, change: Callable[[str, Path], Path]) -> Self:
         """Return a copy in which `change`, given the field's name, has replaced each path. A URL stays."""
         changes: dict[str, Any] = {}
@@ -216,8 +233,14 @@ class RunRequest:
                 yield Problem(f"`{name}` ({typed}) cannot be {value}", f"give a number {allowed}")
         if self.retry_errors and not self.resume:
             yield Problem("--retry-errors needs a run whose errors to retry", "add --resume RUN")
-        if self.lift and self.resume:
-            yield Problem("--lift starts two new runs", "resume each by itself, and then `ageval compare` them")
+        if self.resume and (self.lift or self.matrix or self.until_decided):
+            typed = "--lift" if self.lift else "--matrix" if self.matrix else "--until-decided"
+            yield Problem(f"{typed} is for new runs", "leave it out: resuming one arm resumes all, as they began")
+        elif self.until_decided and not (self.lift or self.matrix):
+            yield Problem("--until-decided needs arms to compare", "add --matrix KEY=A,B or --lift SKILL")
+        elif self.until_decided and (self.attempts or 1) < 2:
+            typed = FLAGS["attempts"].names(self.command)[0]
+            yield Problem("--until-decided needs the most attempts to make at each task", f"add {typed} 10, say")
 
 
 FLAGS: dict[str, Flag] = {spec.name: spec.metadata["flag"] for spec in fields(RunRequest)}

@@ -109,7 +109,10 @@ def test_lift_runs_without_and_with_the_skill_and_the_baseline_cannot_reach_it(t
             server.url,
         )
     assert (done.code, done.json["verdict"], done.json["difference"], done.json["skill"]) == (0, "better", 1, "answers")
-    baseline = json.dumps([request.body for request in server.requests[:12]])
+    # The arms take turns, and only the one with the skill is offered the tool that reads it.
+    bodies = [request.body for request in server.requests if len(request.body["tools"]) == 1]
+    assert len(bodies) == 12
+    baseline = json.dumps(bodies)
     assert "SECRET" not in baseline
     assert "Knows it" not in baseline
 

@@ -7,7 +7,8 @@ from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import RunStopped
 from ageval.request import RunRequest
 from ageval.runs.execute import Observer, RunInterrupted, TaskConcurrency, UnsavedRun
-from ageval.runs.run import RunListener, new_header, probe_run, start_run
+from ageval.runs.probe import probe_run
+from ageval.runs.run import RunListener, new_header, start_run
 from ageval.sources.planner import plan_run
 from tests.support.attempts import answer_task
 from tests.support.plugins import plugin, step

@@ -1,4 +1,4 @@
-"""A loaded case, the context in which it runs, and the two arms of `--lift`."""
+"""A loaded case, the context in which it runs, and its forms in arms that vary a skill."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,6 +63,8 @@ class Case:
     warnings: tuple[Problem, ...] = ()
     lifted_skill: str | None = None
     """The skill that `--lift` measures. Checks about loading it do not count."""
+    versioned_skill: str | None = None
+    """The skill of which other arms have other versions."""
 
     @property
     def needs_price(self) -> bool:
@@ -213,23 +215,45 @@ def without_skill(case: Case, name: str) -> Case:
     if removed is None:
         return case
     kept = tuple(skill for skill in case.skills if skill is not removed)
-    spec, copied = case.spec, set()
-    if fs := spec.mocks.fs:
-        copied = {file.file for file in (*fs.files.values(), *fs.bin.values()) if file.file}
-        others = {
-            key: {n: file for n, file in files.items() if not (file.file and file.file.is_relative_to(removed.folder))}
-            for key, files in (("files", fs.files), ("bin", fs.bin))
-        }
-        spec = spec.model_copy(update={"mocks": spec.mocks.model_copy(update={"fs": fs.model_copy(update=others)})})
-    named = [path for path in case.files if path.is_relative_to(removed.folder) and path not in copied]
-    if named or any(skill.folder.is_relative_to(removed.folder) for skill in kept):
-        cause = f"the case needs files in the folder of the skill {name!r}, so it cannot be run without the skill"
-        raise InputError.of(cause, fix="move those files out of that folder", at=Location(case.document.path))
     own_schema = skill_schema(case.skills)
     tools = tuple(
         tool._replace(schema=skill_schema(kept)) if tool.schema == own_schema else tool for tool in case.tools
     )
-    return replace(case, spec=spec, skills=kept, tools=tools, lifted_skill=name)
+    return replace(_with_files_of(case, removed, None), skills=kept, tools=tools, lifted_skill=name)
+
+
+def with_skill_version(case: Case, own: Skill, version: Skill) -> Case:
+    """Return the case with `version` in place of `own`. The caller must hide the folder of `own` from `bash`."""
+    skills = tuple(version if skill is own else skill for skill in case.skills)
+    return replace(_with_files_of(case, own, version), skills=skills)
+
+
+def _with_files_of(case: Case, own: Skill, version: Skill | None) -> Case:
+    """Let `mocks.fs` copy from `version` what it copies from the skill's folder. A file that it lacks is left out."""
+
+    def moved(path: Path) -> Path | None:
+        if not path.is_relative_to(own.folder):
+            return path
+        return there if version and (there := version.folder / path.relative_to(own.folder)).is_file() else None
+
+    spec, copied = case.spec, set()
+    if fs := spec.mocks.fs:
+        copied = {file.file for file in (*fs.files.values(), *fs.bin.values()) if file.file}
+        others = {
+            key: {
+                name: file.model_copy(update={"file": moved(file.file)}) if file.file else file
+                for name, file in files.items()
+                if not file.file or moved(file.file)
+            }
+            for key, files in (("files", fs.files), ("bin", fs.bin))
+        }
+        spec = spec.model_copy(update={"mocks": spec.mocks.model_copy(update={"fs": fs.model_copy(update=others)})})
+    named = [path for path in case.files if path.is_relative_to(own.folder) and path not in copied]
+    if named or any(skill.folder.is_relative_to(own.folder) for skill in case.skills if skill is not own):
+        how = "with another version" if version else "without the skill"
+        cause = f"the case needs files in the folder of the skill {own.name!r}, so it cannot be run {how}"
+        raise InputError.of(cause, fix="move those files out of that folder", at=Location(case.document.path))
+    return replace(case, spec=spec, files=tuple(filter(None, map(moved, case.files))))
 
 
 def counts_in_lift(case: Case, check: Check) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import re
+import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from ageval.request import FLAGS, CommandName, RunRequest
+from ageval.request import FLAGS, MATRIX_FLAGS, CommandName, RunRequest
 from ageval.version import __version__
 
 CommandFunction = Callable[..., None]
@@ -37,20 +38,31 @@ def takes_request(*names: str, command: CommandName = "run") -> Callable[[Comman
     def decorate(function: CommandFunction) -> CommandFunction:
         def with_options(**arguments: Any) -> None:
             given = {name: value for name in chosen if (value := arguments.pop(name)) is not None}
+            if "matrix" in chosen:
+                given |= {name: _last_of(name, given[name]) for name in MATRIX_FLAGS if name in given}
             given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
             function(RunRequest(**given), **arguments)
 
-        parameters = [*(_parameter_for(name, command) for name in chosen), *_parameters_of(function)[1:]]
-        return _wrapping(function, with_options, parameters)
+        counted = MATRIX_FLAGS if "matrix" in chosen else ()
+        parameters = [_parameter_for(name, command, sees_repeats=name in counted) for name in chosen]
+        return _wrapping(function, with_options, [*parameters, *_parameters_of(function)[1:]])
 
     return decorate
 
 
-def _parameter_for(name: str, command: CommandName) -> Parameter:
+def _last_of(name: str, values: list[Any]) -> Any:
+    """Return the last value of a repeated flag, and warn a user who may have meant to compare them."""
+    if len(distinct := list(dict.fromkeys(map(str, values)))) > 1:
+        advice = f"to compare them, use --matrix {name}={','.join(distinct)}"
+        print(f"warning: only the last --{name} is used, which is {values[-1]}; {advice}", file=sys.stderr)
+    return values[-1]
+
+
+def _parameter_for(name: str, command: CommandName, *, sees_repeats: bool) -> Parameter:
     spec = RunRequest.__dataclass_fields__[name]
     kind: Any = spec.type
     default = spec.default
-    if get_origin(kind) is tuple:  # Typer repeats an option only for a list.
+    if get_origin(kind) is tuple or sees_repeats:  # Typer repeats an option only for a list.
         kind, default = GenericAlias(list, get_args(kind)[:1]) | None, None
     annotation = Annotated[kind, option_for(name, command)]
     return Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=annotation)
@@ -78,6 +90,9 @@ RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's id, a unique prefix of it, its folder, or `latest`.")
 ]
 ConcurrencyOption = Annotated[int | None, option_for("concurrency")]
+ProbeOption = Annotated[
+    bool, typer.Option("--probe", help="Check that the run could start, show its likely cost, and stop there.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JunitOption = Annotated[Path | None, typer.Option("--junit", metavar="PATH", help="Write JUnit XML.")]
 DEFAULT_REPORT = "<default>"

@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,14 +14,19 @@ import typer
 
 from ageval.cli import options
 from ageval.cli.printing import BROKEN, json_pieces, print_pieces
-from ageval.compat.ageval_cli_json import run_json
+from ageval.compat.ageval_cli_json import arm_json, run_json
 from ageval.errors import InputError, Location
 from ageval.records.store import RunStore
+from ageval.report.commands import reference_to, resume_command
 from ageval.report.exports import write_file
+from ageval.report.formatting import count, money, score_of
 from ageval.report.live import live_display
-from ageval.report.terminal import print_comparison, print_summary
+from ageval.report.screen import Screen, Span, Styled
+from ageval.report.terminal import print_comparison, print_facts, print_summary
+from ageval.request import RunRequest
 from ageval.runs.execute import Observer, RunInterrupted
-from ageval.stats.summary import RunSummary
+from ageval.runs.matrix import LIFT_SETTINGS
+from ageval.stats.summary import RunSummary, summarize
 
 T = TypeVar("T")
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -50,7 +55,7 @@ def watch(work: Callable[[Observer], Awaitable[T]]) -> T:
         try:
             return await work(observer)
         except RunInterrupted as interruption:
-            interrupted.append(interruption.store)
+            interrupted.extend(interruption.stores)
             raise
         except KeyboardInterrupt:
             raise asyncio.CancelledError from None
@@ -62,8 +67,10 @@ def watch(work: Callable[[Observer], Awaitable[T]]) -> T:
         with live_display() as observer, _stdout_to_stderr():
             return asyncio.run(main(observer))
     except asyncio.CancelledError:
-        for store in interrupted:
-            print_summary(store, to_stderr=True, warnings_shown=True)
+        if len(interrupted) > 1:
+            _print_unfinished(interrupted, to_stderr=True)
+        elif interrupted:
+            print_summary(interrupted[0], to_stderr=True, warnings_shown=True)
         raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
 
 
@@ -97,28 +104,69 @@ class Output:
 
     def conclude(self, store: RunStore) -> RunSummary:
         """Print the run's summary, and write its reports."""
-        summary = self._summarize(store)
-        if self.report is not None:
-            from ageval.report.html import write_report
+        summary = print_summary(store, to_stderr=self.as_json, warnings_shown=True)
+        if self.junit is not None:
+            from ageval.report.exports.ci import write_junit
 
-            write_report(store, path := self._report_path(store))
-            announce_report(path)
+            write_junit(store, self.junit)
+        self._write_report(store)
         return summary
 
-    def conclude_lift(self, baseline: RunStore, skilled: RunStore, skill: str) -> int:
-        """Print the comparison of two finished runs, write its reports, and return the exit code."""
+    def conclude_arms(self, stores: Sequence[RunStore]) -> int:
+        """Print how the arms compare, write their reports and their JSON, and return the worst of their exit codes."""
+        summaries = [summarize(store.header, store.results(superseded=True)) for store in stores]
+        code, last, skill = max(map(_exit_code, stores, summaries)), stores[-1].header, _lifted_skill(stores)
+        document: dict[str, Any] = {
+            "arms": list(map(arm_json, stores, summaries)),
+            "stopping": last.stopping and last.stopping.model_dump() | {"rounds": last.tasks[0].attempts},
+            "stop_reason": last.stop_reason,
+            "exit_code": code,
+        }
+        if self.junit is not None:
+            from ageval.report.exports.ci import write_arms_junit
+
+            write_arms_junit(stores[-1:] if skill else stores, self.junit)
+        if last.status == "finished":
+            compared = self._compare(stores, skill)
+            self.emit(lambda: compared | document)
+            return code
+        _print_unfinished(stores, to_stderr=self.as_json)
+        self._write_report(stores[-1])
+        self.emit(lambda: (run_json(stores[-1], summaries[-1], single=False) if skill else {}) | document)
+        return code
+
+    def _compare(self, stores: Sequence[RunStore], skill: str | None) -> dict[str, Any]:
+        """Print and report finished arms, and return what the JSON says of them together."""
+        from ageval.report.html import write_comparison
         from ageval.stats.comparison import compare_runs
 
-        summary, comparison = self._summarize(skilled), compare_runs(baseline, skilled)
-        print_comparison(comparison, to_stderr=self.as_json)
+        # Another package's loader may put a parameter into a task's digest, and then that change is the point.
+        comparison = compare_runs(stores[0], stores[1], allow_changed=True) if len(stores) == 2 else None
+        if skill:
+            print_summary(stores[-1], to_stderr=self.as_json, warnings_shown=True)
+        else:
+            print_leaderboard(stores, to_stderr=self.as_json)
+        if comparison:
+            print_comparison(comparison, to_stderr=self.as_json)
         if self.report is not None:
-            from ageval.report.html import write_comparison
-
-            write_comparison(comparison, baseline, skilled, path := self._report_path(skilled))
+            path = self._report_path(stores[-1])
+            if skill and comparison:
+                write_comparison(comparison, stores[0], stores[1], path)
+            else:
+                write_leaderboard(stores, path)
             announce_report(path)
-        self.emit(lambda: comparison.to_json() | {"skill": skill})
-        # The baseline is expected to fail, but its errors would pass for the skill's merit.
-        return BROKEN if comparison.a.errors else summary.exit_code
+        added = {"skill": skill} if skill else {"leaderboard": leaderboard_json(stores)}
+        return (comparison.to_json() if comparison else {}) | added
+
+    def probe(self, request: RunRequest) -> None:
+        """Check that the run could start, and print what it would use, cost and be able to show."""
+        from ageval.runs.probe import probe_run
+
+        facts = watch(lambda _: probe_run(request))
+        screen = Screen(to_stderr=self.as_json)
+        screen.line("Ready to run. No model was called.")
+        print_facts(screen, dict(_worded(facts, at_most=request.until_decided)))
+        self.emit(lambda: {"ok": True, **facts})
 
     def emit_run(self, store: RunStore, summary: RunSummary, **added: Any) -> None:
         self.emit(lambda: run_json(store, summary, single=_is_one_named_attempt(store)) | added)
@@ -130,16 +178,68 @@ class Output:
         if self.as_json:
             print_pieces(json_pieces(document()))
 
-    def _summarize(self, store: RunStore) -> RunSummary:
-        summary = print_summary(store, to_stderr=self.as_json, warnings_shown=True)
-        if self.junit is not None:
-            from ageval.report.exports.ci import write_junit
+    def _write_report(self, store: RunStore) -> None:
+        if self.report is not None:
+            from ageval.report.html import write_report
 
-            write_junit(store, self.junit)
-        return summary
+            write_report(store, path := self._report_path(store))
+            announce_report(path)
 
     def _report_path(self, store: RunStore) -> Path:
         return store.folder / "report.html" if self.report == options.DEFAULT_REPORT else Path(str(self.report))
+
+
+def _worded(facts: Mapping[str, Any], *, at_most: bool) -> Iterator[tuple[str, str]]:
+    up_to = "up to " if at_most else ""
+
+    def cost(usd: float | None) -> str:
+        return "unknown, with no earlier run to go by" if usd is None else f"{up_to}{money(usd)}" if usd else "nothing"
+
+    for name, fact in facts.items():
+        if name == "attempts":
+            yield name, f"{up_to}{fact:,}"
+        elif name == "likely_cost_usd":
+            yield "likely cost", cost(fact)
+        elif name == "detectable_difference":
+            found = f"a difference of {fact * 100:.0f} points or more on these tasks" if fact else None
+            yield "can detect", found or "no difference; that needs more attempts or more tasks"
+        elif name == "arms":
+            for number, arm in enumerate(fact, 1):
+                attempts = up_to + count(arm["attempts"], "attempt")
+                yield f"arm {number}", f"{arm['label']}: {attempts}, cost {cost(arm['likely_cost_usd']).split(', ')[0]}"
+        elif fact:
+            yield name, ", ".join(fact) if isinstance(fact, list) else str(fact)
+
+
+def _print_unfinished(stores: Sequence[RunStore], *, to_stderr: bool) -> None:
+    """Say how far each arm got, and how to go on. Arms that were cut short are not ranked."""
+    screen, header = Screen(to_stderr=to_stderr), stores[-1].header
+    screen.line()
+    screen.paragraph(f"The arms did not finish: {header.stop_reason or 'the command was interrupted'}")
+    screen.line()
+    rows: list[list[Span]] = []
+    for store in stores:
+        label = store.header.arm.label if store.header.arm else ""
+        rows.append([store.header.id, label, score_of(summarize(store.header, store.results()))])
+    screen.table(rows, elastic=1)
+    if reference := reference_to(stores[-1]):
+        screen.line()
+        screen.line(Styled("Next: ", "dim"), Styled(resume_command(header, reference), "cyan"))
+
+
+def _lifted_skill(stores: Sequence[RunStore]) -> str | None:
+    """Return the skill if the arms are those of `--lift`: one without it, and one with the source's own version."""
+    settings = [store.header.arm and store.header.arm.settings for store in stores]
+    return stores[0].header.options.get("without_skill") if settings == LIFT_SETTINGS else None
+
+
+def _exit_code(store: RunStore, summary: RunSummary) -> int:
+    """Return an arm's exit code. One without the skill is expected to fail, but its errors would pass for merit."""
+    if store.header.status != "finished":
+        return BROKEN
+    if store.header.options.get("without_skill"):
+        return BROKEN if summary.errors else 0
+    return summary.exit_code
 
 
 def announce_report(path: Path) -> None:

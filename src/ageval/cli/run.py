@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from ageval.cli import options
-from ageval.cli.printing import BROKEN, FAILED, wants_json
+from ageval.cli.printing import FAILED, wants_json
 from ageval.request import RunRequest
 
 if TYPE_CHECKING:
-    from ageval.cli.output import Output
     from ageval.runs.regrade import Divergence
 
 _MAX_DIFFERENCES_SHOWN = 20
@@ -19,7 +18,7 @@ _MAX_DIFFERENCES_SHOWN = 20
 @options.takes_request()
 def run(
     request: RunRequest,
-    probe: Annotated[bool, typer.Option("--probe", help="Check that the run could start, and stop there.")] = False,
+    probe: options.ProbeOption = False,
     # ageval-cli needs to be told. Here the files tell by themselves.
     _layout: Annotated[Literal["ageval", "harbor"] | None, typer.Option("--layout", hidden=True)] = None,
     report: options.ReportOption = None,
@@ -35,6 +34,7 @@ def run(
     Examples:
       ageval run datasets/hello --set k=Ada
       ageval run datasets/hello -k 5 --model openai/gpt-5 --report
+      ageval run datasets/hello -k 5 --matrix agent=nop,oracle
       ageval run datasets/authoring-skill
     """
     from ageval.cli.output import Output, watch
@@ -42,15 +42,14 @@ def run(
 
     output = Output(wants_json(as_json), report, junit, result_file)
     if probe:
-        _probe(request, output)
+        output.probe(request)
         return
     stores = watch(lambda observer: start_run(request, observer))
-    last = stores[-1]
-    if request.lift and last.header.status == "finished":
-        raise typer.Exit(output.conclude_lift(stores[0], last, request.lift))
-    summary = output.conclude(last)
-    output.emit_run(last, summary)
-    raise typer.Exit(BROKEN if request.lift else summary.exit_code)
+    if len(stores) > 1:
+        raise typer.Exit(output.conclude_arms(stores))
+    summary = output.conclude(stores[0])
+    output.emit_run(stores[0], summary)
+    raise typer.Exit(summary.exit_code)
 
 
 def _deriving(kind: Literal["regrade", "replay"], help_text: str) -> options.CommandFunction:
@@ -87,20 +86,6 @@ regrade = _deriving(
 replay = _deriving(
     "replay", "Replay a run's recorded replies against fresh environments, and show where it now goes differently."
 )
-
-
-def _probe(request: RunRequest, output: "Output") -> None:
-    from ageval.cli.output import watch
-    from ageval.report.screen import Screen
-    from ageval.report.terminal import print_facts
-    from ageval.runs.run import probe_run
-
-    facts = watch(lambda _: probe_run(request))
-    screen = Screen(to_stderr=output.as_json)
-    screen.line("Ready to run. No model was called.")
-    texts = {name: ", ".join(fact) if isinstance(fact, list) else str(fact) for name, fact in facts.items() if fact}
-    print_facts(screen, texts)
-    output.emit(lambda: {"ok": True, **facts})
 
 
 def _print_differences(found: "list[Divergence]", kind: str, source_id: str, *, to_stderr: bool) -> None:

@@ -22,6 +22,7 @@ def test(
     preview: Annotated[
         bool, typer.Option("--preview", help="Show what the model would be given, and call none.")
     ] = False,
+    probe: options.ProbeOption = False,
     no_artifacts: Annotated[bool, typer.Option("--no-artifacts", help="Keep no artifacts and no record.")] = False,
     report: options.ReportOption = None,
     junit: options.JunitOption = None,
@@ -39,6 +40,7 @@ def test(
     from ageval.cli.output import Output
 
     modes = {"--list": list_only, "--preview": preview, "--resume": request.resume}
+    modes |= {"--probe": probe and not request.resume}
     if len(given := [flag for flag, value in modes.items() if value]) > 1:
         raise InputError.of(f"{' and '.join(given)} exclude each other", fix="give one of them")
     if request.resume and no_artifacts:
@@ -52,6 +54,8 @@ def test(
     )
     if list_only:
         yama_modes.list_cases(request, output)
+    elif probe:
+        output.probe(request)
     elif preview:
         yama_modes.preview_cases(request, output, keep=not no_artifacts)
     else:

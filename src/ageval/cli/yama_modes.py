@@ -11,7 +11,7 @@ from pathlib import Path
 from ageval.attempt.plan import AttemptConfig, TaskPlan, remove_attempt_folders
 from ageval.cli import options
 from ageval.cli.output import Output, watch
-from ageval.cli.printing import BROKEN, print_json
+from ageval.cli.printing import print_json
 from ageval.compat.yama_json import JsonPrintout, artifacts_folder, preview_json, write_artifacts
 from ageval.errors import InputError, Location
 from ageval.records.models import Attempt, RunHeader
@@ -19,6 +19,7 @@ from ageval.records.store import RunStore
 from ageval.report.live import live_display
 from ageval.request import RunRequest
 from ageval.runs.execute import UnsavedRun
+from ageval.runs.matrix import arms_of
 from ageval.runs.run import Arm, RunListener, start_run
 from ageval.sources.planner import Planner
 from ageval.sources.plugin import PluginTask
@@ -52,19 +53,20 @@ def preview_cases(request: RunRequest, output: Output, *, keep: bool) -> None:
 def run_cases(request: RunRequest, output: Output, *, keep: bool) -> int:
     """Run the cases, and return the exit code. Unless `keep`, neither artifacts nor a record stay."""
     with tempfile.TemporaryFile() as spool, tempfile.TemporaryDirectory(prefix="yama-") as scratch:
-        printout = JsonPrintout(spool, has_artifacts=keep) if output.as_json and not request.lift else None
+        has_arms = request.lift or request.matrix
+        printout = JsonPrintout(spool, has_artifacts=keep) if output.as_json and not has_arms else None
         # Summaries and reports are made from a record, even if it is not kept.
         needs_record = bool(keep or output.report or output.junit or not printout)
         listener = _YamaFiles(printout, keep=keep, scratch=Path(scratch) if needs_record else None)
         stores = watch(lambda observer: start_run(request, observer, listener))
         last = stores[-1]
         with _dated_report(output, listener.first_case) as dated:
-            if request.lift and last.header.status == "finished":
-                return dated.conclude_lift(stores[0], last, request.lift)
+            if len(stores) > 1:
+                return dated.conclude_arms(stores)
             summary = dated.conclude(last) if needs_record else summarize(last.header, last.results())
         if printout:
             printout.write(summary, sys.stdout.buffer)
-    return BROKEN if request.lift else summary.exit_code
+    return summary.exit_code
 
 
 @dataclass
@@ -100,13 +102,13 @@ class _YamaFiles(RunListener):
             write_artifacts(task, plan, attempt)
 
     def _has_artifacts(self, arm: Arm) -> bool:
-        """Say whether to write artifacts. A baseline's would be overwritten by those of the run with the skill."""
-        return self.keep and (arm.resumed is not None or not arm.plan.request.without_skill)
+        """Say whether to write artifacts. They have one place, so of several arms only the last does."""
+        return self.keep and arm.plan.request.arm_number is None
 
 
 def _checked_cases(request: RunRequest) -> list[tuple[PluginTask, tuple[AttemptConfig, ...]]]:
     with live_display():
-        planner = Planner(request.arms()[-1])
+        planner = Planner(arms_of(request)[-1].request)
         attempts = planner.attempt_configs()
     return [(_as_case(task), attempts[task.id]) for task in planner.definitions]
 

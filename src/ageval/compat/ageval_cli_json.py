@@ -43,18 +43,37 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
         "task_ids": [task.id for task in header.tasks],
         "n_attempts": max((task.attempts for task in header.tasks), default=0),
         "planned": summary.planned,
-        "counts": {
-            "pass": summary.passed,
-            "fail": summary.failed,
-            "error": summary.errors,
-            "skipped": summary.unfinished,
-        },
+        "counts": _counts(summary),
         "metrics": _metrics(summary),
         "tasks": [_task(task, best.get(task.id, _NONE_FINISHED), list(summary.pass_at_k)) for task in summary.tasks],
         "attempts": map(_attempt, store.results()),
         "config_fingerprint": "sha256:" + hashlib.sha256(json.dumps(setups, sort_keys=True).encode()).hexdigest(),
         "summary_path": _from_root(store, store.folder / "run.json"),
     }
+
+
+def arm_json(store: RunStore, summary: RunSummary) -> _Json:
+    """Return the entry of `arms` for one arm's run."""
+    header = store.header
+    assert header.arm is not None
+    return {
+        "label": header.arm.label,
+        "settings": header.arm.settings,
+        "suite_run_id": header.id,
+        "pass_rate": summary.pass_rate.value,
+        "ci95": list(summary.pass_rate.ci95),
+        "mean_score": summary.mean_score,
+        "planned": summary.planned,
+        "counts": _counts(summary),
+        "reused": sum(result.reused_from is not None for result in store.results()),
+        "usage": summary.usage.model_dump(),
+        "exit_code": summary.exit_code,
+        "warnings": list(header.warnings),
+    }
+
+
+def _counts(summary: RunSummary) -> _Json:
+    return {"pass": summary.passed, "fail": summary.failed, "error": summary.errors, "skipped": summary.unfinished}
 
 
 def _metrics(summary: RunSummary) -> _Json:

@@ -67,6 +67,8 @@ class PlannedTask(Record):
     min_pass_rate: float | None = None
     """The share of attempts that must pass, if a case sets its own threshold."""
     tags: tuple[str, ...] = ()
+    reuse_key: str | None = None
+    """A hash of the task's files and of its whole set-up. Attempts are reused only between tasks that have the same."""
 
 
 class Source(Record):
@@ -355,3 +357,5 @@ class Attempt:
     details: AttemptDetails
     outputs: Path | None = None
     """A folder of the files that were copied to scoring. Saving the attempt moves it into the record."""
+    attachments: Path | None = None
+    """The attachments of a reused attempt, as its first record keeps them."""

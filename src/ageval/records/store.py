@@ -108,6 +108,8 @@ class RunStore:
             if attempt.outputs:
                 shutil.move(attempt.outputs, partial / "outputs")
                 changes["outputs_digest"] = attempt.result.outputs_digest or outputs_digest(partial / "outputs")
+            if attempt.attachments:
+                shutil.copytree(attempt.attachments, partial / "attachments")
             _keep_attachments(attempt.details.transcript, partial / "attachments")
             content = sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)

@@ -33,6 +33,12 @@ def rerun_command(header: RunHeader, task: PlannedTask | None = None) -> str:
     """Return the command that runs the task, or else the whole selection, again with the same set-up."""
     request = RunRequest.from_options(header.options)
     request = replace(request, lift=request.without_skill or request.skill, locked=False, strict=False, result_dir=None)
+    if name := request.versioned_skill:
+        version = f"git:{request.skill_revision}" if request.skill_revision else request.skill_folder
+        versions = [*(["none"] if request.skill else []), *([str(version)] if version else [])]
+        matrix = (f"skill:{name}={','.join(versions)},current",) if versions else ()
+        request = replace(request, lift=None, matrix=matrix)
+    request = replace(request, reuse=False)
     if not request.folder:
         request = replace(request, dataset=request.dataset or header.source.path, attempts=None)
     # Cases that share one response script get the right replies only when all of them run.

@@ -32,23 +32,45 @@ def live_display() -> Iterator[Observer]:
 
 
 class RunProgress:
-    """Counts a run's finished attempts and their cost."""
+    """Counts the finished attempts of a command's runs and their cost, in all and for each arm."""
 
-    def __init__(self, planned: int = 0, finished: Iterable[AttemptResult] = ()) -> None:
+    def __init__(self, planned: int = 0) -> None:
         self.planned = planned
         self.statuses: Counter[str] = Counter()
         self.cost_usd: float | None = 0.0
+        self.reused = 0
+        self.arms: dict[str, RunProgress] = {}
+        self._resumed_with = 0
         self._began = time.monotonic()
-        for result in finished:
-            self.add(result)
-        self._resumed_with = self.done
+        self.may_stop_early = False
 
     @property
     def done(self) -> int:
         return sum(self.statuses[name] for name in STATUSES)
 
-    def add(self, result: AttemptResult) -> None:
+    def begin(self, header: RunHeader, finished: Iterable[AttemptResult]) -> str:
+        """Count one more run in, and return the line that announces it."""
+        label, before = header.arm.label if header.arm else "", self.done
+        self.planned += header.planned
+        self.may_stop_early = header.stopping is not None and header.stopping.outcome is None
+        if label:
+            self.arms[label] = RunProgress(header.planned)
+        for result in finished:
+            self.add(result, label)
+        self._resumed_with = self.done
+        tasks = count(len(header.tasks), "case" if header.source.kind == "plugin" else "task")
+        attempts = ("up to " if self.may_stop_early else "") + count(header.planned, "attempt")
+        resumed = f", {self.done - before:,} already done" if self.done > before else ""
+        return f"run {header.id}: {header.source.name}, {tasks}, {attempts}{resumed}" + (label and f" ({label})")
+
+    def add(self, result: AttemptResult, arm: str = "") -> None:
+        if arm:
+            self.arms[arm].add(result)
         self.statuses[result.status] += 1
+        if result.reused_from:
+            self.reused += 1
+            self._resumed_with += 1
+            return
         cost = result.usage.cost_usd
         self.cost_usd = None if cost is None or self.cost_usd is None else self.cost_usd + cost
 
@@ -59,6 +81,8 @@ class RunProgress:
             Styled(f"{failed:,} failed", "red" if failed else "dim"),
             Styled(count(errors, "error"), "yellow" if errors else "dim"),
         ]
+        if self.reused:
+            figures.append(Styled(f"{self.reused:,} reused", "dim"))
         if self.cost_usd != 0:
             figures.append(Styled("cost unknown" if self.cost_usd is None else money(self.cost_usd)))
         return figures
@@ -68,13 +92,7 @@ class RunProgress:
         if made < 1 or to_make < 1:
             return None
         seconds = max(round((time.monotonic() - self._began) / made * to_make), 1)
-        return f"about {duration(seconds).replace('.0 s', ' s')} left"
-
-
-def opening_line(header: RunHeader, progress: RunProgress) -> str:
-    tasks = count(len(header.tasks), "case" if header.source.kind == "plugin" else "task")
-    resumed = f", {progress.done:,} already done" if progress.done else ""
-    return f"run {header.id}: {header.source.name}, {tasks}, {count(header.planned, 'attempt')}{resumed}"
+        return f"{'up to' if self.may_stop_early else 'about'} {duration(seconds).replace('.0 s', ' s')} left"
 
 
 class Log(Observer, Reporter):
@@ -109,18 +127,20 @@ class Log(Observer, Reporter):
             self.notice(f"{label}: done in {duration(seconds)}")
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._progress = RunProgress(header.planned, finished)
+        if not header.arm:
+            self._progress = RunProgress()
         self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
-        self.notice(opening_line(header, self._progress))
+        self.notice(self._progress.begin(header, finished))
 
-    def attempt_ended(self, result: AttemptResult) -> None:
+    def attempt_ended(self, result: AttemptResult, arm: str = "") -> None:
         progress = self._progress
-        progress.add(result)
+        progress.add(result, arm)
         place = f"[{progress.done:>{len(str(progress.planned))}}/{progress.planned}] "
         if progress.planned <= MAX_ATTEMPTS_LOGGED:
             name = f"{shorten_name(result.task_id, 45)} #{result.number}"
+            took = "reused" if result.reused_from else duration(result.seconds)
             with self._writing:
-                self._screen.line(place, status(result.status, 6), f"{name} ({duration(result.seconds)})")
+                self._screen.line(place, status(result.status, 6), f"{name} ({took})" + (arm and f"  {arm}"))
         if time.monotonic() >= self._next_totals and (left := progress.time_left()):
             self._next_totals = time.monotonic() + SECONDS_BETWEEN_TOTALS
             self.notice(place + ", ".join([*(figure.text for figure in progress.figures()), left]))

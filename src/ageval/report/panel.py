@@ -15,11 +15,12 @@ from rich.text import Text
 from ageval.progress import Advance, Reporter
 from ageval.records.models import AttemptResult, RunHeader, Slot
 from ageval.report.formatting import duration, one_line, printable
-from ageval.report.live import RunProgress, opening_line
+from ageval.report.live import RunProgress
 from ageval.report.screen import STATUS_STYLES, shorten_name
 from ageval.runs.execute import Observer
 
 MAX_ROWS = 5
+MAX_ARMS = 8
 BAR_WIDTH = 30
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
@@ -46,8 +47,8 @@ class Panel(Observer, Reporter):
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._progress: RunProgress | None = None
-        self._running: dict[Slot, float] = {}
-        self._latest: deque[AttemptResult] = deque(maxlen=MAX_ROWS)
+        self._running: dict[tuple[Slot, str], float] = {}
+        self._latest: deque[tuple[AttemptResult, str]] = deque(maxlen=MAX_ROWS)
         self._activities: list[_Activity] = []
         self._switching = threading.Lock()
         self._closed = False
@@ -84,20 +85,21 @@ class Panel(Observer, Reporter):
             self._show_if_busy()
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        self._progress = RunProgress(header.planned, finished)
+        if not (header.arm and self._progress):
+            self._progress = RunProgress()
         self._running.clear()
         self._latest.clear()
-        self.notice(opening_line(header, self._progress))
+        self.notice(self._progress.begin(header, finished))
         self._show_if_busy()
 
-    def attempt_began(self, slot: Slot) -> None:
-        self._running[slot] = time.monotonic()
+    def attempt_began(self, slot: Slot, arm: str = "") -> None:
+        self._running[slot, arm] = time.monotonic()
 
-    def attempt_ended(self, result: AttemptResult) -> None:
-        self._running.pop(result.slot, None)
-        self._latest.append(result)
+    def attempt_ended(self, result: AttemptResult, arm: str = "") -> None:
+        self._running.pop((result.slot, arm), None)
+        self._latest.append((result, arm))
         if self._progress:
-            self._progress.add(result)
+            self._progress.add(result, arm)
 
     def _show_if_busy(self) -> None:
         with self._switching:
@@ -110,20 +112,30 @@ class Panel(Observer, Reporter):
         # Other threads go on changing these while they are drawn, hence the copies.
         running, spinner = self._running.copy(), SPINNER[int(time.monotonic() * 8) % len(SPINNER)]
         lines = [
-            _line((f"{result.status:<6}", STATUS_STYLES[result.status]), _name(result.slot), _outcome(result))
-            for result in self._latest.copy()
+            _line((f"{result.status:<6}", STATUS_STYLES[result.status]), _name(result.slot, arm), _outcome(result))
+            for result, arm in self._latest.copy()
         ]
         lines += [
-            _line((f"{spinner:<6}", "cyan"), _name(slot), (f"  {_since(began)}", "dim"))
-            for slot, began in list(running.items())[:MAX_ROWS]
+            _line((f"{spinner:<6}", "cyan"), _name(slot, arm), (f"  {_since(began)}", "dim"))
+            for (slot, arm), began in list(running.items())[:MAX_ROWS]
         ]
         lines += [
             _line((f"{spinner:<6}", "cyan"), activity.label, (f"  {activity.progress()}", "dim"))
             for activity in self._activities[:MAX_ROWS]
         ]
         if self._progress:
-            lines += [_line(), *_totals(self._progress, len(running))]
+            lines += [_line(), *_arms(self._progress), *_totals(self._progress, len(running))]
         return Group(*lines)
+
+
+def _arms(progress: RunProgress) -> list[Text]:
+    arms = [(shorten_name(label, 40), arm) for label, arm in list(progress.arms.items())[:MAX_ARMS]]
+    width = max((len(label) for label, _ in arms), default=0)
+    return [_line(f"{label:<{width}}  ", _figures(arm)) for label, arm in arms]
+
+
+def _figures(progress: RunProgress) -> Text:
+    return Text(", ").join(Text(*figure) for figure in progress.figures())
 
 
 def _totals(progress: RunProgress, running: int) -> list[Text]:
@@ -133,10 +145,9 @@ def _totals(progress: RunProgress, running: int) -> list[Text]:
         bar.append("━" * (BAR_WIDTH * counted // max(progress.planned, counted, 1) - len(bar)), style)
     bar.append("─" * (BAR_WIDTH - len(bar)), "dim")
     left = progress.time_left()
-    figures = Text(", ").join(Text(*figure) for figure in progress.figures())
     return [
         _line(bar, f"  {progress.done:,} of {progress.planned:,} done", (f", {left}" if left else "", "dim")),
-        _line(figures, f", {running} running"),
+        _line(_figures(progress), f", {running} running"),
     ]
 
 
@@ -144,12 +155,13 @@ def _line(*parts: str | Text | tuple[str, str]) -> Text:
     return Text.assemble(*parts, no_wrap=True, overflow="ellipsis")
 
 
-def _name(slot: Slot) -> str:
-    return f"{shorten_name(slot.task_id, 40)} #{slot.number}"
+def _name(slot: Slot, arm: str) -> str:
+    return f"{shorten_name(slot.task_id, 40)} #{slot.number}" + (arm and f"  {shorten_name(arm, 40)}")
 
 
 def _outcome(result: AttemptResult) -> tuple[str, str]:
-    return f"  {duration(result.seconds)}  {one_line(result.reason[:200])}", "dim"
+    took = "reused" if result.reused_from else duration(result.seconds)
+    return f"  {took}  {one_line(result.reason[:200])}", "dim"
 
 
 def _since(began: float) -> str:

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import math
+import sys
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from ageval import secrets
 from ageval.attempt.context import AttemptHooks, RunResources
 from ageval.attempt.pipeline import regrade_attempt, run_attempt
 from ageval.attempt.plan import TaskPlan
 from ageval.concurrency import task_group
+from ageval.environments.cleanup import scratch_folder
 from ageval.errors import RunStopped
 from ageval.models.live import check_ready
 from ageval.models.protocol import Budget, Metered, Model
-from ageval.progress import WarningLog
+from ageval.progress import WarningLog, reporting_to
 from ageval.records.models import Attempt, AttemptResult, RunHeader, Slot, now
 from ageval.records.store import RunStore
+from ageval.runs.rounds import rounds
 from ageval.sources.planner import RunPlan
 
 
@@ -91,19 +95,20 @@ class Observer:
     """Hears how a run goes. The terminal display overrides these methods."""
 
     def run_began(self, header: RunHeader, finished: Iterable[AttemptResult]) -> None:
-        """Hear that a run begins. `finished` holds the attempts that a resumed run already has."""
+        """Hear that a run begins, once for each arm. `finished` holds the attempts that a resumed run already has."""
 
-    def attempt_began(self, slot: Slot) -> None: ...
+    def attempt_began(self, slot: Slot, arm: str = "") -> None:
+        """Hear that an attempt begins. `arm` is the label of its run, if that is one of several."""
 
-    def attempt_ended(self, result: AttemptResult) -> None:
+    def attempt_ended(self, result: AttemptResult, arm: str = "") -> None:
         """Hear of an attempt, once it is stored."""
 
 
 class RunInterrupted(asyncio.CancelledError):
-    """The finished attempts are in `store`, and the run can be resumed."""
+    """The finished attempts are in `stores`, and the runs can be resumed."""
 
-    def __init__(self, store: RunStore) -> None:
-        self.store = store
+    def __init__(self, stores: Sequence[RunStore]) -> None:
+        self.stores = stores
 
 
 class UnsavedRun(RunStore):
@@ -127,6 +132,37 @@ class UnsavedRun(RunStore):
     def results(self, *, superseded: bool = False) -> Iterator[AttemptResult]:
         return iter(self._results)
 
+    def result(self, slot: Slot) -> AttemptResult | None:
+        return next((result for result in reversed(self._results) if result.slot == slot), None)
+
+
+@dataclass(eq=False)
+class Job:
+    """The attempts that one run lacks, and how to get them. The caller holds the run's lock."""
+
+    store: RunStore
+    slots: Sequence[Slot]
+    make: Callable[[Assignment], Awaitable[Attempt]]
+    runner: AttemptRunner
+    warnings: WarningLog
+    reused: Mapping[Slot, Callable[[Path], Attempt]] = field(default_factory=dict)
+    """For each slot that is not in `slots` because it is reused, what copies its attempt into a scratch folder."""
+    cut_short: int = 0
+    """How many attempts have begun and are not stored."""
+
+    @property
+    def label(self) -> str:
+        return self.store.header.arm.label if self.store.header.arm else ""
+
+
+class _Work(NamedTuple):
+    task_id: str
+    number: int
+    job: Job
+
+
+_SlotT = TypeVar("_SlotT", Slot, _Work)
+
 
 async def execute(
     store: RunStore,
@@ -138,54 +174,105 @@ async def execute(
     observer: Observer,
     warnings: WarningLog,
 ) -> None:
-    """Make and store an attempt for each slot. The caller holds the run's lock.
+    """Make and store an attempt for each slot of a single run."""
+    await execute_together([Job(store, list(slots), make, runner, warnings)], limits, observer)
 
-    A run that has to stop says why in its header, and cancelling it raises `RunInterrupted`. An `UnsavedRun` cannot be
-    resumed, so there the `RunStopped` or the cancellation is raised as it is.
+
+async def execute_together(jobs: Sequence[Job], limits: TaskConcurrency, observer: Observer) -> None:
+    """Make and store the attempts of all jobs, interleaved, under the first one's budget and concurrency.
+
+    The runs end together. If they have to stop they say why in their headers, and cancelling them raises
+    `RunInterrupted`. An `UnsavedRun` cannot be resumed, so there the `RunStopped` or the cancellation is raised as it is.
     """
-    header, budget = store.header, None
+    stores, stops = [job.store for job in jobs], list[RunStopped]()
+    header, is_unsaved, budget = stores[0].header, isinstance(stores[0], UnsavedRun), None
     secrets.remember_variables()
     if header.budget_usd is not None:
-        budget = Budget(header.budget_usd, spent=recorded_cost(store) + header.unrecorded_cost_usd)
-    pending, stops = limits.order(slots), list[RunStopped]()
+        budget = Budget(header.budget_usd, spent=_known_cost(stores))
 
-    async def work() -> None:
+    async def work(pending: Iterator[_Work]) -> None:
         # After a stop, the attempts under way may still finish, and are kept.
-        while not stops and (slot := next(pending, None)):
-            observer.attempt_began(slot)
+        while not stops and (item := next(pending, None)):
+            job, slot = item.job, Slot(item.task_id, item.number)
+            observer.attempt_began(slot, job.label)
             try:
                 async with limits.turn(slot.task_id):
                     if budget:
                         budget.check()
-                    attempt = await make(Assignment(header.id, slot, budget))
-                observer.attempt_ended(await _save(store, attempt))
+                    job.cut_short += 1
+                    with reporting_to(job.warnings):
+                        attempt = await job.make(Assignment(job.store.header.id, slot, budget))
+                observer.attempt_ended(await _save(job.store, attempt), job.label)
+                job.cut_short -= 1
             except RunStopped as stop:
                 stops.append(stop)
 
     ending: dict[str, object] = {"status": "interrupted"}
     try:
-        async with task_group() as workers:
-            for _ in range(header.concurrency):
-                workers.create_task(work())
+        try:
+            done = 0
+            for last in rounds(stores) if header.stopping else [sys.maxsize]:
+                numbers, done = range(done + 1, last + 1), last
+                await _store_reused(jobs, numbers, observer)
+                pending = limits.order(_interleaved(jobs, numbers))
+                async with task_group() as workers:
+                    for _ in range(header.concurrency):
+                        workers.create_task(work(pending))
+                if stops:
+                    break
+        except RunStopped as stop:
+            stops.append(stop)
         ending = {"status": "stopped", "stop_reason": str(stops[0])} if stops else {"status": "finished"}
     except (asyncio.CancelledError, KeyboardInterrupt):
-        if isinstance(store, UnsavedRun):
+        if is_unsaved:
             raise
-        raise RunInterrupted(store) from None
+        raise RunInterrupted(stores) from None
     finally:
-        await runner.close()
-        if budget:
-            ending["unrecorded_cost_usd"] = max(0.0, round(budget.spent - recorded_cost(store), 9))
-        try:
-            store.update(**ending, warnings=tuple(dict.fromkeys(header.warnings + warnings.warnings)), ended_at=now())
-        except RunStopped as stop:  # On a full disk the stored header stays as it was, and reads as interrupted.
-            store.header = store.header.model_copy(update={"status": "stopped", "stop_reason": str(stop)})
-    if stops and isinstance(store, UnsavedRun):
+        for job in jobs:
+            with reporting_to(job.warnings):
+                await job.runner.close()
+        _record_ending(jobs, ending, budget)
+    if stops and is_unsaved:
         raise stops[0]
 
 
 def recorded_cost(store: RunStore) -> float:
-    return sum(result.usage.cost_usd or 0.0 for result in store.results(superseded=True))
+    """Return what the run's stored attempts cost it. A reused one was paid for by another run."""
+    return sum(result.usage.cost_usd or 0.0 for result in store.results(superseded=True) if not result.reused_from)
+
+
+def _known_cost(stores: Iterable[RunStore]) -> float:
+    return sum(recorded_cost(store) + store.header.unrecorded_cost_usd for store in stores)
+
+
+def _interleaved(jobs: Sequence[Job], numbers: range) -> Iterator[_Work]:
+    """Let the jobs take turns, so that a provider's bad hour or an early stop touches all arms alike."""
+
+    def work_of(job: Job) -> Iterator[_Work]:
+        return (_Work(*slot, job) for slot in job.slots if slot.number in numbers)
+
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(work_of, jobs))))
+
+
+async def _store_reused(jobs: Sequence[Job], numbers: range, observer: Observer) -> None:
+    for job in jobs:
+        for copy in (copy for slot, copy in job.reused.items() if slot.number in numbers):
+            with scratch_folder() as scratch:
+                observer.attempt_ended(await _save(job.store, copy(scratch)), job.label)
+
+
+def _record_ending(jobs: Sequence[Job], ending: Mapping[str, object], budget: Budget | None) -> None:
+    """Say in each header how the run ended. Spending that left no record is shared by the attempts that were cut short."""
+    unrecorded = max(0.0, budget.spent - _known_cost(job.store for job in jobs)) if budget else 0.0
+    weights = [job.cut_short for job in jobs] if any(job.cut_short for job in jobs) else [1] * len(jobs)
+    for job, weight in zip(jobs, weights, strict=True):
+        store, header = job.store, job.store.header
+        cost = round(header.unrecorded_cost_usd + unrecorded * weight / sum(weights), 9)
+        warnings = tuple(dict.fromkeys(header.warnings + job.warnings.warnings))
+        try:
+            store.update(**ending, unrecorded_cost_usd=cost, warnings=warnings, ended_at=now())
+        except RunStopped as stop:  # On a full disk the stored header stays as it was, and reads as interrupted.
+            store.header = store.header.model_copy(update={"status": "stopped", "stop_reason": str(stop)})
 
 
 async def _save(store: RunStore, attempt: Attempt) -> AttemptResult:
@@ -211,7 +298,7 @@ class TaskConcurrency:
         self._running: Counter[str] = Counter()
         self._waiting: dict[asyncio.Event, str] = {}
 
-    def order(self, slots: Iterable[Slot]) -> Iterator[Slot]:
+    def order(self, slots: Iterable[_SlotT]) -> Iterator[_SlotT]:
         """Return the slots in the order in which to start them.
 
         Under a limit that is task by task, passing over a task that is at its own limit while another could start.
@@ -219,7 +306,7 @@ class TaskConcurrency:
         if not self._is_limited:
             yield from slots
             return
-        by_task: dict[str, deque[Slot]] = {task_id: deque() for task_id in self._task_ids}
+        by_task: dict[str, deque[_SlotT]] = {task_id: deque() for task_id in self._task_ids}
         for slot in slots:
             by_task[slot.task_id].append(slot)
         left = deque(filter(None, by_task.values()))

@@ -52,6 +52,7 @@ async def derive_run(
             concurrency=concurrency or source.header.concurrency,
             min_pass_rate=source.header.min_pass_rate,
             origin=Origin(kind=kind, run_id=source.header.id),
+            stopping=source.header.stopping,
         )
         store = RunStore.create(source.folder.parent, header)
         with store.exclusively():

@@ -12,7 +12,7 @@ from ageval.errors import InputError, Location, Problem, abbreviated_list
 from ageval.models.config import masked
 from ageval.progress import reporter
 from ageval.records.models import Attempt, PlannedTask, RunHeader
-from ageval.records.store import RUNS, RunStore
+from ageval.records.store import RUNS, RunStore, find_run
 from ageval.request import RunRequest
 from ageval.runs.execute import Assignment, AttemptRunner
 from ageval.sources.planner import RunPlan, plan_run
@@ -51,6 +51,28 @@ def stored_request(store: RunStore) -> RunRequest:
     return moved if is_source else request
 
 
+def run_to_resume(request: RunRequest) -> RunStore:
+    near = Path(request.dataset) if request.dataset and Path(request.dataset).is_dir() else None
+    return find_run(str(request.resume), near)
+
+
+def runs_to_resume(request: RunRequest) -> list[RunStore]:
+    """Return the run that the request names, with the other arms of its comparison if it has any."""
+    named = run_to_resume(request)
+    header, stores = named.header, []
+    for run_id in header.arm.run_ids if header.arm else [header.id]:
+        if run_id == header.id:
+            stores.append(named)
+        elif (folder := named.folder.parent / run_id).is_dir():
+            stores.append(RunStore.open(folder))
+        elif header.stopping and not header.stopping.outcome:
+            cause = f"run {header.id} stops by comparison with run {run_id}, which is gone"
+            raise InputError.of(cause, fix="restore it, or start again with --reuse", at=Location(folder))
+        else:
+            reporter().warn(f"run {run_id}, another arm of this comparison, is gone and is not resumed")
+    return stores
+
+
 def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:
     """Plan the stored run with whatever the request adds. Raises `InputError` if that is not the same run."""
     header, at = store.header, Location(store.folder)
@@ -63,11 +85,16 @@ def plan_resumed_run(store: RunStore, request: RunRequest) -> RunPlan:
     given.pop("folder", None)
     if stored.folder:
         given.pop("dataset", None)
+    if header.arm and stored.without_skill:  # A baseline is expected to fail.
+        given.pop("min_pass_rate", None)
     plan = plan_run(replace(stored, **given))
     if plan.shared_script:
         cause = "a run with --response-script cannot be resumed, since all its cases read one script in turn"
         raise InputError.of(cause, fix="run it again; it calls no model")
     plan = _with_former_digests(plan, header)
+    if (rule := header.stopping) and rule.outcome and plan.request.attempts == rule.max_attempts:
+        made = {"attempts": header.tasks[0].attempts}
+        plan = replace(plan, recorded_tasks=[task.model_copy(update=made) for task in plan.recorded_tasks])
     before, after = ({task.id: task for task in tasks} for tasks in (header.tasks, plan.recorded_tasks))
     changes: dict[str, list[str]] = {}
     for task_id in before | after:

@@ -4,32 +4,33 @@
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import functools
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ageval.attempt.context import RunResources
 from ageval.attempt.plan import remove_attempt_folders
-from ageval.concurrency import task_group
 from ageval.environments.cleanup import sweep_run
-from ageval.environments.protocol import EnvironmentSpec
-from ageval.errors import AttemptError, InputError, Location, Problem, Problems
+from ageval.errors import InputError, Location, Problem, Problems
 from ageval.progress import WarningLog, reporter, reporting_to
-from ageval.records.models import Attempt, RunHeader, Slot
-from ageval.records.store import RunStore, find_run, new_run_id, runs_folder
+from ageval.records.models import ArmInfo, Attempt, RunHeader, Slot, StoppingRule
+from ageval.records.store import RunStore, new_run_id, runs_folder
 from ageval.request import RunRequest
+from ageval.runs.cluster import Ledger, connect
+from ageval.runs.earlier import EarlierRuns, StoredAttempt
 from ageval.runs.execute import (
     Assignment,
     AttemptRunner,
+    Job,
     LocalRunner,
     Observer,
     TaskConcurrency,
-    execute,
-    recorded_cost,
+    execute_together,
 )
-from ageval.runs.resume import plan_resumed_run, retry_attempt
-from ageval.sources.planner import RunPlan, plan_run
+from ageval.runs.matrix import ArmRequest, arms_of, plan_arm
+from ageval.runs.resume import plan_resumed_run, retry_attempt, runs_to_resume
+from ageval.sources.planner import RunPlan
 
 
 @dataclass
@@ -39,9 +40,16 @@ class Arm:
     plan: RunPlan
     runner: AttemptRunner
     warnings: WarningLog
+    settings: dict[str, str] = field(default_factory=dict)
+    label: str = ""
     resumed: RunStore | None = None
     finished: set[Slot] = field(default_factory=set)
     """The attempts that a resumed run keeps."""
+    reusable: dict[Slot, StoredAttempt] = field(default_factory=dict)
+
+    def missing_slots(self) -> list[Slot]:
+        header = self.resumed.header if self.resumed else new_header(self.plan)
+        return [slot for slot in header.slots() if slot not in self.finished]
 
 
 class RunListener:
@@ -59,51 +67,65 @@ class RunListener:
 
 
 async def start_run(request: RunRequest, observer: Observer, listener: RunListener | None = None) -> list[RunStore]:
-    """Make the request's runs in turn, under one budget. One that does not finish is the last to be returned."""
-    stores: list[RunStore] = []
+    """Make the run that the request asks for, or those of all its arms together, and return them in order."""
+    listener = listener or RunListener()
     async with checked_arms(request) as arms:
-        budget = request.budget
-        for arm in arms:
-            with reporting_to(arm.warnings):
-                stores.append(await _run_arm(arm, budget, observer, listener or RunListener()))
-            if stores[-1].header.status != "finished":
-                break
-            budget = budget and max(budget - recorded_cost(stores[-1]), 0)
-    return stores
+        # Attempts that read one script in turn must also run in turn.
+        in_turn = any(arm.plan.shared_script for arm in arms)
+        concurrency, tasks_at_once = (1, 1) if in_turn else (request.concurrency, request.tasks_at_once)
+        if request.scheduler or not request.resume:
+            concurrency = concurrency or arms[0].runner.capacity
+        run_ids, scripts = tuple(new_run_id() for _ in arms), [_SharedScript(arm.plan) for arm in arms]
+        stopping = StoppingRule(max_attempts=request.attempts or 1) if request.until_decided else None
+        with ExitStack() as locked:
+            jobs = []
+            for arm, run_id, script in zip(arms, run_ids, scripts, strict=True):
+                listener.arm_starts(arm)
+                rate = arm.plan.request.min_pass_rate
+                given = {"concurrency": concurrency, "budget_usd": request.budget, "min_pass_rate": rate}
+                given = {name: value for name, value in given.items() if value is not None}
+                if store := arm.resumed:
+                    await _reopen(store, arm.plan, given)
+                else:
+                    place = ArmInfo(label=arm.label, settings=arm.settings, run_ids=run_ids) if arm.settings else None
+                    store = _create(arm, listener, given | {"id": run_id, "arm": place, "stopping": stopping})
+                    locked.enter_context(store.exclusively())
+                kept = (result for result in store.results() if result.slot in arm.finished)
+                observer.run_began(store.header, kept if arm.finished else ())
+                jobs.append(_job_of(arm, store, script, listener))
+            # A case's limit on attempts at once holds for all arms together, since they share its handlers.
+            limits = TaskConcurrency(
+                {name: plan for arm in arms for name, plan in arm.plan.tasks.items()}, tasks_at_once
+            )
+            await execute_together(jobs, limits, observer)
+            for job, script in zip(jobs, scripts, strict=True):
+                if job.store.header.status == "finished" and (problem := script.problem()):
+                    job.store.update(status="stopped", stop_reason=problem.cause)
+                    raise InputError(problem)
+    return [job.store for job in jobs]
 
 
 @asynccontextmanager
-async def checked_arms(request: RunRequest, *, try_environments: bool = False) -> AsyncIterator[list[Arm]]:
+async def checked_arms(request: RunRequest) -> AsyncIterator[list[Arm]]:
     """Plan and check each run that the request asks for. Raises `InputError` if any of them could not start."""
     request.check()
     async with AsyncExitStack() as stack:
         # Arms mostly have the same warnings. Each keeps its own, and the user sees them once.
         stack.enter_context(reporting_to(WarningLog(reporter())))
-        arms, problems = [await _plan_arm(arm, stack) for arm in request.arms()], Problems()
+        ledger, problems = Ledger(), Problems()
+        if request.resume:
+            arms = [await _plan_arm(ArmRequest(request), store, ledger, stack) for store in runs_to_resume(request)]
+        else:
+            arms = [await _plan_arm(asked, None, ledger, stack) for asked in arms_of(request)]
+        if request.until_decided:
+            _check_rounds(arms)
+        _warn_of_twins(arms)
+        _find_reusable(arms)
         for arm in arms:
             with problems.gathering():
                 _check_models(arm)
-        if try_environments:
-            await _try_environments(arms, problems)
         problems.raise_if_any()
         yield arms
-
-
-async def probe_run(request: RunRequest) -> dict[str, object]:
-    """Make the checks of `start_run`, start each distinct environment once, and return what the run would use."""
-    async with checked_arms(request, try_environments=not request.scheduler) as arms:
-        plan = arms[-1].plan
-    setups = [task.setup for task in plan.recorded_tasks]
-    return {
-        "dataset": plan.source.name,
-        "tasks": len(setups),
-        "attempts": sum(task.attempts for arm in arms for task in arm.plan.recorded_tasks) - len(arms[0].finished),
-        "environment": ", ".join(sorted({setup.environment for setup in setups if setup.environment})) or None,
-        "agents": sorted({setup.agent for setup in setups}),
-        "models": sorted({settings.name for settings in plan.live_models()}),
-        "lock": plan.recorded_source.lock,
-        **({"attempts_at_once": arms[-1].runner.capacity} if request.scheduler else {}),
-    }
 
 
 def new_header(plan: RunPlan, **fields: object) -> RunHeader:
@@ -111,73 +133,100 @@ def new_header(plan: RunPlan, **fields: object) -> RunHeader:
     return RunHeader.model_validate({"id": new_run_id(), **planned, **fields})
 
 
-async def _plan_arm(request: RunRequest, stack: AsyncExitStack) -> Arm:
-    warnings, store = WarningLog(reporter()), None
+async def _plan_arm(asked: ArmRequest, store: RunStore | None, ledger: Ledger, stack: AsyncExitStack) -> Arm:
+    request, warnings = asked.request, WarningLog(reporter())
     with reporting_to(warnings):
-        if request.resume:
-            near = Path(request.dataset) if request.dataset and Path(request.dataset).is_dir() else None
-            store = find_run(request.resume, near)
+        if store:
             stack.enter_context(store.exclusively())
             store.header = RunStore.open(store.folder).header  # Whoever had the run until now may have changed it.
             plan = plan_resumed_run(store, request)
         else:
-            plan = plan_run(request)
+            plan = plan_arm(asked)
         runner: AttemptRunner = LocalRunner(plan)
         if request.scheduler:
-            from ageval.runs.cluster import connect
-
-            runner = await connect(plan, request.scheduler)
+            runner = await connect(plan, request.scheduler, ledger)
         stack.push_async_callback(runner.close)
-        arm = Arm(plan, runner, warnings, store)
+        place = store.header.arm if store and store.header.arm else asked
+        arm = Arm(plan, runner, warnings, place.settings, place.label, store)
         if store:
             arm.finished = {r.slot for r in store.results() if not (request.retry_errors and r.status == "ERROR")}
     return arm
 
 
+def _check_rounds(arms: Sequence[Arm]) -> None:
+    for plan in (arm.plan for arm in arms):
+        if plan.shared_script:
+            cause = "--until-decided cannot make rounds of cases that read the script of --response-script in turn"
+            raise InputError.of(cause, fix="give each case a `response_script` of its own")
+        if varied := [task.id for task in plan.tasks.values() if len(task.attempts) > 1]:
+            cause = f"--until-decided cannot make rounds of a case that repeats with several models: {varied[0]}"
+            raise InputError.of(cause, fix="choose the model with --model, or compare them with --matrix model=A,B")
+
+
+def _warn_of_twins(arms: Sequence[Arm]) -> None:
+    """Warn if a key of the matrix changes nothing, as `model` does for a scripted agent."""
+    first: dict[tuple[str | None, ...], Arm] = {}
+    for arm in arms:
+        keys = tuple(task.reuse_key for task in arm.plan.recorded_tasks)
+        if all(keys) and (twin := first.setdefault(keys, arm)) is not arm:
+            arm.warnings.warn(f"the arms `{twin.label}` and `{arm.label}` have the same set-up")
+
+
+def _find_reusable(arms: Sequence[Arm]) -> None:
+    if not arms[0].plan.request.reuse:
+        return
+    with reporting_to(arms[0].warnings):
+        earlier = EarlierRuns(arms[0].plan)
+    for store in filter(None, (arm.resumed for arm in arms)):
+        earlier.exclude(store)
+    for arm in arms:
+        with reporting_to(arm.warnings):
+            if arm.plan.shared_script:
+                reporter().warn("nothing is reused, because the cases read the script of --response-script in turn")
+            else:
+                arm.reusable = earlier.take(arm.plan, arm.missing_slots())
+
+
 def _check_models(arm: Arm) -> None:
-    """Check keys and prices, unless a resumed run has no attempt left to make."""
+    """Check keys and prices, unless the run has no attempt left to make."""
     header = arm.resumed.header if arm.resumed else None
-    if header is None or len(arm.finished) < header.planned:
+    planned = sum(task.attempts for task in arm.plan.recorded_tasks)
+    if len(arm.finished) + len(arm.reusable) < planned:
         budgets = (arm.plan.request.budget, header and header.budget_usd)
         arm.runner.check_models(has_budget=any(budget is not None for budget in budgets))
 
 
-async def _run_arm(arm: Arm, budget: float | None, observer: Observer, listener: RunListener) -> RunStore:
-    plan, request, runner = arm.plan, arm.plan.request, arm.runner
-    script = _SharedScript(plan)
-    # Attempts that read one script in turn must also run in turn.
-    concurrency, tasks_at_once = (1, 1) if plan.shared_script else (request.concurrency, request.tasks_at_once)
-    given = {"concurrency": concurrency, "budget_usd": budget, "min_pass_rate": request.min_pass_rate}
-    if request.scheduler or not arm.resumed:
-        given["concurrency"] = concurrency or runner.capacity
-    given = {name: value for name, value in given.items() if value is not None}
+def _create(arm: Arm, listener: RunListener, fields: Mapping[str, object]) -> RunStore:
+    for folder in filter(None, (task.procedure.kept_workspaces for task in arm.plan.tasks.values())):
+        remove_attempt_folders(folder)
+    header = new_header(arm.plan, warnings=arm.warnings.warnings, **fields)
+    return listener.create_store(runs_folder(arm.plan.source.home), header)
 
+
+async def _reopen(store: RunStore, plan: RunPlan, given: Mapping[str, object]) -> None:
+    await asyncio.to_thread(sweep_run, store.header)
+    # A run that goes on under another price or release holds two kinds of attempts, which cannot be told apart later.
+    keys = {task.id: task.reuse_key for task in plan.recorded_tasks}
+    tasks = (t if t.reuse_key == keys[t.id] else t.model_copy(update={"reuse_key": None}) for t in store.header.tasks)
+    store.update(status="running", stop_reason=None, tasks=tuple(tasks), **given)
+
+
+def _job_of(arm: Arm, store: RunStore, script: "_SharedScript", listener: RunListener) -> Job:
     async def make(assignment: Assignment) -> Attempt:
-        attempt = await (retry_attempt(arm.resumed, runner, assignment) if arm.resumed else runner.attempt(assignment))
+        runner = arm.runner
+        attempt = await (retry_attempt(store, runner, assignment) if arm.resumed else runner.attempt(assignment))
         script.note(attempt)
         listener.attempt_made(arm, attempt)
         return attempt
 
-    with ExitStack() as locked:
-        listener.arm_starts(arm)
-        if store := arm.resumed:
-            await asyncio.to_thread(sweep_run, store.header)
-            store.update(status="running", stop_reason=None, **given)
-        else:
-            for folder in filter(None, (task.procedure.kept_workspaces for task in plan.tasks.values())):
-                remove_attempt_folders(folder)
-            header = new_header(plan, warnings=arm.warnings.warnings, **given)
-            store = listener.create_store(runs_folder(plan.source.home), header)
-            locked.enter_context(store.exclusively())
-        kept = (result for result in store.results() if result.slot in arm.finished)
-        observer.run_began(store.header, kept if arm.finished else ())
-        slots = (slot for slot in store.header.slots() if slot not in arm.finished)
-        limits = TaskConcurrency(plan.tasks, tasks_at_once)
-        await execute(store, slots, make, runner=runner, limits=limits, observer=observer, warnings=arm.warnings)
-        if store.header.status == "finished" and (problem := script.problem()):
-            store.update(status="stopped", stop_reason=problem.cause)
-            raise InputError(problem)
-    return store
+    def reuse(slot: Slot, scratch: Path) -> Attempt:
+        attempt = arm.reusable[slot].copy(slot, arm.plan.tasks[slot.task_id].digest, scratch)
+        listener.attempt_made(arm, attempt)
+        return attempt
+
+    slots = [slot for slot in arm.missing_slots() if slot not in arm.reusable]
+    reused = {slot: functools.partial(reuse, slot) for slot in arm.reusable}
+    return Job(store, slots, make, arm.runner, arm.warnings, reused)
 
 
 class _SharedScript:
@@ -203,30 +252,3 @@ class _SharedScript:
         cause = f"the cases ended with {unused} of the script's responses unused{self._first_failure}"
         fix = "remove them, or find the call that was not made: a judge is skipped after a failed check"
         return Problem(cause, fix, Location(self._script.path))
-
-
-async def _try_environments(arms: Sequence[Arm], problems: Problems) -> None:
-    """Start one environment for each image, which builds it. In a run, one that cannot start is an attempt's ERROR."""
-    distinct = {
-        (spec.kind, spec.image, spec.installs): (spec, arm.plan.definitions[task.id].folder)
-        for arm in arms
-        for task in arm.plan.tasks.values()
-        for spec in task.procedure.environments()
-    }
-    resources = RunResources(new_run_id())
-    turns = asyncio.Semaphore(arms[0].runner.capacity)
-
-    async def try_one(spec: EnvironmentSpec, folder: Path) -> None:
-        async with turns:
-            try:
-                resources.release(await resources.start(spec))
-            except AttemptError as error:
-                fix = "fix the Dockerfile or the environment's options, or make the image available to the engine"
-                problems.add(Problem(error.message, fix, Location(folder), error.title))
-
-    try:
-        async with task_group() as group:
-            for spec, folder in distinct.values():
-                group.create_task(try_one(spec, folder))
-    finally:
-        await resources.close()

@@ -13,6 +13,7 @@ from ageval.attempt.evaluator import EvaluatorScorer
 from ageval.attempt.plan import Driver, Procedure, Solution, Stage
 from ageval.attempt.script_driver import ScriptDriver
 from ageval.attempt.workspace import ArtifactCollector, ScriptedSetup
+from ageval.case.skills import Skill
 from ageval.documents.document import Document, Keys
 from ageval.documents.spec import Spec
 from ageval.documents.text import read_text
@@ -30,6 +31,7 @@ from ageval.sources import contents
 from ageval.sources.contents import Contents, Listing
 from ageval.sources.folders import TaskFolders, file_warnings, read_task_file
 from ageval.sources.overrides import Overrides
+from ageval.sources.skill_versions import SkillVersion
 from ageval.sources.source import DEFAULT_ROLE, Requirement, TaskChoices, TaskDefinition, portable_paths
 
 COMPOSE = "environment/compose.yaml"
@@ -113,6 +115,21 @@ class Task(TaskDefinition):
         folders = (f"prompts/skills/{name}", f"shared/skills/{name}")
         task = super().without_skill(name)
         return replace(task, entries=without(self.entries, folders), shared=without(self.shared, folders))
+
+    def with_skill_version(self, own: Skill, version: SkillVersion) -> Self:
+        """Also swap the skill's files, for the same reason."""
+
+        def swapped(entries: tuple[Entry, ...], folder: str) -> tuple[Entry, ...]:
+            if not below(entries, folder):
+                return entries
+            new = (Entry(folder, "folder", version.skill.folder), *(entry.under(folder) for entry in version.entries))
+            return (*without(entries, [folder]), *new)
+
+        return replace(
+            super().with_skill_version(own, version),
+            entries=swapped(self.entries, f"prompts/skills/{own.name}"),
+            shared=swapped(self.shared, f"shared/skills/{own.name}"),
+        )
 
     def procedure(self, choices: TaskChoices) -> Procedure:
         spec, evaluation, agent = self.spec, self.spec.evaluation, choices.agent
@@ -251,6 +268,13 @@ class Dataset(TaskFolders):
         pins = {asset.path: f"file:{asset.sha256}" for asset in self.manifest.assets if not self.task_of(asset)}
         unpinned = [entry for entry in (*self.shared, *self.root_modules, *script) if entry.name != "shared"]
         return pins | contents.listing_of(unpinned, self.sha256)
+
+    def digest_in_arm(self, task: TaskDefinition) -> str:
+        common = {name: found for name, found in self.common_listing.items() if not name.startswith("shared/skills/")}
+        skills = [entry for entry in task.shared if entry.name.startswith("shared/skills/")]
+        listings = {"task": contents.listing_of(task.entries, self.sha256), "dataset": common}
+        listings["skills"] = contents.listing_of(skills, self.sha256)
+        return contents.digest_of({name: contents.digest_of(listing) for name, listing in listings.items()})
 
     def task_of(self, asset: Asset) -> str | None:
         """Return the task in whose folder the asset lies."""

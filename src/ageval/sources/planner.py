@@ -1,6 +1,8 @@
 """Turns a request into the plan of a run. It reads and checks everything, and calls no model."""
 
 import functools
+import hashlib
+import json
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +11,7 @@ from typing import Any
 
 from ageval import secrets
 from ageval.agents.protocol import AGENTS, NOP, ORACLE, TOOL_LOOP
-from ageval.attempt.plan import JUDGE_ROLE, AgentConfig, AttemptConfig, FileWatch, TaskPlan
+from ageval.attempt.plan import JUDGE_ROLE, AgentConfig, AttemptConfig, FileWatch, Procedure, TaskPlan
 from ageval.case.case import Case
 from ageval.case.lint import IDLE_PASSES, beyond_outside_agents
 from ageval.environments.protocol import ENVIRONMENTS, EnvironmentSpec, capabilities_of
@@ -18,7 +20,9 @@ from ageval.files import Entry, sha256_of, tree_digest
 from ageval.models.config import masked, merge
 from ageval.models.protocol import ModelSettings, parse_price
 from ageval.models.scripted import Script, load_script
+from ageval.progress import reporter
 from ageval.records.models import PlannedTask, Setup, Source
+from ageval.records.store import runs_folder
 from ageval.registry import Registry
 from ageval.request import RunRequest
 from ageval.sources.discovery import find_source
@@ -26,9 +30,12 @@ from ageval.sources.folders import TaskFolders
 from ageval.sources.overrides import parse_overrides
 from ageval.sources.roles import RoleProfile
 from ageval.sources.run_config import RunConfig, resolve_run_config
+from ageval.sources.skill_versions import SkillVersion, version_for
 from ageval.sources.source import LOADERS, EnvironmentChooser, TaskChoices, TaskDefinition, TaskSource
+from ageval.version import __version__
 
 _log = logging.getLogger(__name__)
+_REPETITION = {"repeat", "repeat_concurrency"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class RunPlan:
     tasks: Mapping[str, TaskPlan]
     recorded_source: Source
     recorded_tasks: Sequence[PlannedTask]
+    skill_versions: Mapping[str, SkillVersion]
+    """By task, the version of a skill that is offered in place of the source's own."""
 
     @property
     def shared_script(self) -> Script | None:
@@ -86,6 +95,7 @@ def plan_run(request: RunRequest) -> RunPlan:
         tasks=plans,
         recorded_source=recorded,
         recorded_tasks=[planner.recorded_task(task, plans[task.id]) for task in definitions],
+        skill_versions=planner.skill_versions,
     )
 
 
@@ -104,6 +114,7 @@ class Planner:
             raise InputError(*idle)
         self.lock_state = source.lock_state(tasks, request)
         self._common_files = _watch(source.common_files)
+        self.skill_versions: dict[str, SkillVersion] = {}
         self.definitions = self._for_arm(tasks)
         self.config = resolve_run_config(source, self.definitions, request, overrides)
         self._price = parse_price(request.price) if request.price else None
@@ -149,46 +160,99 @@ class Planner:
         return agent
 
     def plan_task(self, task: TaskDefinition, attempts: tuple[AttemptConfig, ...]) -> TaskPlan:
+        procedure = task.procedure(TaskChoices(self.config, attempts, self._environments, self.source.variables))
+        version = self.skill_versions.get(task.id)
         return TaskPlan(
             id=task.id,
             digest=task.digest,
             attempts=attempts,
-            procedure=task.procedure(TaskChoices(self.config, attempts, self._environments, self.source.variables)),
+            procedure=self._isolated_from_other_arms(procedure),
             limits=task.limits,
             parameters=task.parameters,
-            inputs=(_watch(task.entries), self._common_files),
+            inputs=(_watch(task.entries), self._common_files, _watch(version.entries if version else ())),
             max_concurrent_attempts=task.case.execution.repeat_concurrency if task.case else None,
         )
 
     def settled_request(self) -> RunRequest:
         request, asked = self.request, self.config.environment
+        commits = {version.commit for version in self.skill_versions.values()}
         return replace(
             request,
             dataset=None if request.folder else self.source.origin or str(self.source.path),
             environment=asked and self._environments.choose(asked, live_shell=False),
+            # A branch may have moved by the time that the run is resumed.
+            skill_revision=commits.pop() if len(commits) == 1 else request.skill_revision,
         )
 
     def recorded_task(self, task: TaskDefinition, plan: TaskPlan) -> PlannedTask:
+        setup = task.recorded_setup(self._setup_of(task, plan), plan)
         return PlannedTask(
             id=task.id,
             digest=task.digest,
             attempts=sum(config.times for config in plan.attempts),
-            setup=task.recorded_setup(self._setup_of(task, plan), plan),
+            setup=setup,
+            reuse_key=self._reuse_key(task, plan, setup),
             description=task.description,
             min_pass_rate=task.case.min_pass_rate if task.case else None,
         )
 
     def _for_arm(self, tasks: list[TaskDefinition]) -> list[TaskDefinition]:
-        if skill := self.request.skill:
-            # A task that does not offer the skill would be the same in both arms, and only blur the difference.
+        if skill := self.request.skill or self.request.versioned_skill:
+            # A task that does not offer the skill would be the same in all arms, and only blur the difference.
             offered = sorted({name for task in tasks if task.case for name in task.case.skill_names})
             if skill not in offered:
                 fix = suggest(skill, offered) if offered else "list it in a case's `context.skills`"
                 raise InputError.of(f"no {self.source.noun} offers the skill {skill!r}", fix=fix)
-            tasks = [task.with_skill(skill) for task in tasks if task.case and skill in task.case.skill_names]
+            tasks = [task for task in tasks if task.case and skill in task.case.skill_names]
+        if skill := self.request.skill:
+            tasks = [task.with_skill(skill) for task in tasks]
+        if skill := self.request.versioned_skill:
+            tasks = list(self._with_versions(tasks, skill))
         if skill := self.request.without_skill:
             tasks = [task.without_skill(skill) for task in tasks]
         return tasks
+
+    def _with_versions(self, tasks: list[TaskDefinition], name: str) -> Iterator[TaskDefinition]:
+        version_of = functools.cache(lambda own: version_for(own, self.request, self.source.root))
+        for task in tasks:
+            assert task.case is not None
+            own = task.case.skills[task.case.skill_names.index(name)]
+            marked = replace(task, case=replace(task.case, versioned_skill=name))
+            if version := version_of(own):
+                self.skill_versions[task.id] = version
+            yield marked.with_skill_version(own, version) if version else marked
+
+    def _isolated_from_other_arms(self, procedure: Procedure) -> Procedure:
+        """Give the arm its own workspaces, and hide the versions of the skill and the records that quote them."""
+        request, spec = self.request, procedure.environment
+        if request.arm_number and procedure.kept_workspaces:
+            procedure = replace(procedure, kept_workspaces=procedure.kept_workspaces / f"arm-{request.arm_number}")
+        if spec and (skill := request.skill or request.versioned_skill):
+            if not capabilities_of(spec.kind).sandbox and isinstance(self.source, TaskFolders):
+                reporter().warn(f"the {spec.kind} environment cannot hide the files of {skill!r} from other arms")
+            hidden = (runs_folder(self.source.home), *(self.source.root / path for path in request.hidden_folders))
+            procedure = replace(procedure, environment=replace(spec, hidden=(*spec.hidden, *hidden)))
+        return procedure
+
+    def _reuse_key(self, task: TaskDefinition, plan: TaskPlan, setup: Setup) -> str | None:
+        """Hash all that shapes an attempt. That is more than a `Setup` holds, and names no folder of this checkout."""
+        request, config, agent = self.request, self.config, plan.attempts[0].agent
+        if agent and agent.shares_script:  # Its replies depend on the attempts before it.
+            return None
+        is_swapped = request.without_skill or task.id in self.skill_versions
+        facts = [
+            __version__,
+            self.source.digest_in_arm(task) if is_swapped else task.digest,
+            setup.model_dump(mode="json"),
+            task.case and (task.case.lifted_skill, task.case.execution.model_dump(mode="json", exclude=_REPETITION)),
+            [{role: other.executor_name for role, other in each.roles.items()} for each in plan.attempts],
+            [each.times for each in plan.attempts] if len(plan.attempts) > 1 else None,
+            [_shaping(model) for model in plan.live_models()],
+            [options.model_dump(mode="json") for options in (config.options, config.scoring_options)],
+            config.isolated,
+        ]
+        text = json.dumps(facts, sort_keys=True, default=str)
+        return f"sha256:{hashlib.sha256(text.encode()).hexdigest()}"
 
     def _attempts_at(self, task: TaskDefinition) -> tuple[AttemptConfig, ...]:
         asked = self.request.attempts
@@ -256,6 +320,7 @@ class Planner:
             yield "user", spec.user if spec.user != EnvironmentSpec.user else None
             yield from ((name, getattr(spec, name)) for name in ("workdir", "platform", "python_version"))
         yield "scoring_network", (network := self.config.scoring_options.network) != "none" and network
+        yield "skill_version", (version := self.skill_versions.get(plan.id)) and version.digest
         yield "workspace_crosses", plan.procedure.copies_workspace
         for role, agent in roles.items():
             varied = (config.roles[role] for config in plan.attempts)
@@ -281,6 +346,11 @@ def _check_can_run(agent: AgentConfig, case: Case | None) -> None:
     if not executor.runs_commands and case.tools:
         cause = f"the {agent.executor_name} executor makes one model call, and cannot use the case's tools"
         raise InputError(case.document.problem(("context", "tools"), cause, fix=f"run with `--agent {TOOL_LOOP}`"))
+
+
+def _shaping(model: ModelSettings) -> object:
+    """Return the settings of a model that can change its replies or their cost."""
+    return model.name, model.base_url, masked(model.options), model.cache_prompts, model.price
 
 
 def _watch(entries: Iterable[Entry]) -> FileWatch:

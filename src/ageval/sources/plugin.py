@@ -130,6 +130,10 @@ class PluginSource(TaskSource):
             result_dir=result_dir / (plugin.name if len(self.plugins) > 1 else "") if result_dir else plugin.result_dir,
         )
 
+    def digest_in_arm(self, task: TaskDefinition) -> str:
+        assert task.case is not None
+        return _digests_of(task.case)[0]
+
     def files_for_workers(self, tasks: Sequence[TaskDefinition]) -> tuple[Path, Iterable[str]]:
         roots = [plugin.home.root for plugin in self.plugins]
         paths = [root / name for root in roots for name in portable_paths(root)]
@@ -204,8 +208,10 @@ class PluginTask(TaskDefinition):
             prefer = None if choices.installs else LIGHT_SANDBOX
             asked = _BACKENDS.get(fs.backend, AUTO)
             kind = choices.environments.choose(asked, live_shell=choices.needs_sandbox, prefer=prefer, at=at)
-        if self._is_baseline and not capabilities_of(kind).sandbox:
+        if (self._is_baseline or case.versioned_skill) and not capabilities_of(kind).sandbox:
             cause = f"without a sandbox, the baseline's `bash` could read the skill {case.lifted_skill!r}"
+            if case.versioned_skill:
+                cause = f"without a sandbox, `bash` could read another arm's version of {case.versioned_skill!r}"
             fix = "remove `backend: none` and `--environment local`, and install bubblewrap or Docker"
             raise InputError.of(cause, fix=fix, at=Location(case.document.path))
         limits = (fs.limits.memory_mb, fs.limits.max_processes, fs.limits.cpu_seconds)
@@ -222,9 +228,9 @@ class PluginTask(TaskDefinition):
         """Return what `bash` must not see: the plugin root holds the checks, and the records hold earlier answers."""
         root = self.folder
         yield from (root, self.result_dir, runs_folder(root), runs_folder(self.project_root))
-        if self.case.lifted_skill:
-            # In both arms, which must differ in nothing else. A skill's history and other versions are the skill too.
-            skill = self.plugin.home.skill(self.case.lifted_skill)
+        if name := self.case.lifted_skill or self.case.versioned_skill:
+            # In all arms, which must differ in nothing else. A skill's history and other versions are the skill too.
+            skill = self.plugin.home.skill(name)
             places = [skill.folder, (skill.folder / skill.entry).resolve().parent]
             yield from (*places, root.parent / ".common-skills", self.project_root)
             yield from {above for at in (root, *places) for above in (at, *at.parents) if (above / ".git").exists()}

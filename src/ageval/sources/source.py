@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from ageval.agents.protocol import AGENTS
 from ageval.attempt.case_driver import CaseDriver
 from ageval.attempt.plan import AgentConfig, AttemptConfig, Procedure, Stage, TaskPlan, WorkspaceSetup
-from ageval.case.case import with_skill, without_skill
+from ageval.case.case import with_skill, with_skill_version, without_skill
 from ageval.case.load import case_from_data
 from ageval.environments.protocol import AUTO, DEFAULT_ENVIRONMENT, capabilities_of, choose_kind
 from ageval.errors import InputError, Location, Problem, Problems, suggest
@@ -39,7 +39,9 @@ from ageval.sources.overrides import Overrides
 
 if TYPE_CHECKING:
     from ageval.case.case import Case
+    from ageval.case.skills import Skill
     from ageval.sources.run_config import RunConfig
+    from ageval.sources.skill_versions import SkillVersion
 
 DEFAULT_ROLE = "solver"
 DEFAULT_CONCURRENCY = 4
@@ -221,6 +223,9 @@ class TaskDefinition:
     def without_skill(self, name: str) -> Self:
         return replace(self, case=self.case and without_skill(self.case, name))
 
+    def with_skill_version(self, own: Skill, version: SkillVersion) -> Self:
+        return replace(self, case=self.case and with_skill_version(self.case, own, version.skill))
+
     def procedure(self, choices: TaskChoices) -> Procedure:
         """Say where the task's attempts run and what is done there. Raises `InputError` if they cannot run."""
         from ageval.attempt.workspace import ArtifactCollector
@@ -374,6 +379,10 @@ class TaskSource(ABC):
             problems.add(*overrides.unused([task.parameters for task in tasks]))
         reporter().warn_all([str(warning) for task in tasks for warning in task.warnings])
         return tasks
+
+    def digest_in_arm(self, task: TaskDefinition) -> str:
+        """Hash a task whose skill was withheld or swapped, so that an edit to the source's own version changes nothing."""
+        return task.digest
 
     def lock_state(self, tasks: Sequence[TaskDefinition], request: RunRequest) -> dict[str, Any]:
         """Check the files against their lock, and return the fields `lock` and `package_digest` of the record."""

@@ -1,7 +1,7 @@
 """The formats for CI systems: a Markdown summary for a job's page or a pull request, and JUnit XML."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -59,6 +59,22 @@ def _prose(text: str) -> str:
 
 def write_junit(store: RunStore, path: Path) -> None:
     write_file(path, _export_junit(Run(store)))
+
+
+def write_arms_junit(stores: Sequence[RunStore], path: Path) -> None:
+    """Write one file with a test suite for each arm. Of several, each has its label after the source's name."""
+    root = _element("testsuites", name=stores[0].header.source.name)
+    for store in stores:
+        [suite] = ElementTree.fromstring("".join(_export_junit(Run(store))).encode())
+        if store.header.arm and len(stores) > 1:
+            suite.set("name", name := one_line(f"{suite.get('name')} ({store.header.arm.label})"))
+            for case in suite.iter("testcase"):
+                case.set("classname", name)
+        root.append(suite)
+    for total in ("tests", "failures", "errors"):
+        root.set(total, str(sum(int(suite.attrib[total]) for suite in root)))
+    root.set("time", f"{sum(float(suite.attrib['time']) for suite in root):.3f}")
+    write_file(path, ['<?xml version="1.0" encoding="UTF-8"?>\n', _text(root)])
 
 
 def _export_junit(run: Run) -> Iterator[str]:

@@ -18,10 +18,10 @@ from ageval.transcript import Message
 class SharedBudget:
     """`opening` is the budget as it stood before any worker had made a call."""
 
-    def __init__(self, scheduler: Any, session_id: str, opening: Budget) -> None:
+    def __init__(self, scheduler: Any, ledger_id: str, opening: Budget) -> None:
         self.opening = opening
         self._scheduler = scheduler
-        self._keys = ["ageval-spending", session_id]
+        self._keys = ["ageval-spending", ledger_id]
         self._account = uuid.uuid4().hex
         self._spent = 0.0
         self._unmetered_model: str | None = None

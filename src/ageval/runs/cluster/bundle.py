@@ -57,7 +57,12 @@ class Bundle:
         request = replace(request, locked=False, allow_prepare=True, asset_dir=None, result_dir=None)
         if not request.folder:
             request = replace(request, dataset=str(source.path), tasks=tuple(plan.tasks))
+        # The other arms' versions of a skill are not sent with this one, and a sandbox hides a worker's cache.
+        request = replace(request, skill_folder=None, skill_revision=None, hidden_folders=())
         self.request = request.with_paths(relocate)
+        if version := next(iter(plan.skill_versions.values()), None):
+            self._entries += [entry.under("skill") for entry in version.entries]
+            self.request = replace(self.request, skill_folder=Path("/skill"))
         keys = own_keys(source.variables)
         if keys and (problems := list(leaks(self._entries, keys, by_shape=False))):
             raise InputError(*problems)

@@ -28,7 +28,7 @@ from ageval.models.protocol import Budget
 from ageval.models.providers import NO_KEY
 from ageval.progress import reporter
 from ageval.records.models import Attempt, AttemptDetails, AttemptResult, ErrorInfo, Slot
-from ageval.runs.cluster import worker
+from ageval.runs.cluster import Ledger, worker
 from ageval.runs.cluster.budget import SharedBudget, scheduler_lost
 from ageval.runs.cluster.bundle import Bundle, SerializedAttempt
 from ageval.runs.execute import Assignment
@@ -40,10 +40,11 @@ _SECONDS_WITHOUT_WORKERS = 300
 
 
 class ClusterRunner:
-    def __init__(self, plan: RunPlan, pool: WorkerPool) -> None:
+    def __init__(self, plan: RunPlan, pool: WorkerPool, ledger: Ledger) -> None:
         self.capacity = pool.threads
         self._plan = plan
         self._pool = pool
+        self._ledger = ledger
         self._budget: Budget | None = None
         self._shared_budget: SharedBudget | None = None
         self._run_id: str | None = None
@@ -82,8 +83,8 @@ class ClusterRunner:
         self._run_id = assignment.run_id
         if assignment.budget and not self._shared_budget:
             self._budget = assignment.budget
-            opening = dataclasses.replace(assignment.budget)
-            self._shared_budget = SharedBudget(self._pool.client.scheduler, self._pool.session_id, opening)
+            opening = self._ledger.opening = self._ledger.opening or dataclasses.replace(assignment.budget)
+            self._shared_budget = SharedBudget(self._pool.client.scheduler, self._ledger.id, opening)
         try:
             while isinstance(answer := await self._submit(assignment, stored), str):
                 if problems := await self._pool.initialize(answer):
@@ -108,7 +109,9 @@ class ClusterRunner:
         if self._pool.client.status != "running":
             raise scheduler_lost()
         key, budget = f"ageval-attempt-{uuid.uuid4().hex}", self._shared_budget.opening if self._shared_budget else None
-        request = worker.AttemptRequest(key, self._pool.session_id, assignment.run_id, assignment.slot, budget, stored)
+        request = worker.AttemptRequest(
+            key, self._pool.session_id, assignment.run_id, assignment.slot, budget, self._ledger.id, stored
+        )
         future = self._pool.client.submit(worker.make_attempt, request, key=key, pure=False)
         answer = asyncio.create_task(_answer_of(future))
         try:

@@ -49,6 +49,7 @@ class AttemptRequest:
     run_id: str
     slot: Slot
     budget: Budget | None
+    ledger_id: str
     stored: SerializedAttempt | None
     """An attempt to score again, in place of making one."""
 
@@ -148,7 +149,7 @@ class WorkerSession:
         assignment, root = Assignment(request.run_id, request.slot), self._root
         if request.budget:
             shared_budget = self._shared_budget = self._shared_budget or SharedBudget(
-                self._worker.scheduler, request.session_id, request.budget
+                self._worker.scheduler, request.ledger_id, request.budget
             )
             (await shared_budget.balance()).check()
             assignment = Assignment(

@@ -1,0 +1,149 @@
+"""Turns `--matrix` and `--lift` into one request for each arm."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ageval.errors import InputError, Problem
+from ageval.request import MATRIX_FLAGS, RunRequest
+from ageval.sources.planner import Planner, RunPlan, plan_run
+from ageval.sources.skill_versions import skill_to_vary
+
+MAX_ARMS = 64
+NO_SKILL, CURRENT_SKILL, GIT = "none", "current", "git:"
+LIFT_SETTINGS = [{"skill": NO_SKILL}, {"skill": CURRENT_SKILL}]
+_SPECIAL = r"[\\,\[\]{}]"
+
+
+@dataclass(frozen=True)
+class ArmRequest:
+    request: RunRequest
+    settings: dict[str, str] = field(default_factory=dict)
+    """Its value for each key of the matrix. A run that is no arm has none."""
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
+class Axis(NamedTuple):
+    """One `--matrix` flag."""
+
+    key: str
+    values: tuple[str, ...]
+    skill: str | None = None
+    """The name in `skill:NAME`."""
+
+
+def arms_of(request: RunRequest) -> list[ArmRequest]:
+    """Return an arm for each combination of the matrix's values. The last key changes fastest."""
+    request.check()
+    axes = [parse_axis(text) for text in request.matrix]
+    if request.lift:
+        axes.append(Axis("skill", (NO_SKILL, CURRENT_SKILL), request.lift))
+    if not axes:
+        return [ArmRequest(request)]
+    if problems := list(_problems(axes, request)):
+        raise InputError(*problems)
+    keys = [axis.key for axis in axes]
+    combinations = [dict(zip(keys, values, strict=True)) for values in itertools.product(*(a.values for a in axes))]
+    requests = [_with_settings(replace(request, matrix=(), lift=None, until_decided=False), c) for c in combinations]
+    if axis := next((axis for axis in axes if axis.key == "skill"), None):
+        name = axis.skill or skill_to_vary(Planner(requests[0]).definitions, _folders(axis.values))
+        requests = [_with_skill(r, name, c["skill"], axis.values) for r, c in zip(requests, combinations, strict=True)]
+    requests[:-1] = [replace(arm, arm_number=number) for number, arm in enumerate(requests[:-1], 1)]
+    return list(map(ArmRequest, requests, combinations))
+
+
+def plan_arm(arm: ArmRequest) -> RunPlan:
+    """Plan the arm. A mistake in a parameter of the matrix is reported under the flag that the user typed."""
+
+    def retold(problem: Problem) -> Problem:
+        if not problem.cause.startswith(tuple(f"--set {key}:" for key in arm.settings)):
+            return problem
+        fix = f"{problem.fix}; the other keys of a matrix are {', '.join(MATRIX_FLAGS)} and skill"
+        return replace(problem, cause=problem.cause.replace("--set", "--matrix", 1), fix=fix)
+
+    try:
+        return plan_run(arm.request)
+    except InputError as error:
+        raise InputError(*map(retold, error.problems)) from None
+
+
+def parse_axis(text: str) -> Axis:
+    """Parse `KEY=A,B`. A comma inside brackets or after a backslash belongs to its value."""
+    key, equals, listed = text.partition("=")
+    if not (equals and (key := key.strip())):
+        raise InputError.of(f"--matrix {text!r} varies nothing", fix="write KEY=A,B, as in --matrix model=a,b")
+    values, depth = [""], 0
+    for token in re.findall(rf"\\{_SPECIAL}|.", listed, re.DOTALL):
+        depth = max(depth + (token in ("[", "{")) - (token in ("]", "}")), 0)
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token[-1]
+    if depth:
+        raise InputError.of(f"--matrix {key}: a bracket is not closed", fix="close it, or put a backslash before it")
+    stripped = tuple(value.strip() for value in values)
+    if key.startswith("skill:"):
+        return Axis("skill", stripped, key.removeprefix("skill:"))
+    return Axis(key, stripped)
+
+
+def axis_text(key: str, values: Iterable[str]) -> str:
+    """Return the text from which `parse_axis` gets these values."""
+    return f"{key}=" + ",".join(re.sub(_SPECIAL, r"\\\g<0>", value) for value in values)
+
+
+def _problems(axes: Sequence[Axis], request: RunRequest) -> Iterator[Problem]:
+    overridden = {assignment.partition("=")[0].strip() for assignment in request.overrides}
+    for index, (key, values, _) in enumerate(axes):
+        if key in (axis.key for axis in axes[:index]):
+            both = "--lift and --matrix both vary" if key == "skill" and request.lift else "--matrix is given twice for"
+            yield Problem(f"{both} `{key}`", f"list all values in one flag: --matrix {key}=A,B")
+        if not all(values) or (key == "skill" and GIT in values):
+            yield Problem(f"--matrix {key}: a value is blank", "give it, or remove its comma")
+        elif repeated := [value for at, value in enumerate(values) if value in values[:at]]:
+            yield Problem(f"--matrix {key}: {repeated[0]!r} is listed twice", "remove one; -k makes more attempts")
+        if key in MATRIX_FLAGS and getattr(request, key) is not None:
+            yield Problem(f"--{key} and --matrix both set `{key}`", f"leave out --{key}, and list its value there")
+        elif key not in (*MATRIX_FLAGS, "skill") and {key, f"/parameters/{key.replace('.', '/')}"} & overridden:
+            yield Problem(f"--set and --matrix both set `{key}`", "leave it out of --set, and list its value there")
+    count = math.prod(len(axis.values) for axis in axes)
+    if count < 2:
+        yield Problem("--matrix has one arm, and nothing to compare it with", "list two or more values: KEY=A,B")
+    elif count > MAX_ARMS:
+        yield Problem(f"--matrix has {count:,} arms, and the most is {MAX_ARMS}", "list fewer keys or values")
+
+
+def _with_settings(request: RunRequest, settings: dict[str, str]) -> RunRequest:
+    parameters = (f"{key}={value}" for key, value in settings.items() if key not in (*MATRIX_FLAGS, "skill"))
+    return replace(
+        request,
+        agent=settings.get("agent", request.agent),
+        model=settings.get("model", request.model),
+        profiles=Path(settings["profiles"]).expanduser() if "profiles" in settings else request.profiles,
+        overrides=(*request.overrides, *parameters),
+    )
+
+
+def _with_skill(request: RunRequest, name: str, value: str, values: Sequence[str]) -> RunRequest:
+    # Checks on loading the skill are unfair only to an arm that lacks it. Between versions they are the point.
+    if NO_SKILL in values:
+        request = replace(request, skill=name)
+    if set(values) - {NO_SKILL, CURRENT_SKILL}:
+        request = replace(request, versioned_skill=name, hidden_folders=_folders(values))
+    if value == NO_SKILL:
+        return replace(request, without_skill=name, min_pass_rate=None)
+    if value.startswith(GIT):
+        return replace(request, skill_revision=value.removeprefix(GIT))
+    return replace(request, skill_folder=next(iter(_folders([value])), None))
+
+
+def _folders(values: Iterable[str]) -> tuple[Path, ...]:
+    named = (value for value in values if value not in (NO_SKILL, CURRENT_SKILL) and not value.startswith(GIT))
+    return tuple(Path(value).expanduser() for value in named)
