@@ -138,7 +138,9 @@ def print_runs(runs: list[ListedRun], *, left_out: int) -> None:
         indent = " " * (len(run.id) + 2)
         if run.summary and run.started_at:
             interval = f"interval {interval_of(run.summary.pass_rate)}"
-            about = f"{run.started_at.astimezone():%Y-%m-%d %H:%M}, {interval}, {run.model}"
+            about = (
+                f"{run.started_at.astimezone():%Y-%m-%d %H:%M}, {interval}, {run.arm.label if run.arm else run.model}"
+            )
             screen.line(indent, Styled(shorten(about, screen.width - len(indent)), "dim"))
             if run.summary.graded:
                 screen.line(indent, Styled(formatting.mean_score_of(run.summary), "dim"))

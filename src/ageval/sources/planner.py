@@ -194,6 +194,7 @@ class Planner:
             reuse_key=self._reuse_key(task, plan, setup),
             description=task.description,
             min_pass_rate=task.case.min_pass_rate if task.case else None,
+            tags=tuple(dict.fromkeys([*task.tags, *(task.case.spec.tags if task.case else ())])),
         )
 
     def _for_arm(self, tasks: list[TaskDefinition]) -> list[TaskDefinition]:
