@@ -40,7 +40,7 @@ runs:
       run: |
         "$PYTHON" -m venv "$RUNNER_TEMP/ageval-venv"
         "$RUNNER_TEMP/ageval-venv/bin/pip" install --quiet \
-          --constraint "$GITHUB_ACTION_PATH/requirements/runtime.lock" "$GITHUB_ACTION_PATH"
+          --constraint "$GITHUB_ACTION_PATH/requirements/runtime.lock" "${GITHUB_ACTION_PATH}[acp]"
         mkdir -p "$RUNNER_TEMP/ageval-bin"
         ln -sf "$RUNNER_TEMP/ageval-venv/bin/ageval" "$RUNNER_TEMP/ageval-bin/"
         echo "$RUNNER_TEMP/ageval-bin" >>"$GITHUB_PATH"
@@ -57,7 +57,6 @@ runs:
       name: Compare with the base
       shell: bash
       env:
-        AGEVAL_RUNS_DIR: ${{ runner.temp }}/ageval-runs
         SOURCE: ${{ inputs.path }}
         ARGUMENTS: ${{ inputs.arguments }}
         GATE: ${{ inputs.gate }}

@@ -17,14 +17,14 @@ settings.load_profile("quick")
 
 @functools.cache
 def why_not(marker):
-    if marker == "browser":
-        return None if shutil.which("chromium") else "chromium is not on the PATH"
+    if program := {"browser": "chromium", "actionlint": "actionlint"}.get(marker):
+        return None if shutil.which(program) else f"{program} is not on the PATH"
     problem = problem_with(marker)
     return problem and problem.cause
 
 
 def pytest_runtest_setup(item):
-    for marker in ("docker", "bubblewrap", "browser"):
+    for marker in ("docker", "bubblewrap", "browser", "actionlint"):
         if item.get_closest_marker(marker) and (reason := why_not(marker)):
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 

@@ -86,7 +86,7 @@ def test_the_tutorial(tmp_path):
 
 @pytest.mark.bubblewrap
 def test_the_workflow_passes_and_then_refuses_a_regression(tmp_path):
-    workflow, preparation = blocks_of("docs/ci.md")
+    _, workflow, preparation = blocks_of("docs/ci.md")
     steps = yaml.safe_load(workflow.text)["jobs"]["evals"]["steps"]
     run, summarize, gate = (step["run"] for step in steps if step.get("run", "").startswith("ageval"))
     reader = Reader(tmp_path)

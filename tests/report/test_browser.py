@@ -9,9 +9,21 @@ from playwright.sync_api import expect, sync_playwright
 from ageval.records.models import AttemptDetails, Slot
 from ageval.report import html
 from ageval.report.html import write_comparison, write_report
+from ageval.report.leaderboard import write_leaderboard
 from ageval.stats.comparison import compare_runs
 from ageval.transcript import Message
-from tests.support.records import PNG, attempt, details_full_of, edit, reply, run_full_of, store_run, transcript_of
+from tests.support.records import (
+    PNG,
+    SETUP,
+    attempt,
+    details_full_of,
+    edit,
+    reply,
+    run_full_of,
+    store_arms,
+    store_run,
+    transcript_of,
+)
 
 pytestmark = pytest.mark.browser
 expect.set_options(timeout=30_000)
@@ -188,6 +200,80 @@ def test_the_viewer_compares_two_chosen_runs(tmp_path, page, viewer):
     page.get_by_label(f"Run {b.header.id} as B").check()
     page.get_by_role("button", name="Compare").click()
     expect(page.locator(".rate")).to_have_text("+50 points")
+
+
+ARMS = {
+    "poor": {"dates": "FFFFFFFFFF", "refund": "PFFFFFFFFE"},
+    "good": {"dates": "PPPPPPPPPP", "refund": "PPFPPPPPPP"},
+    "twin": {"dates": "PPPPPPPPPF", "refund": "PPPPPPPPPF"},
+}
+
+
+@pytest.fixture(params=["file", "viewer"])
+def leaderboard(request, tmp_path, viewer):
+    def url_of(stores):
+        if request.param == "viewer":
+            return f"{viewer.url}/leaderboard?" + "&".join(f"run={store.header.id}" for store in stores)
+        write_leaderboard(stores, tmp_path / "board.html")
+        return (tmp_path / "board.html").as_uri()
+
+    return url_of
+
+
+def test_a_leaderboard_ranks_plots_slices_and_opens_a_failure(tmp_path, page, leaderboard):
+    page.goto(leaderboard(store_arms(tmp_path, ARMS, tags={"dates": ("code",)}, costs=[0.01, 0.03, 0.05])))
+    expect(page.locator(".place")).to_have_text(["1=", "1=", "3"])
+    expect(page.locator(".passed b")).to_have_text(["95%", "90%", "5%"])
+    expect(page.locator(".slices .tile")).to_contain_text(["100%", "90%", "0%"])
+    expect(page.locator(".by-task .tile")).to_have_text(["10/10", "9/10", "0/10", "9/10", "9/10", "1/10 1 error"])
+    poor, good, twin = (page.locator(".scatter g", has_text=f"m={name}").bounding_box() for name in ARMS)
+    assert poor["x"] < good["x"] < twin["x"]
+    assert good["y"] < twin["y"] < poor["y"]
+    page.get_by_title("m=good: 9/10").click()
+    expect(page.get_by_role("dialog").locator("h2")).to_have_text("FAIL refund attempt 3 of 10")
+    expect(page.get_by_role("dialog")).to_contain_text("m=good")
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_a_leaderboard_keeps_names_as_text_and_its_figures_in_sight(tmp_path, page, leaderboard, width):
+    arms = {MARKUP + "x" * 300: {MARKUP: "P" * 9}, MARKUP: {MARKUP: "F" * 9}}
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(leaderboard(store_arms(tmp_path, arms, tags={MARKUP: (MARKUP,)})))
+    expect(page.locator("#answers .changed")).to_have_text(f"REGRESSIONS {MARKUP}")
+    expect(page.locator("img")).to_have_count(0)
+    for part in page.locator("html, .scrolls").all():
+        assert part.evaluate("part => part.scrollWidth <= part.clientWidth")
+
+
+def test_a_long_command_leaves_both_sides_of_a_comparison_in_sight(tmp_path, page):
+    setups = (SETUP.model_copy(update={"options": {"command": letter * 900}}) for letter in "xy")
+    a, b = (store_run(tmp_path, {"t": row * 8}, setup=setup) for row, setup in zip("PF", setups, strict=True))
+    write_comparison(comparison := compare_runs(a, b), a, b, tmp_path / "c.html")
+    page.goto((tmp_path / "c.html").as_uri())
+    expect(page.locator(".verdict h2")).to_have_text(comparison.headline)
+    expect(page.locator(".flip summary .badge")).to_have_text("REGRESSION")
+    in_a, in_b = (cell.bounding_box() for cell in page.locator(".settings td:has(code)").all())
+    assert in_a["width"] == pytest.approx(in_b["width"], abs=1)
+    assert in_b["x"] + in_b["width"] < page.viewport_size["width"]
+
+
+def test_the_list_is_sorted_and_filtered_and_stays_so_as_runs_arrive(tmp_path, page, viewer):
+    stores = store_arms(tmp_path, ARMS, costs=[None, 0.5, 0.1])
+    page.goto(viewer.url)
+    labels = page.locator(".runs .link:visible")
+    for title, order in [("Passed", "poor twin good"), ("Cost", "twin good poor"), ("Cost", "good twin poor")]:
+        page.get_by_role("button", name=title).click()
+        expect(labels).to_have_text([f"m={name}" for name in order.split()])
+    page.get_by_label("Filter the runs").fill("YAMA oo")
+    for store in stores[:2]:
+        page.get_by_label(f"Rank run {store.header.id}").check()
+    store_arms(tmp_path, {"soon": {"dates": "P"}}, costs=[99])
+    expect(labels).to_have_text(["m=soon", "m=good", "m=poor"])
+    page.get_by_role("button", name="Rank the ticked runs").click()
+    expect(page.locator("#ranking h2")).to_have_text("m=good is clearly the best on these tasks.")
+    page.goto(viewer.url)
+    page.get_by_role("link", name="m=twin").click()
+    expect(page.locator(".place")).to_have_count(3)
 
 
 def test_u19_the_viewer_says_that_a_record_is_damaged(tmp_path, page, viewer):

@@ -4,6 +4,7 @@ import base64
 from datetime import timedelta
 
 from ageval.records.models import (
+    ArmInfo,
     Attempt,
     AttemptDetails,
     AttemptResult,
@@ -86,6 +87,21 @@ def store_run(root, outcomes, *, setup=SETUP, kind="dataset", status="finished",
     if status != "running":
         store.update(status=status, ended_at=store.header.started_at + timedelta(seconds=12))
     return store
+
+
+def store_arms(root, arms, *, tags=None, costs=None):
+    """The runs of a matrix over the key `m`. `arms` gives each value its outcomes, and `costs` one attempt's cost."""
+    run_ids, stores = tuple(new_run_id() for _ in arms), []
+    for run_id, (value, outcomes), cost in zip(run_ids, arms.items(), costs or [0.01] * len(arms), strict=True):
+        arm = ArmInfo(label=f"m={value}", settings={"m": value}, run_ids=run_ids)
+        store = store_run(root, {name: "." * len(row) for name, row in outcomes.items()}, id=run_id, arm=arm)
+        store.update(tasks=tuple(t.model_copy(update={"tags": (tags or {}).get(t.id, ())}) for t in store.header.tasks))
+        for name, row in outcomes.items():
+            for number, letter in enumerate(row, 1):
+                if letter in STATUSES:
+                    store.save(attempt(name, number, STATUSES[letter], usage=Usage(cost_usd=cost)))
+        stores.append(store)
+    return stores
 
 
 def details_full_of(text):

@@ -165,6 +165,9 @@ def compare(
         typer.Argument(metavar="A", help="The baseline run. Default: the last run of the same tasks before B."),
     ] = None,
     b: Annotated[str, typer.Argument(metavar="B", help="The run to judge against it.")] = "latest",
+    more: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="With further runs, print a leaderboard of all.")
+    ] = None,
     fail_on: Annotated[
         FailOn | None,
         typer.Option(
@@ -183,6 +186,9 @@ def compare(
         bool, typer.Option("--allow-changed", help="Go on although tasks were edited between the runs.")
     ] = False,
     report: options.ReportOption = None,
+    as_markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, for a job's summary or a comment.")
+    ] = False,
     as_json: options.JsonOption = False,
 ) -> None:
     """Say whether run B is better than run A, task by task, and what differs in their set-up.
@@ -192,6 +198,7 @@ def compare(
       ageval compare --report
       ageval compare path/to/baseline latest --fail-on worse
       ageval compare --margin 0.05 --max-cost-ratio 1.2
+      ageval compare RUN1 RUN2 RUN3 --markdown
     """
     from ageval import api
     from ageval.cli.output import announce_report
@@ -199,6 +206,14 @@ def compare(
     from ageval.stats.gates import Gate
 
     gate = Gate(fail_on, margin, max_cost_ratio)
+    if as_json and as_markdown:
+        raise InputError.of("--json and --markdown both need stdout", fix="give one of them")
+    if a and more:
+        if gate != Gate():
+            cause = f"a gate judges one run against another, but {len(more) + 2} runs were given"
+            raise InputError.of(cause, fix="name two runs, or leave out --fail-on, --margin and --max-cost-ratio")
+        _rank([a, b, *more], allow_changed=allow_changed, report=report, as_markdown=as_markdown, as_json=as_json)
+        return
     run_a, run_b = api.runs_to_compare(a, b)
     comparison = api.compare(run_a.folder, run_b.folder, allow_changed=allow_changed)
     if report is not None:
@@ -209,6 +224,10 @@ def compare(
         announce_report(path)
     if as_json:
         print_json(comparison.to_json())
+    elif as_markdown:
+        from ageval.report.markdown import comparison_markdown
+
+        print_pieces(map(str.encode, comparison_markdown(comparison, run_a, run_b)))
     else:
         print_comparison(comparison)
     if objections := list(gate.objections(comparison)):
@@ -216,3 +235,24 @@ def compare(
         for objection in objections:
             print(f"{'failed' if objection.is_certain else 'undecided'}: {objection.reason}", file=sys.stderr)
         raise typer.Exit(FAILED if any(objection.is_certain for objection in objections) else BROKEN)
+
+
+def _rank(runs: list[str], *, allow_changed: bool, report: str | None, as_markdown: bool, as_json: bool) -> None:
+    from ageval.cli.output import announce_report
+    from ageval.records.store import find_run
+    from ageval.report.leaderboard import Leaderboard
+    from ageval.report.markdown import leaderboard_markdown
+
+    stores = list(map(find_run, runs))
+    board = Leaderboard(stores, allow_changed=allow_changed)
+    if report is not None:
+        board.write(
+            path := stores[-1].folder / "leaderboard.html" if report == options.DEFAULT_REPORT else Path(report)
+        )
+        announce_report(path)
+    if as_json:
+        print_json(board.to_json())
+    elif as_markdown:
+        print_pieces(map(str.encode, leaderboard_markdown(board)))
+    else:
+        board.print()

@@ -24,7 +24,6 @@ _SCORING = {
     "agent_container": "scored in the agent's container",
     "separate_process": "scored in a separate process",
 }
-VERDICTS = {"better": "B is better than A", "worse": "B is worse than A", "inconclusive": "No clear difference"}
 
 
 def printable(text: str) -> str:
@@ -161,11 +160,6 @@ def reuse_of(result: AttemptResult) -> str:
 
 def model_of(setup: Setup) -> str | None:
     return "scripted" if setup.scripted else setup.model
-
-
-def certainty(comparison: Comparison) -> str:
-    low, high = map(points, comparison.ci95)
-    return f"95% interval {low} to {high} points, p-value {p_value(comparison.p_value)}"
 
 
 def p_value(value: float) -> str:

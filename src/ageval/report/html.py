@@ -23,7 +23,7 @@ from ageval.report.formatting import brief_reason_of, count, figures_of, model_o
 from ageval.report.leaderboard import Leaderboard
 from ageval.report.overview import Overview, comparison_cautions
 from ageval.report.stored_run import store_behind
-from ageval.stats.comparison import Comparison
+from ageval.stats.comparison import Comparison, compare_runs
 from ageval.stats.summary import TaskSummary
 from ageval.transcript import Content, Conversation, Message, ToolCall
 
@@ -79,7 +79,7 @@ def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served:
             sides = [_example(a, tasks_a[task_id], not gained), _example(b, tasks_b[task_id], gained)]
             room -= sum(len(side or "") for side in sides)
         pairs.append((change, sides))
-    cautions = comparison_cautions(comparison, Overview(a), Overview(b))
+    cautions = comparison_cautions(comparison, a, b)
     values = {"comparison": comparison, "headers": (a.header, b.header), "pairs": pairs, "cautions": cautions}
     return render("comparison.html", **values, n_changes=len(changes), served=served)
 
@@ -106,7 +106,11 @@ def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
             fragment = attempt_fragment(entry.store, planned[entry.letter, task.id], result, IN_A_FILE)
             attempts[f"{entry.letter}/{key}"] = fragment
             room -= len(fragment)
-    values = {"board": board, "rows": rows, "links": links, "attempts": attempts}
+    comparison = None
+    if len(board.entries) == 2:
+        a, b = sorted(board.entries, key=lambda entry: entry.letter)
+        comparison = compare_runs(a.store, b.store, allow_changed=True)
+    values = {"board": board, "comparison": comparison, "rows": rows, "links": links, "attempts": attempts}
     return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
 
 

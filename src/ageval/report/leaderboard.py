@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ageval.errors import abbreviated_list
 from ageval.records.models import RunHeader
 from ageval.records.store import RunStore
+from ageval.report.exports import write_file
 from ageval.report.formatting import (
     MAX_NAMES_LISTED,
     abridged,
@@ -50,6 +51,12 @@ class Entry:
     @property
     def place(self) -> str:
         return f"{self.rank}{'=' * self.tied}"
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Return the values of the matrix, if they are all that its label says."""
+        arm = self.store.header.arm
+        return arm.settings if arm and arm.label == self.label else {}
 
     @property
     def cost_per_attempt(self) -> float | None:
@@ -104,7 +111,8 @@ class Leaderboard:
         ranking = rank_runs(stores, allow_changed=allow_changed)
         by_id = {store.header.id: store for store in stores}
         labels = dict(zip(by_id, _labels([store.header for store in stores]), strict=True))
-        letters = {run.run_id: _letter(index) for index, run in enumerate(ranking.runs)}
+        # In the order given, so that A and B are the same runs as in a comparison of the two.
+        letters = {run_id: _letter(index) for index, run_id in enumerate(by_id)}
         ranks = Counter(run.rank for run in ranking.runs)
         self.entries = [
             Entry(
@@ -179,7 +187,7 @@ class Leaderboard:
     def cautions(self) -> list[str]:
         """Return what limits the ranking. A caution that holds for only some runs starts with their letters."""
         letters = defaultdict(list)
-        for entry in self.entries:
+        for entry in sorted(self.entries, key=lambda entry: entry.letter):
             for caution in entry.overview.cautions(max_warnings=0):
                 letters[caution].append(entry.letter)
         own = (text if len(of) == len(self.entries) else f"{', '.join(of)}: {text}" for text, of in letters.items())
@@ -204,6 +212,11 @@ class Leaderboard:
             for index, (entry, ranked) in enumerate(zip(self.entries, self._ranking.runs, strict=True))
         ]
         return {"headline": self.headline, "arms": arms, "notes": self.cautions()}
+
+    def write(self, path: Path) -> None:
+        from ageval.report.html import leaderboard_page  # Its templates are slow to import.
+
+        write_file(path, [leaderboard_page(self)])
 
     def print(self, *, to_stderr: bool = False) -> None:
         screen = Screen(to_stderr=to_stderr)
@@ -265,10 +278,7 @@ def print_leaderboard(stores: Sequence[RunStore], *, to_stderr: bool = False) ->
 
 
 def write_leaderboard(stores: Sequence[RunStore], path: Path) -> None:
-    from ageval.report.exports import write_file
-    from ageval.report.html import leaderboard_page
-
-    write_file(path, [leaderboard_page(Leaderboard(stores, allow_changed=True))])
+    Leaderboard(stores, allow_changed=True).write(path)
 
 
 def leaderboard_json(stores: Sequence[RunStore]) -> dict[str, Any]:

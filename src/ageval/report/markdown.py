@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from ageval.records.store import RunStore
 from ageval.report import formatting
 from ageval.report.commands import resume_command
 from ageval.report.exports import Exporter
@@ -39,7 +40,7 @@ def run_markdown(overview: Overview) -> Iterator[str]:
     yield from _table(["", overview.noun.capitalize(), "Passed", "Why not"], rows, "those that did not pass come first")
 
 
-def comparison_markdown(comparison: Comparison, a: Overview, b: Overview) -> Iterator[str]:
+def comparison_markdown(comparison: Comparison, a: RunStore, b: RunStore) -> Iterator[str]:
     yield f"## {comparison.overall.upper()}\n\n**{_prose(comparison.headline)}**\n\n"
     yield from _cautions(comparison_cautions(comparison, a, b))
     rows, costs = [], comparison.cost_per_attempt_usd
@@ -54,7 +55,7 @@ def comparison_markdown(comparison: Comparison, a: Overview, b: Overview) -> Ite
         (f"**{change.word}**" if change.is_clear else change.word, _code(change.task_id), *change.tallies)
         for change in formatting.task_changes(comparison)
     ]
-    yield from _table(["", b.noun.capitalize(), "A", "B"], changes, "the clear changes come first")
+    yield from _table(["", "Task", "A", "B"], changes, "the clear changes come first")
     settings = [
         [_code(abridged(cell, MAX_SETTING_LENGTH)) for cell in row] for row in formatting.setup_rows(comparison)
     ]

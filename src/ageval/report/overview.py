@@ -196,13 +196,14 @@ class Overview:
         if not usage.total_tokens and usage.cost_usd == 0:
             return ""
         cached = f" ({usage.cache_read_tokens:,} cached)" if usage.cache_read_tokens else ""
-        return f"{money(usage.cost_usd)} for {usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out"
+        tokens = f"{usage.input_tokens:,} tokens in{cached} and {usage.output_tokens:,} out"
+        return f"{money(usage.cost_usd)} for {tokens}{', reused attempts included' if self.reused else ''}"
 
 
-def comparison_cautions(comparison: "Comparison", a: Overview, b: Overview) -> list[str]:
+def comparison_cautions(comparison: "Comparison", a: RunStore, b: RunStore) -> list[str]:
     """Return the comparison's notes, and what else a reader must know of either run."""
     cautions = [*comparison.notes]
-    for name, run in (("A", a), ("B", b)):
+    for name, run in (("A", Overview(a)), ("B", Overview(b))):
         if any(task.setup.scripted for task in run.header.tasks):
             cautions.append(f"The model of {name} was scripted, so its rate says nothing about a live model.")
         if run.reused:
