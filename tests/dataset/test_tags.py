@@ -28,7 +28,7 @@ def test_a_plugins_case_has_tags(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("written", ["easy", "[1]", "[' ']", "{a: b}"])
+@pytest.mark.parametrize("written", ["easy", "[[a]]", "[' ']", "{a: b}"])
 def test_tags_that_are_no_list_of_names_are_refused_with_their_line(tmp_path, written):
     assert refusal(load_task, make_dataset(tmp_path, task=f"tags: {written}\n")).at.line == 3
 
