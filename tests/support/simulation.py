@@ -43,9 +43,9 @@ def observed(tally, run):
     return [Observation(f"{run}{n}", n < tally.passed, float(n < tally.passed)) for n in range(tally.planned)]
 
 
-def evidence_of(pairs):
+def evidence_of(pairs, look=None):
     """Weigh each task's tally in A against its tally in B."""
-    return Evidence(*({str(t): observed(pair[side], side) for t, pair in enumerate(pairs)} for side in (0, 1)))
+    return Evidence(*({str(t): observed(pair[side], side) for t, pair in enumerate(pairs)} for side in (0, 1)), look)
 
 
 def paired_difference(pairs):

@@ -123,7 +123,7 @@ def compare_runs(a: RunStore, b: RunStore, *, allow_changed: bool = False) -> Co
     setups_a, setups_b, sample_a, sample_b = Setups(a.header), Setups(b.header), Sample(), Sample()
     summary_a = summarize(header_a, sample_a.watching(setups_a.watching(a.results(superseded=True))))
     summary_b = summarize(header_b, sample_b.watching(setups_b.watching(b.results(superseded=True))))
-    evidence = between_runs(header_a, sample_a, header_b, sample_b)
+    evidence = between_runs(a, sample_a, b, sample_b, common)
     pairs = zip(summary_a.tasks, summary_b.tasks, strict=True)
     flips = [_flip(in_a, in_b, evidence) for in_a, in_b in pairs if in_a.pass_rate.value != in_b.pass_rate.value]
     score = None

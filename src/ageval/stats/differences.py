@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 PSEUDO_FLIPS = 0.1
 """Flipped tasks that are added to the variance only, because a few small changes may hide a large one."""
+PSEUDO_SPREAD = 0.01
+"""Added to the scores' sum of squares, so that scores that happen to agree do not give an interval of no width."""
 CONTINUITY = 0.25
 """A correction, in attempts, that brings the normal approximation near the exact mid-p value when few tasks differ."""
 
@@ -92,7 +94,7 @@ def within_tasks(pairs: Sequence[Pair]) -> ScoreTest:
     matched = [_paired_variance([y - x for x, y in zip(a, b, strict=True)]) for a, b, same in pairs if same]
     pooled = [a + b for a, b, _ in independent]
     as_passes = fsum(fsum(values) * (1 - fmean(values)) for values in pooled)
-    dispersion = (fsum(map(_sum_of_squares, pooled)) + PSEUDO_FLIPS) / (as_passes + PSEUDO_FLIPS)
+    dispersion = (fsum(map(_sum_of_squares, pooled)) + PSEUDO_SPREAD) / (as_passes + PSEUDO_SPREAD)
     tested = len(independent) + len(matched)
 
     def variance(difference: float) -> float:

@@ -6,12 +6,15 @@ such attempts, and a finding stands only if all of them give it.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import product
 from statistics import NormalDist, fmean
 from typing import Literal, NamedTuple
 
+from ageval.errors import InputError
 from ageval.records.models import AttemptResult, RunHeader
+from ageval.records.store import RunStore
 from ageval.stats.boundary import ALPHA, Look
 from ageval.stats.differences import ExactTest, Pair, corrected_p_values, exact_test, over_tasks, within_tasks
 from ageval.stats.intervals import Interval, score_range
@@ -264,13 +267,25 @@ class Evidence:
         return self._span if measure == "score" else 1.0
 
 
-def between_runs(a: RunHeader, in_a: Sample, b: RunHeader, in_b: Sample) -> Evidence:
-    """Weigh two runs of the same tasks, allowing for how they stopped and for a common origin."""
-    attempts_a, attempts_b = (
-        sample.attempts({task.id: task.attempts for task in run.tasks}) for run, sample in ((a, in_a), (b, in_b))
-    )
-    lineage_a, lineage_b = ({run.id, run.origin.run_id if run.origin else run.id} for run in (a, b))
-    return Evidence(attempts_a, attempts_b, _look(a, b), rescored=a.id != b.id and bool(lineage_a & lineage_b))
+def between_runs(a: RunStore, in_a: Sample, b: RunStore, in_b: Sample, task_ids: Sequence[str]) -> Evidence:
+    """Weigh two runs on tasks that both have, allowing for how they stopped and for a common origin."""
+
+    def attempts(run: RunStore, sample: Sample) -> dict[str, Attempts]:
+        planned = {task.id: task.attempts for task in run.header.tasks}
+        return sample.attempts({task_id: planned[task_id] for task_id in task_ids})
+
+    rescored = a.header.id != b.header.id and bool(_lineage(a) & _lineage(b))
+    return Evidence(attempts(a, in_a), attempts(b, in_b), _look(a.header, b.header), rescored=rescored)
+
+
+def _lineage(run: RunStore) -> set[str]:
+    """Return the ids of a run and of those that it was regraded or replayed from, which are stored beside it."""
+    ids = {run.header.id}
+    while (origin := run.header.origin) and origin.run_id not in ids:
+        ids.add(origin.run_id)
+        with suppress(InputError):
+            run = RunStore.open(run.folder.parent / origin.run_id)
+    return ids
 
 
 def _look(a: RunHeader, b: RunHeader) -> Look:

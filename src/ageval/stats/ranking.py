@@ -46,13 +46,12 @@ def rank_runs(stores: Sequence[RunStore], *, allow_changed: bool = False) -> Ran
         cause = f"a ranking needs two or more runs, each named once, but was given: {', '.join(ids)}"
         raise InputError.of(cause, fix="name different runs; `ageval runs` lists them")
     common, changed = common_tasks([store.header for store in stores], allow_changed=allow_changed)
-    headers = {store.header.id: narrowed(store.header, common) for store in stores}
-    samples = {run_id: Sample() for run_id in ids}
+    by_id, samples = dict(zip(ids, stores, strict=True)), {run_id: Sample() for run_id in ids}
     summaries = {
-        run_id: summarize(headers[run_id], samples[run_id].watching(store.results(superseded=True)))
-        for run_id, store in zip(ids, stores, strict=True)
+        run_id: summarize(narrowed(store.header, common), samples[run_id].watching(store.results(superseded=True)))
+        for run_id, store in by_id.items()
     }
-    pairs = {(a, b): between_runs(headers[a], samples[a], headers[b], samples[b]) for a, b in combinations(ids, 2)}
+    pairs = {(a, b): between_runs(by_id[a], samples[a], by_id[b], samples[b], common) for a, b in combinations(ids, 2)}
     wins = clear_wins(pairs)
     runs = [
         RankedRun(
