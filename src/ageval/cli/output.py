@@ -138,6 +138,7 @@ class Output:
     def _compare(self, stores: Sequence[RunStore], skill: str | None) -> dict[str, Any]:
         """Print and report finished arms, and return what the JSON says of them together."""
         from ageval.report.html import write_comparison
+        from ageval.report.leaderboard import leaderboard_json, print_leaderboard, write_leaderboard
         from ageval.stats.comparison import compare_runs
 
         # Another package's loader may put a parameter into a task's digest, and then that change is the point.

@@ -25,7 +25,7 @@ class StoredAttempt:
         return self.result.reused_from or ReusedFrom(run_id=self.store.header.id, attempt_id=self.result.id)
 
     def copy(self, slot: Slot, task_digest: str, scratch: Path) -> Attempt:
-        """Return the attempt as one of another run. Its files are copied below `scratch`, from where saving moves them."""
+        """Return the attempt as one of another run. Saving moves its outputs, so they are copied to `scratch`."""
         stored, attachments = self.store.load(self.result), self.store.folder_of(self.result) / "attachments"
         changes = {"id": new_attempt_id(), "number": slot.number, "task_digest": task_digest}
         return Attempt(

@@ -182,13 +182,36 @@ async def execute_together(jobs: Sequence[Job], limits: TaskConcurrency, observe
     """Make and store the attempts of all jobs, interleaved, under the first one's budget and concurrency.
 
     The runs end together. If they have to stop they say why in their headers, and cancelling them raises
-    `RunInterrupted`. An `UnsavedRun` cannot be resumed, so there the `RunStopped` or the cancellation is raised as it is.
+    `RunInterrupted`. An `UnsavedRun` cannot be resumed, so there the stop or the cancellation is raised as it is.
     """
-    stores, stops = [job.store for job in jobs], list[RunStopped]()
+    stores = [job.store for job in jobs]
     header, is_unsaved, budget = stores[0].header, isinstance(stores[0], UnsavedRun), None
     secrets.remember_variables()
     if header.budget_usd is not None:
         budget = Budget(header.budget_usd, spent=_known_cost(stores))
+
+    ending: dict[str, object] = {"status": "interrupted"}
+    try:
+        stops = await _make_rounds(jobs, budget, limits, observer)
+        ending = {"status": "stopped", "stop_reason": str(stops[0])} if stops else {"status": "finished"}
+    except (asyncio.CancelledError, KeyboardInterrupt):
+        if is_unsaved:
+            raise
+        raise RunInterrupted(stores) from None
+    finally:
+        for job in jobs:
+            with reporting_to(job.warnings):
+                await job.runner.close()
+        _record_ending(jobs, ending, budget)
+    if stops and is_unsaved:
+        raise stops[0]
+
+
+async def _make_rounds(
+    jobs: Sequence[Job], budget: Budget | None, limits: TaskConcurrency, observer: Observer
+) -> list[RunStopped]:
+    """Make the attempts, and return whatever stopped that. Without a stopping rule, they are all one round."""
+    header, stops, done = jobs[0].store.header, list[RunStopped](), 0
 
     async def work(pending: Iterator[_Work]) -> None:
         # After a stop, the attempts under way may still finish, and are kept.
@@ -207,33 +230,19 @@ async def execute_together(jobs: Sequence[Job], limits: TaskConcurrency, observe
             except RunStopped as stop:
                 stops.append(stop)
 
-    ending: dict[str, object] = {"status": "interrupted"}
     try:
-        try:
-            done = 0
-            for last in rounds(stores) if header.stopping else [sys.maxsize]:
-                numbers, done = range(done + 1, last + 1), last
-                await _store_reused(jobs, numbers, observer)
-                pending = limits.order(_interleaved(jobs, numbers))
-                async with task_group() as workers:
-                    for _ in range(header.concurrency):
-                        workers.create_task(work(pending))
-                if stops:
-                    break
-        except RunStopped as stop:
-            stops.append(stop)
-        ending = {"status": "stopped", "stop_reason": str(stops[0])} if stops else {"status": "finished"}
-    except (asyncio.CancelledError, KeyboardInterrupt):
-        if is_unsaved:
-            raise
-        raise RunInterrupted(stores) from None
-    finally:
-        for job in jobs:
-            with reporting_to(job.warnings):
-                await job.runner.close()
-        _record_ending(jobs, ending, budget)
-    if stops and is_unsaved:
-        raise stops[0]
+        for last in rounds([job.store for job in jobs]) if header.stopping else [sys.maxsize]:
+            numbers, done = range(done + 1, last + 1), last
+            await _store_reused(jobs, numbers, observer)
+            pending = limits.order(_interleaved(jobs, numbers))
+            async with task_group() as workers:
+                for _ in range(header.concurrency):
+                    workers.create_task(work(pending))
+            if stops:
+                break
+    except RunStopped as stop:
+        stops.append(stop)
+    return stops
 
 
 def recorded_cost(store: RunStore) -> float:
@@ -262,7 +271,7 @@ async def _store_reused(jobs: Sequence[Job], numbers: range, observer: Observer)
 
 
 def _record_ending(jobs: Sequence[Job], ending: Mapping[str, object], budget: Budget | None) -> None:
-    """Say in each header how the run ended. Spending that left no record is shared by the attempts that were cut short."""
+    """Say in each header how the run ended. Spending that left no record goes to the attempts that were cut short."""
     unrecorded = max(0.0, budget.spent - _known_cost(job.store for job in jobs)) if budget else 0.0
     weights = [job.cut_short for job in jobs] if any(job.cut_short for job in jobs) else [1] * len(jobs)
     for job, weight in zip(jobs, weights, strict=True):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from ageval.agents.protocol import AGENTS
 from ageval.errors import InputError, Problem
 from ageval.request import MATRIX_FLAGS, RunRequest
 from ageval.sources.planner import Planner, RunPlan, plan_run
@@ -122,13 +123,17 @@ def _problems(axes: Sequence[Axis], request: RunRequest) -> Iterator[Problem]:
 
 def _with_settings(request: RunRequest, settings: dict[str, str]) -> RunRequest:
     parameters = (f"{key}={value}" for key, value in settings.items() if key not in (*MATRIX_FLAGS, "skill"))
-    return replace(
+    request = replace(
         request,
         agent=settings.get("agent", request.agent),
         model=settings.get("model", request.model),
         profiles=Path(settings["profiles"]).expanduser() if "profiles" in settings else request.profiles,
         overrides=(*request.overrides, *parameters),
     )
+    # The model is meant for the other agents, and `nop` or `oracle` would refuse it.
+    if (agent := settings.get("agent")) and agent in AGENTS and not AGENTS.get(agent).calls_model:
+        return replace(request, model=None, base_url=None, response_script=None)
+    return request
 
 
 def _with_skill(request: RunRequest, name: str, value: str, values: Sequence[str]) -> RunRequest:

@@ -15,13 +15,12 @@ from ageval.records.store import new_run_id
 from ageval.request import RunRequest
 from ageval.runs.earlier import EarlierRuns, mean_cost
 from ageval.runs.run import Arm, checked_arms
+from ageval.stats.sequential import detectable_difference
 
 
 async def probe_run(request: RunRequest) -> dict[str, Any]:
     """Make the checks of `start_run`, start each distinct environment once, and return what the run would use."""
-    async with checked_arms(request) as arms:
-        if not request.scheduler:
-            await _try_environments(arms)
+    async with checked_arms(request, None if request.scheduler else _try_environments) as arms:
         plan, earlier = arms[-1].plan, EarlierRuns(arms[-1].plan)
         forecasts = [_forecast(arm, earlier) for arm in arms]
         detectable = _detectable(arms[0], earlier)

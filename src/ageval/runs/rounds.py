@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ageval.progress import reporter
 from ageval.records.models import AttemptResult, Slot, StoppingRule
 from ageval.records.store import RunStore
+from ageval.stats.sequential import stopping_outcome
 
 
 def rounds(stores: Sequence[RunStore]) -> Iterator[int]:

@@ -5,7 +5,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,7 +106,9 @@ async def start_run(request: RunRequest, observer: Observer, listener: RunListen
 
 
 @asynccontextmanager
-async def checked_arms(request: RunRequest) -> AsyncIterator[list[Arm]]:
+async def checked_arms(
+    request: RunRequest, further_check: Callable[[Sequence[Arm]], Awaitable[None]] | None = None
+) -> AsyncIterator[list[Arm]]:
     """Plan and check each run that the request asks for. Raises `InputError` if any of them could not start."""
     request.check()
     async with AsyncExitStack() as stack:
@@ -124,6 +126,9 @@ async def checked_arms(request: RunRequest) -> AsyncIterator[list[Arm]]:
         for arm in arms:
             with problems.gathering():
                 _check_models(arm)
+        if further_check:
+            with problems.gathering():
+                await further_check(arms)
         problems.raise_if_any()
         yield arms
 

@@ -19,6 +19,7 @@ from ageval.errors import InputError, Location, Problems, suggest
 from ageval.files import Entry, sha256_of, tree_digest
 from ageval.models.config import masked, merge
 from ageval.models.protocol import ModelSettings, parse_price
+from ageval.models.providers import address_of
 from ageval.models.scripted import Script, load_script
 from ageval.progress import reporter
 from ageval.records.models import PlannedTask, Setup, Source
@@ -351,7 +352,7 @@ def _check_can_run(agent: AgentConfig, case: Case | None) -> None:
 
 def _shaping(model: ModelSettings) -> object:
     """Return the settings of a model that can change its replies or their cost."""
-    return model.name, model.base_url, masked(model.options), model.cache_prompts, model.price
+    return model.name, address_of(model), masked(model.options), model.cache_prompts, model.price
 
 
 def _watch(entries: Iterable[Entry]) -> FileWatch:

@@ -383,7 +383,7 @@ class TaskSource(ABC):
         return tasks
 
     def digest_in_arm(self, task: TaskDefinition) -> str:
-        """Hash a task whose skill was withheld or swapped, so that an edit to the source's own version changes nothing."""
+        """Hash a task whose skill was withheld or swapped, without the source's own version of that skill."""
         return task.digest
 
     def lock_state(self, tasks: Sequence[TaskDefinition], request: RunRequest) -> dict[str, Any]:
