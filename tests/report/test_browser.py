@@ -270,7 +270,7 @@ def test_the_list_is_sorted_and_filtered_and_stays_so_as_runs_arrive(tmp_path, p
     store_arms(tmp_path, {"soon": {"dates": "P"}}, costs=[99])
     expect(labels).to_have_text(["m=soon", "m=good", "m=poor"])
     page.get_by_role("button", name="Rank the ticked runs").click()
-    expect(page.locator("#ranking h2")).to_have_text("m=good is clearly the best on these tasks.")
+    expect(page.locator("#ranking h2")).to_have_text("The clear winner on these tasks is m=good.")
     page.goto(viewer.url)
     page.get_by_role("link", name="m=twin").click()
     expect(page.locator(".place")).to_have_count(3)

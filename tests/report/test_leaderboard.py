@@ -41,7 +41,7 @@ def test_runs_are_ranked_with_ties_and_lettered_in_the_order_given(tmp_path, cli
     ("rows", "headline"),
     [
         (["PPF", "PFF", "FFF"], "No run is clearly better than another on this task."),
-        (["P" * 12, "F" * 12, "F" * 12], "m=0 is clearly the best on this task."),
+        (["P" * 12, "F" * 12, "F" * 12], "The clear winner on this task is m=0."),
         (["P" * 12, "E" * 12, "." * 12], "No run is clearly better than another on this task."),
     ],
 )

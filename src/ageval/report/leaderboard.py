@@ -148,8 +148,8 @@ class Leaderboard:
             return f"{tied} of the {len(self.entries)} runs tie for first place on {tasks}."
         name = abridged(best.label, MAX_HEADLINE_LABEL)
         if close := [entry.letter for entry in others if entry.letter not in best.beats]:
-            return f"{name} ranks first on {tasks}, but is not clearly ahead of {abbreviated_list(close)}."
-        return f"{name} is clearly the best on {tasks}."
+            return f"First on {tasks} is {name}, but it is not clearly ahead of {abbreviated_list(close)}."
+        return f"The clear winner on {tasks} is {name}."
 
     def rows(self) -> list[list[TaskResult]]:
         """Return each task's results, starting with the task on which the runs differ most."""
@@ -198,6 +198,7 @@ class Leaderboard:
         arms = [
             {
                 "label": entry.label,
+                "letter": entry.letter,
                 "suite_run_id": entry.summary.run_id,
                 "rank": entry.rank,
                 **ranked.model_dump(mode="json", include={"better_than", "worse_than", "tied_with"}),
