@@ -110,7 +110,13 @@ def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
     if len(board.entries) == 2:
         a, b = sorted(board.entries, key=lambda entry: entry.letter)
         comparison = compare_runs(a.store, b.store, allow_changed=True)
-    values: dict[str, Any] = {"board": board, "comparison": comparison, "rows": rows, "links": links, "attempts": attempts}
+    values: dict[str, Any] = {
+        "board": board,
+        "comparison": comparison,
+        "rows": rows,
+        "links": links,
+        "attempts": attempts,
+    }
     values["folder"] = _shared_folder(board.entries[0].store.header)
     return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
 

@@ -228,7 +228,9 @@ class Leaderboard:
         self._print_entries(screen)
         rows, slices = self.rows(), self.slices()
         if slices:
-            table = [[f"{part.tag} ({part.n_tasks})", *(_shaded(rate.value) for rate in part.rates)] for part in slices]
+            table: list[list[Span]] = [
+                [f"{part.tag} ({part.n_tasks})", *(_shaded(rate.value) for rate in part.rates)] for part in slices
+            ]
             self._print_grid(screen, "Tag", table)
         self._print_grid(screen, self.noun.capitalize(), [[row[0].summary.id, *map(_tile, row)] for row in rows])
         marks = "".join(result.marks for row in rows[:MAX_ROWS_SHOWN] for result in row)
