@@ -49,6 +49,7 @@ def test_another_checkout_reuses_all_but_the_changed_task_with_its_outputs(tmp_p
     for run in (first, second):
         verify(RunStore.open(run.folder))
     assert ageval("regrade", second.id, cwd=head).code == 0
+    assert origins(api.open_run()) == origins(second)
 
 
 @pytest.mark.parametrize("change", [{"model": "openai/bad"}, {"price": "1,1"}, {"skill": "refunds"}])

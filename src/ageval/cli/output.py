@@ -216,7 +216,8 @@ def _print_unfinished(stores: Sequence[RunStore], *, to_stderr: bool) -> None:
     """Say how far each arm got, and how to go on. Arms that were cut short are not ranked."""
     screen, header = Screen(to_stderr=to_stderr), stores[-1].header
     screen.line()
-    screen.paragraph(f"The arms did not finish: {header.stop_reason or 'the command was interrupted'}")
+    for line in f"The arms did not finish: {header.stop_reason or 'the command was interrupted'}".splitlines():
+        screen.paragraph(line.strip())
     screen.line()
     rows: list[list[Span]] = []
     for store in stores:

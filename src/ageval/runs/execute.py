@@ -9,7 +9,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -80,7 +80,9 @@ class LocalRunner:
 
     async def regrade(self, assignment: Assignment, stored: Attempt) -> Attempt:
         plan = self.plan.tasks[assignment.slot.task_id]
-        return await regrade_attempt(plan, stored, self._resources(assignment), assignment)
+        attempt = await regrade_attempt(plan, stored, self._resources(assignment), assignment)
+        # It is still the work that another run holds too, which a comparison of the two must know.
+        return replace(attempt, result=attempt.result.model_copy(update={"reused_from": stored.result.reused_from}))
 
     async def close(self) -> None:
         if self.resources:

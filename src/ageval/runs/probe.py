@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ageval.attempt.context import RunResources
+from ageval.attempt.plan import TaskPlan
 from ageval.concurrency import task_group
 from ageval.environments.protocol import EnvironmentSpec
 from ageval.errors import AttemptError, Location, Problem, Problems
@@ -45,7 +46,7 @@ async def probe_run(request: RunRequest) -> dict[str, Any]:
 def _forecast(arm: Arm, earlier: EarlierRuns) -> dict[str, Any]:
     """Count the arm's attempts, and price each as its task's earlier ones, or else as the other tasks' on average."""
     to_make = Counter(slot.task_id for slot in arm.missing_slots() if slot not in arm.reusable)
-    live = [task for task in arm.plan.recorded_tasks if arm.plan.tasks[task.id].live_models()]
+    live = [task for task in arm.plan.recorded_tasks if _may_cost(arm.plan.tasks[task.id])]
     known = {task.id: cost for task in live if (cost := mean_cost(earlier.results_like(task))) is not None}
     usual = fmean(known.values()) if known else None
     costs = [(to_make[task.id], known.get(task.id, usual)) for task in live if to_make[task.id]]
@@ -56,6 +57,12 @@ def _forecast(arm: Arm, earlier: EarlierRuns) -> dict[str, Any]:
         "reused": len(arm.reusable),
         "likely_cost_usd": sum((count * (cost or 0) for count, cost in costs), 0.0) if is_known else None,
     }
+
+
+def _may_cost(plan: TaskPlan) -> bool:
+    """Say whether any model is called, even one that an outside agent chooses by itself."""
+    agents = plan.attempts[0].roles.values()
+    return bool(plan.live_models()) or any(agent.executor.calls_model and not agent.script for agent in agents)
 
 
 def _detectable(baseline: Arm, earlier: EarlierRuns) -> float | None:
