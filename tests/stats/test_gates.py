@@ -90,8 +90,13 @@ def test_scores_are_shown_and_compared_on_any_scale(tmp_path, gate, high, low):
     score = done.json["score"]["these_tasks"]
     assert (done.code, done.json["verdict"], score["verdict"]) == (1, "inconclusive", "worse")
     assert score["ci95"][0] < score["difference"] == pytest.approx(low - high)
-    assert f"a mean score of {low} against {high}" in done.json["headline"]
+    assert f"{low - high:.3g} in mean score" in done.json["headline"]
     assert f"mean score {high} (" in ageval("show", a.header.id, cwd=tmp_path).stdout
+
+
+def test_a_pass_without_a_score_is_not_below_partial_credit(tmp_path):
+    a, b = (changed(tmp_path, suite(m, 8), lambda r: {"score": 0.5 if r.status == "FAIL" else None}) for m in "FP")
+    assert (compare_runs(a, b).overall, compare_runs(a, b).score.difference) == ("better", 0.5)
 
 
 def test_one_task_whose_score_fell_is_a_regression(tmp_path):

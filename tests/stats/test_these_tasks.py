@@ -77,7 +77,7 @@ def test_verdict_interval_and_p_value_agree_and_swapping_the_runs_mirrors_them(p
     assert forth.changed_tasks("worse") == back.changed_tasks("better")
 
 
-@given(st.lists(st.builds(Pair, SCORES, SCORES), min_size=1, max_size=5))
+@given(st.lists(st.builds(Pair, SCORES, SCORES, st.just(False)), min_size=1, max_size=5))
 def test_for_scores_the_interval_holds_zero_exactly_when_the_test_accepts_it(pairs):
     test = within_tasks(pairs)
     low, high = test.interval(Z)

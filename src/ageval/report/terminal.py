@@ -158,9 +158,9 @@ def print_comparison(comparison: Comparison, *, to_stderr: bool = False) -> None
     for name, side in (("A", comparison.a), ("B", comparison.b)):
         rate = f"{percent(side.pass_rate.value)} passed: {score_of(side)}"
         screen.paragraph(rate, lead=Styled(f"{name}  {side.run_id}  ", "bold"))
+        screen.paragraph(formatting.side_note(side), lead=" " * (len(side.run_id) + 5), style="dim")
         if comparison.score:
             screen.paragraph(formatting.mean_score_of(side), lead=" " * (len(side.run_id) + 5))
-        screen.paragraph(formatting.side_note(side), lead=" " * (len(side.run_id) + 5), style="dim")
     _print_flips(screen, comparison)
     screen.line()
     screen.line(Styled("What differs in the set-up:" if comparison.setup_differences else "Same set-up.", "dim"))

@@ -185,15 +185,14 @@ def _flip(a: TaskSummary, b: TaskSummary, evidence: Evidence) -> Flip:
 
 
 def _headline(comparison: Comparison, evidence: Evidence) -> str:
-    a, b, way = comparison.a, comparison.b, comparison.overall
+    a, way = comparison.a, comparison.overall
     if comparison.depends_on_errors:
         return f"There is no verdict, because it depends on how you count {_unknown_results(comparison)}."
     tasks = f"over {len(a.tasks):,} task{'s' * (len(a.tasks) > 1)}"
     points = f"{comparison.difference * 100:+.1f}".removesuffix(".0") if abs(comparison.difference) >= 0.0005 else "0"
-    figures: dict[Measure, str] = {
-        "pass_rate": f"{points} points",
-        "score": f"a mean score of {b.mean_score:.3g} against {a.mean_score:.3g}",
-    }
+    figures: dict[Measure, str] = {"pass_rate": f"{points} points"}
+    if comparison.score:
+        figures["score"] = f"{comparison.score.difference:+.3g} in mean score"
     broken = f"; it lost clearly at {abbreviated_list(comparison.regressions)}" if comparison.regressions else ""
     for measure in evidence.measures:
         like_these, these = (Finding(way, measure, question) in evidence.findings for question in QUESTIONS)
@@ -231,6 +230,9 @@ def _notes_on_method(comparison: Comparison, evidence: Evidence) -> Iterator[str
         yield "A run could stop once the answer was clear, so the intervals of the difference are wider."
     if comparison.score and comparison.overall == "inconclusive" != comparison.score.these_tasks.verdict:
         yield f"Scores are a second test, so they decide the overall answer only at a p-value below {SCORE_ALPHA}."
+    shown = comparison.b.mean_score - comparison.a.mean_score
+    if comparison.score and not comparison.shared_attempts and abs(comparison.score.difference - shown) > 1e-6:
+        yield "A pass without a score counts as 1 in the difference, but as 0 in each run's mean score."
 
 
 def _notes(comparison: Comparison) -> Iterator[str]:

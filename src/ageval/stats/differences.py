@@ -92,9 +92,7 @@ def within_tasks(pairs: Sequence[Pair]) -> ScoreTest:
     independent = [pair for pair in pairs if pair.a and not pair.matched]
     strata = Counter((fmean(a), len(a), fmean(b), len(b)) for a, b, _ in independent)
     matched = [_paired_variance([y - x for x, y in zip(a, b, strict=True)]) for a, b, same in pairs if same]
-    pooled = [a + b for a, b, _ in independent]
-    as_passes = fsum(fsum(values) * (1 - fmean(values)) for values in pooled)
-    dispersion = (fsum(map(_sum_of_squares, pooled)) + PSEUDO_SPREAD) / (as_passes + PSEUDO_SPREAD)
+    dispersion = _dispersion(independent)
     tested = len(independent) + len(matched)
 
     def variance(difference: float) -> float:
@@ -106,6 +104,15 @@ def within_tasks(pairs: Sequence[Pair]) -> ScoreTest:
         return (total + sum(of_task(each) for of_task in matched)) / len(pairs) ** 2
 
     return ScoreTest(round(fmean(pair.change for pair in pairs), 15), variance, dispersion * _correction(pairs))
+
+
+def _dispersion(pairs: Sequence[Pair]) -> float:
+    """Return the variance that these values give, over the variance that passes and failures would give."""
+    if all(value in (0, 1) for a, b, _ in pairs for value in a + b):
+        return 1.0
+    as_passes = fsum(_unpaired_variance(fmean(a), len(a), fmean(b), len(b), 0) for a, b, _ in pairs)
+    added = PSEUDO_SPREAD * fmean((1 / len(a) + 1 / len(b)) / (len(a + b) - 1) for a, b, _ in pairs)
+    return (fsum(pair.null_variance for pair in pairs) + added) / (as_passes + added)
 
 
 def _correction(pairs: Sequence[Pair]) -> float:
@@ -165,7 +172,7 @@ def exact_test(pair: Pair) -> ExactTest:
         tails = _sign_tails(len(rose))
         return ExactTest(tails[sum(rose)], tails)
     values = sorted(pair.a + pair.b)
-    cut = min(values, key=lambda value: abs(2 * bisect_right(values, value) - len(values)), default=0.0)
+    cut = min(dict.fromkeys(values), key=lambda value: abs(2 * bisect_right(values, value) - len(values)), default=0.0)
     high_a, high_b = (sum(value > cut for value in side) for side in (pair.a, pair.b))
     tails = _fisher_tails(len(pair.a), len(pair.b), high_a + high_b)
     return ExactTest(tails[high_b], tails)

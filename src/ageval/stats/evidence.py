@@ -80,7 +80,10 @@ class Sample:
         tries = self._tries[result.task_id]
         if result.retry >= tries.get(result.number, (0, None))[0]:
             identity = result.reused_from.attempt_id if result.reused_from else result.id
-            observed = Observation(identity, result.status == "PASS", result.score or 0.0, result.usage.cost_usd)
+            passed = result.status == "PASS"
+            # A pass without a score must not count for less than a failure with partial credit.
+            score = float(passed) if result.score is None else result.score
+            observed = Observation(identity, passed, score, result.usage.cost_usd)
             tries[result.number] = result.retry, None if result.status == "ERROR" else observed
 
 
