@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
+import heapq
 import math
 import sys
 from collections import Counter, deque
@@ -262,7 +262,9 @@ def _interleaved(jobs: Sequence[Job], numbers: range) -> Iterator[_Work]:
     def work_of(job: Job) -> Iterator[_Work]:
         return (_Work(*slot, job) for slot in job.slots if slot.number in numbers)
 
-    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(work_of, jobs))))
+    # By the plan's order, an arm that is behind after a resume or for lack of reusable attempts catches up first.
+    places = {task.id: place for job in jobs for place, task in enumerate(job.store.header.tasks)}
+    return heapq.merge(*map(work_of, jobs), key=lambda work: (work.number, places[work.task_id]))
 
 
 async def _store_reused(jobs: Sequence[Job], numbers: range, observer: Observer) -> None:
