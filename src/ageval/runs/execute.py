@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
+import heapq
 import math
 import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -80,7 +80,9 @@ class LocalRunner:
 
     async def regrade(self, assignment: Assignment, stored: Attempt) -> Attempt:
         plan = self.plan.tasks[assignment.slot.task_id]
-        return await regrade_attempt(plan, stored, self._resources(assignment), assignment)
+        attempt = await regrade_attempt(plan, stored, self._resources(assignment), assignment)
+        # It is still the work that another run holds too, which a comparison of the two must know.
+        return replace(attempt, result=attempt.result.model_copy(update={"reused_from": stored.result.reused_from}))
 
     async def close(self) -> None:
         if self.resources:
@@ -260,7 +262,9 @@ def _interleaved(jobs: Sequence[Job], numbers: range) -> Iterator[_Work]:
     def work_of(job: Job) -> Iterator[_Work]:
         return (_Work(*slot, job) for slot in job.slots if slot.number in numbers)
 
-    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(work_of, jobs))))
+    # By the plan's order, an arm that is behind after a resume or for lack of reusable attempts catches up first.
+    places = {task.id: place for job in jobs for place, task in enumerate(job.store.header.tasks)}
+    return heapq.merge(*map(work_of, jobs), key=lambda work: (work.number, places[work.task_id]))
 
 
 async def _store_reused(jobs: Sequence[Job], numbers: range, observer: Observer) -> None:
