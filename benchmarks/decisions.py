@@ -132,7 +132,7 @@ ROWS = {
 }
 
 
-def main(trials: int = 2000) -> None:
+def main(trials: int = 300) -> None:
     for index, (name, trial) in enumerate(ROWS.items()):
         figures = measure(name, trial, trials)
         if not index:

@@ -162,6 +162,7 @@ class ExactTest(NamedTuple):
     """Every p-value that the task's values could have given, in ascending order."""
 
 
+@lru_cache(maxsize=4096)
 def exact_test(pair: Pair) -> ExactTest:
     """Test one task by Fisher's exact test, or by the sign test if its attempts are matched.
 
