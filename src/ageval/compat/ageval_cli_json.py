@@ -43,12 +43,7 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
         "task_ids": [task.id for task in header.tasks],
         "n_attempts": max((task.attempts for task in header.tasks), default=0),
         "planned": summary.planned,
-        "counts": {
-            "pass": summary.passed,
-            "fail": summary.failed,
-            "error": summary.errors,
-            "skipped": summary.unfinished,
-        },
+        "counts": _counts(summary),
         "metrics": _metrics(summary),
         "tasks": [_task(task, best.get(task.id, _NONE_FINISHED), list(summary.pass_at_k)) for task in summary.tasks],
         "attempts": map(_attempt, store.results()),
@@ -57,10 +52,35 @@ def run_json(store: RunStore, summary: RunSummary, *, single: bool) -> _Json:
     }
 
 
+def arm_json(store: RunStore, summary: RunSummary) -> _Json:
+    """Return the entry of `arms` for one arm's run."""
+    header = store.header
+    assert header.arm is not None
+    return {
+        "label": header.arm.label,
+        "settings": header.arm.settings,
+        "suite_run_id": header.id,
+        "pass_rate": summary.pass_rate.value,
+        "ci95": list(summary.pass_rate.ci95),
+        "mean_score": summary.mean_score,
+        "planned": summary.planned,
+        "counts": _counts(summary),
+        "reused": sum(result.reused_from is not None for result in store.results()),
+        "usage": summary.usage.model_dump(),
+        "exit_code": summary.exit_code,
+        "warnings": list(header.warnings),
+    }
+
+
+def _counts(summary: RunSummary) -> _Json:
+    return {"pass": summary.passed, "fail": summary.failed, "error": summary.errors, "skipped": summary.unfinished}
+
+
 def _metrics(summary: RunSummary) -> _Json:
     named = {"mean_score", "unit", "pass_at_k", "pass_power_k", "flaky", "skills", "usage", "seconds", "wall_seconds"}
     rate = {"pass_rate": summary.pass_rate.value, "ci95": list(summary.pass_rate.ci95)}
-    return rate | summary.model_dump(mode="json", include=named | {"min_pass_rate", "min_pass_rate_met"})
+    named |= {"mean_score_ci95", "graded", "min_pass_rate", "min_pass_rate_met"}
+    return rate | summary.model_dump(mode="json", include=named)
 
 
 def _attempt(result: AttemptResult) -> _Json:
@@ -104,6 +124,7 @@ def _task(task: TaskSummary, best: _Json, ks: list[int]) -> _Json:
     return {key: best.get(key) for key in ("status", "run_id", "error", "limit")} | {
         "task_id": task.id,
         "score": task.mean_score,
+        "score_ci95": list(task.mean_score_ci95),
         "n": n,
         "c": c,
         "ci95": list(task.pass_rate.ci95),

@@ -108,6 +108,8 @@ class RunStore:
                 changes["outputs_digest"] = attempt.result.outputs_digest or outputs_digest(partial / "outputs")
                 changes["listing_digest"] = listing_digest(partial / "outputs")
                 add_spares(partial / "outputs")
+            if attempt.attachments:
+                shutil.copytree(attempt.attachments, partial / "attachments")
             _keep_attachments(attempt.details.transcript, partial / "attachments")
             content = sealed(attempt.result.model_copy(update=changes))
             _write_durably(partial / "details.json", details)

@@ -20,9 +20,10 @@ from ageval.report.attempt_view import IN_A_FILE, ON_DEMAND, ExcerptLimits, Exce
 from ageval.report.commands import rerun_command, resume_command
 from ageval.report.exports import Exporter, write_file
 from ageval.report.formatting import brief_reason_of, count, figures_of, model_of, reason_of, short_digest
-from ageval.report.overview import Overview
+from ageval.report.leaderboard import Leaderboard
+from ageval.report.overview import Overview, comparison_cautions
 from ageval.report.stored_run import store_behind
-from ageval.stats.comparison import Comparison
+from ageval.stats.comparison import Comparison, compare_runs
 from ageval.stats.summary import TaskSummary
 from ageval.transcript import Content, Conversation, Message, ToolCall
 
@@ -70,20 +71,54 @@ def run_page(store: RunStore, *, version: str = "") -> str:
 
 def comparison_page(comparison: Comparison, a: RunStore, b: RunStore, *, served: bool = False) -> str:
     tasks_a, tasks_b = ({task.id: task for task in store.header.tasks} for store in (a, b))
-    pairs, room = [], MAX_CHARACTERS
-    for flip in formatting.greatest_flips(comparison, MAX_FLIPS):
+    changes, pairs, room = formatting.task_changes(comparison), [], MAX_CHARACTERS
+    for change in changes[:MAX_FLIPS]:
         sides = []  # An attempt of A and one of B, if the page has room for them.
         if room > 0:
-            gained = flip.difference > 0
-            sides = [_example(a, tasks_a[flip.task_id], not gained), _example(b, tasks_b[flip.task_id], gained)]
+            task_id, gained = change.task_id, change.gained
+            sides = [_example(a, tasks_a[task_id], not gained), _example(b, tasks_b[task_id], gained)]
             room -= sum(len(side or "") for side in sides)
-        pairs.append((flip, sides))
-    cautions = [*comparison.notes]
-    for name, store in (("A", a), ("B", b)):
-        if any(task.setup.scripted for task in store.header.tasks):
-            cautions.append(f"The model of {name} was scripted, so its rate says nothing about a live model.")
+        pairs.append((change, sides))
+    cautions = comparison_cautions(comparison, a, b)
     values = {"comparison": comparison, "headers": (a.header, b.header), "pairs": pairs, "cautions": cautions}
-    return render("comparison.html", **values, served=served)
+    return render("comparison.html", **values, n_changes=len(changes), served=served)
+
+
+def leaderboard_page(board: Leaderboard, *, version: str = "") -> str:
+    """Render a leaderboard, whose grid opens one attempt of each run at each task.
+
+    A file holds as many of those attempts as fit. With a `version`, render the viewer's page, which links to them.
+    """
+    rows, links, attempts, room = board.rows(), {}, dict[str, Markup](), MAX_CHARACTERS
+    planned = {(entry.letter, task.id): task for entry in board.entries for task in entry.store.header.tasks}
+    for entry, task in (result for row in rows for result in row):
+        if task.unfinished == task.planned:
+            continue
+        failure = entry.overview.commonest_failure(task.id)
+        slots = (Slot(task.id, number) for number in range(1, task.planned + 1))
+        slot = Slot(task.id, failure.number) if failure else next(filter(entry.store.result, slots))
+        key = f"{_link_key(task.id)}/{slot.number}"
+        if version:
+            links[entry.letter, task.id] = f"/runs/{quote(entry.store.folder.name)}#{key}"
+            continue
+        links[entry.letter, task.id] = f"#{entry.letter}/{key}"
+        if room > 0 and len(attempts) < MAX_ATTEMPTS and (result := entry.store.result(slot)):
+            fragment = attempt_fragment(entry.store, planned[entry.letter, task.id], result, IN_A_FILE)
+            attempts[f"{entry.letter}/{key}"] = fragment
+            room -= len(fragment)
+    comparison = None
+    if len(board.entries) == 2:
+        a, b = sorted(board.entries, key=lambda entry: entry.letter)
+        comparison = compare_runs(a.store, b.store, allow_changed=True)
+    values: dict[str, Any] = {
+        "board": board,
+        "comparison": comparison,
+        "rows": rows,
+        "links": links,
+        "attempts": attempts,
+    }
+    values["folder"] = _shared_folder(board.entries[0].store.header)
+    return render("leaderboard.html", **values, named=len(board.entries) <= 8, served=bool(version), version=version)
 
 
 def _attempts_that_fit(store: RunStore, slots: list[Slot]) -> Iterator[tuple[str, Markup]]:
@@ -99,7 +134,8 @@ def _example(store: RunStore, task: PlannedTask, passing: bool) -> Markup | None
     """Render the attempt that shows the flip best: a pass on the better side, and a failure on the worse."""
     order = ("PASS", "FAIL", "ERROR") if passing else ("FAIL", "ERROR", "PASS")
     results = filter(None, (store.result(Slot(task.id, number)) for number in range(1, task.attempts + 1)))
-    result = min(results, key=lambda result: order.index(result.status), default=None)
+    sign = -1 if passing else 1
+    result = min(results, key=lambda result: (order.index(result.status), sign * (result.score or 0)), default=None)
     return attempt_fragment(store, task, result, IN_A_FILE) if result else None
 
 
@@ -131,6 +167,7 @@ def _environment() -> jinja2.Environment:
         duration=formatting.duration,
         interval=formatting.interval_of,
         link_key=_link_key,
+        mean_score=formatting.mean_with_interval,
         money=formatting.money,
         percent=formatting.percent,
         points=formatting.points,
@@ -146,6 +183,7 @@ class Cell(NamedTuple):
     reason: str = ""
     seconds: float = 0.0
     cost_usd: float | None = None
+    reuse: str = ""
 
 
 class RunView(Overview):
@@ -180,7 +218,8 @@ class RunView(Overview):
     def _note(self, result: AttemptResult) -> None:
         super()._note(result)
         reason = "" if result.status == "PASS" else brief_reason_of(result)
-        self._cells[result.task_id][result.number] = Cell(result.status, reason, result.seconds, result.usage.cost_usd)
+        cell = Cell(result.status, reason, result.seconds, result.usage.cost_usd, formatting.reuse_of(result))
+        self._cells[result.task_id][result.number] = cell
 
 
 class AttemptView(Excerpts):
@@ -194,7 +233,7 @@ class AttemptView(Excerpts):
         self.reason = reason_of(result)
         self.check_rows = list(check_rows_of(self.details, shown_reason=self.reason))
         self.rerun_command = rerun_command(store.header, task)
-        self.figures = figures_of(result)
+        self.figures = [*([store.header.arm.label] if store.header.arm else []), *figures_of(result)]
 
     @property
     def provenance(self) -> dict[str, str | None]:

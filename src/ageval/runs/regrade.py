@@ -72,6 +72,7 @@ async def derive_run(
             budget_usd=budget,
             min_pass_rate=source.header.min_pass_rate,
             origin=Origin(kind=kind, run_id=source.header.id),
+            stopping=source.header.stopping,
         )
         store = RunStore.create(source.folder.parent, header)
         with store.exclusively():
