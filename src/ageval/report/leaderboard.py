@@ -148,8 +148,8 @@ class Leaderboard:
             return f"{tied} of the {len(self.entries)} runs tie for first place on {tasks}."
         name = abridged(best.label, MAX_HEADLINE_LABEL)
         if close := [entry.letter for entry in others if entry.letter not in best.beats]:
-            return f"{name} ranks first on {tasks}, but is not clearly ahead of {abbreviated_list(close)}."
-        return f"{name} is clearly the best on {tasks}."
+            return f"First on {tasks} is {name}, but it is not clearly ahead of {abbreviated_list(close)}."
+        return f"The clear winner on {tasks} is {name}."
 
     def rows(self) -> list[list[TaskResult]]:
         """Return each task's results, starting with the task on which the runs differ most."""
@@ -198,6 +198,7 @@ class Leaderboard:
         arms = [
             {
                 "label": entry.label,
+                "letter": entry.letter,
                 "suite_run_id": entry.summary.run_id,
                 "rank": entry.rank,
                 **ranked.model_dump(mode="json", include={"better_than", "worse_than", "tied_with"}),
@@ -227,7 +228,9 @@ class Leaderboard:
         self._print_entries(screen)
         rows, slices = self.rows(), self.slices()
         if slices:
-            table = [[f"{part.tag} ({part.n_tasks})", *(_shaded(rate.value) for rate in part.rates)] for part in slices]
+            table: list[list[Span]] = [
+                [f"{part.tag} ({part.n_tasks})", *(_shaded(rate.value) for rate in part.rates)] for part in slices
+            ]
             self._print_grid(screen, "Tag", table)
         self._print_grid(screen, self.noun.capitalize(), [[row[0].summary.id, *map(_tile, row)] for row in rows])
         marks = "".join(result.marks for row in rows[:MAX_ROWS_SHOWN] for result in row)
