@@ -81,7 +81,9 @@ def shell_for(case: Case, environment: Environment) -> Shell:
         if _BUILTINS.fullmatch(name)
     ]
     cwd = posixpath.join(workspace, mocks.fs.cwd) if mocks.fs and mocks.fs.cwd != "." else None
-    return Shell(environment, cwd=cwd, prelude="\n".join(lines), merges_output=case.home.policy.merges_output)
+    # A case's own Python may read a result's `stderr`, and would find it empty.
+    merges_output = case.home.policy.merges_output and not case.functions
+    return Shell(environment, cwd=cwd, prelude="\n".join(lines), merges_output=merges_output)
 
 
 def _command_names(case: Case) -> list[str]:

@@ -10,6 +10,7 @@ from ageval.cli.printing import FAILED, wants_json
 from ageval.request import RunRequest
 
 if TYPE_CHECKING:
+    from ageval.cli.output import Output
     from ageval.runs.regrade import Divergence
 
 _MAX_DIFFERENCES_SHOWN = 20

@@ -23,7 +23,6 @@ from pydantic_core import to_jsonable_python
 from ageval.agents.loop import BASH, Returned, Tool, ToolLoop, error_result, run_bash
 from ageval.agents.protocol import Turn, take_timed_turn
 from ageval.clock import start_clock
-from ageval.environments.commands import Shell
 from ageval.environments.protocol import (
     AUTO,
     ENVIRONMENTS,
