@@ -69,6 +69,16 @@ def test_the_time_factor_gives_more_time_and_is_on_record(tmp_path):
     assert "time_factor" in refusal(ageval.run, root, resume=slow.run, time_factor=2).cause
 
 
+def test_a_task_s_checker_can_read_what_a_command_wrote_to_stderr(tmp_path):
+    checker = "def complained(step_result, **_):\n    return step_result.tool_calls[0].result['stderr'] == 'b\\n'\n"
+    case = CASE.replace("answer.txt.}", "answer.txt., assert: {hard: [CHECK]}}")
+    files = {
+        "case.yaml": case.replace("CHECK", "{python: {checker: 'lib/checks.py:complained'}}"),
+        "lib/checks.py": checker,
+    }
+    assert attempt(answer_task(tmp_path / "d", files), f"echo a; echo b >&2; {SOLVE}").verdict == "PASS"
+
+
 def test_yama_scales_the_limit_of_a_call(tmp_path):
     case = step(head=BASH + "mocks: {fs: {backend: none, limits: {timeout_seconds: 0.1}}}\n")
     done = play(tmp_path, case, bash("sleep 0.3; echo a; echo b >&2"), "", flags=["--time-factor", "600"])
