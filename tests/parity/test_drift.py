@@ -21,6 +21,7 @@ from tests.parity.support import (
     statuses,
     write,
 )
+from tests.support import plugins
 from tests.support.commands import ageval, yama
 from tests.support.model_server import ModelServer
 
@@ -67,6 +68,18 @@ def test_a_script_with_a_spare_response_stays_an_error(tmp_path, command):
     (result,) = api.open_run().results()
     assert (done.code, result.status, done.json["differences"]) == (2, "ERROR", [])
     assert result.error.title == "script_too_long"
+
+
+@pytest.mark.parametrize("command", ["regrade", "replay"])
+def test_a_run_that_a_spare_response_in_its_shared_script_stopped_stays_stopped(tmp_path, monkeypatch, command):
+    assert plugins.play(tmp_path, plugins.step(), "Hi", "Spare.", flags=()).code == 2
+    monkeypatch.chdir(tmp_path)
+    original = api.open_run()
+
+    done = ageval(command, original.folder, "--json")
+    derived = api.open_run()
+    assert (done.code, derived.header.origin.run_id, derived.header.status) == (2, original.id, "stopped")
+    assert "1 of the script's responses unused" in derived.header.stop_reason
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,9 @@ async def derive_run(
             observer.run_began(header, ())
             limits = TaskConcurrency(plan.tasks)
             await execute(store, slots, make, runner=runner, limits=limits, observer=observer, warnings=warnings)
+            if source.header.status == "stopped" and store.header.status == "finished":
+                # What stopped the run, such as responses left over in its script, still holds for these attempts.
+                store.update(status="stopped", stop_reason=source.header.stop_reason)
     return store
 
 
