@@ -34,11 +34,11 @@ def test_u13_a_provider_fault_is_an_error_even_if_run_py_carries_on(tmp_path):
     hiding = script_task(
         tmp_path / "script", 'assert not (await ctx.agent.session("solver").invoke("Hi"))["ok"]', task=SOLVER
     )
-    with ModelServer(lambda _: Fault(400, "no such model")) as server:
+    with ModelServer(lambda _: Fault(400, "malformed request")) as server:
         for root in (answer_task(tmp_path / "case"), hiding):
             done = attempt(root, model="openai/m", base_url=server.url)
             assert error_of(done)[0] == "run"
-            assert "no such model" in done.result.reason
+            assert "malformed request" in done.result.reason
 
 
 def test_u13_an_unreadable_judge_is_an_error_and_is_retried_without_the_agent(tmp_path):

@@ -83,7 +83,7 @@ def test_misspelt_keys_in_a_script_are_refused(tmp_path, reply):
         ("assistant_matches: '.*'", "cannot fail"),
         ("assistant_matches: '^(yes)?'", "cannot fail"),
         ("assistant_not_contains: [a, b]", "must be text, but is a list"),
-        ("assistant_not_contains: {text: a}", "must be text, but is a mapping"),
+        ("assistant_not_contains: {text: {a: b}}", "must be text, but is a mapping"),
         ("total_tokens: {}", "cannot fail"),
     ],
 )

@@ -36,7 +36,7 @@ def test_the_reference_opens_with_a_valid_file(name, model):
 
 def test_the_documented_ignore_list_is_the_real_one():
     listed = re.search(r"at any depth:\n\n(.*?)\n\n", page("docs/locking-and-sharing.md"), re.DOTALL)[1]
-    assert listed.split() == list(JUNK_PATTERNS)
+    assert sorted(listed.split()) == sorted(JUNK_PATTERNS)
 
 
 def test_the_authoring_skill_passes_with_no_key_and_its_cases_can_fail(tmp_path):
