@@ -194,6 +194,8 @@ def _changes_between(before: Iterable[Entry], after: Iterable[Entry], is_kept: C
     old_files, new_files = ({name: e for name, e in side.items() if e.kind != "folder"} for side in (old, new))
     same = {name for name in old_files.keys() & new_files.keys() if fingerprint(old[name]) == fingerprint(new[name])}
     changed = ((old_files | new_files).keys() - same) | set(filter(mode_change, new))
+    # Merely running the tests fills a cache, which is of interest only if scoring gets it.
+    changed = {name for name in changed if is_kept(name) or not is_in_cache(name)}
     # What is nearest the top matters most; a cache, a virtual environment or a `.git` folder is what gets left out.
     names = sorted(changed, key=lambda name: (is_in_cache(name), name.count("/"), name))
     changes = []
