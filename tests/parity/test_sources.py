@@ -27,17 +27,16 @@ PHASES = ["environment", "run", "collect", "evaluate"]
 # Python imports these at start-up, as `sitecustomize`, in the process of the command under test.
 FAILING_REMOVAL = {
     "local": """
-        import pathlib, shutil
+        import os
 
-        real_rmtree = shutil.rmtree
+        real_unlink = os.unlink
 
-        def rmtree(path, ignore_errors=False, *arguments, **keywords):
-            if not any(pathlib.Path(path).rglob("undeletable")):
-                real_rmtree(path, ignore_errors, *arguments, **keywords)
-            elif not ignore_errors:
+        def unlink(path, **keywords):
+            if os.path.basename(path) == "undeletable":
                 raise OSError(16, "the disk is busy", str(path))
+            real_unlink(path, **keywords)
 
-        shutil.rmtree = rmtree
+        os.unlink = unlink
         """,
     # The container is removed before the failure is reported, so that the test leaves none behind.
     "docker": """

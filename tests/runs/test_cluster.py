@@ -201,7 +201,7 @@ def test_workers_call_with_their_own_keys_and_keep_one_budget(cluster, tmp_path)
         assert recorded + further.header.unrecorded_cost_usd == len(server.requests)
     assert {request.key for request in server.requests} == {"key-of-worker-a", "key-of-worker-b"}
     stored = b"".join(path.read_bytes() for path in further.folder.rglob("*.json"))
-    assert b"You are [redacted]." in stored
+    assert b"You are [redacted]{OPENAI_API_KEY}." in stored
     assert b"key-of-worker" not in stored
 
 
