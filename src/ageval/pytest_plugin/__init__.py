@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ageval.model_names import EXAMPLE_MODEL
-
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
@@ -83,6 +81,7 @@ def work_dir(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Path:
 @pytest.fixture
 def build_agent(request: pytest.FixtureRequest, work_dir: Path) -> Iterator[Callable[..., BuiltAgent]]:
     """Make agents that work in `work_dir`, with the model in AGEVAL_INTEG_MODEL. Skip the test if there is none."""
+    from ageval.model_names import EXAMPLE_MODEL
     from ageval.pytest_plugin.agent import AgentOptions, BuiltAgent
 
     def build(**overrides: Any) -> BuiltAgent:
