@@ -178,7 +178,7 @@ def test_a_failing_setup_script_is_an_error_with_its_output(tmp_path):
 def test_u13_time_that_runs_out_while_the_provider_fails_is_an_error(tmp_path):
     task = SOLVER + "limits: {wall_time_seconds: 3}\n"
     root = script_task(tmp_path / "d", 'await ctx.agent.session("solver").invoke("Hi")', task=task)
-    with ModelServer(lambda _: Fault(503, retry_after=60)) as server:
+    with ModelServer(lambda _: Fault(503, retry_after=1.5)) as server:
         assert error_of(attempt(root, model="openai/m", base_url=server.url)) == ("run", "provider_error")
 
 
