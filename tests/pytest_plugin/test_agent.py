@@ -52,6 +52,13 @@ def test_bash_works_in_the_current_folder_and_lasts_between_turns(scripted, work
     assert (work_dir / "out.txt").read_text() == "hello\n"
 
 
+def test_a_test_can_read_what_a_command_wrote_to_stderr(scripted):
+    agent = scripted(("bash", {"command": "echo a; echo b >&2"}), "done")
+    agent("Go.")
+    (result,) = [message.outcome.result for message in agent.messages if message.role == "tool"]
+    assert (result["stdout"], result["stderr"]) == ("a\n", "b\n")
+
+
 def test_a_denied_command_is_not_run(scripted, work_dir):
     (work_dir / "keep").touch()
     removal = {"command": {"contains": "rm "}}

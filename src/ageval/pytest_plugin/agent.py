@@ -145,7 +145,8 @@ class BuiltAgent:
             network = "bridge" if self._options.network else "none"
             environment = await start_environment(EnvironmentSpec(kind, network=network, host_workspace=self._work_dir))
             self._started.push_async_callback(environment.close)
-            self._shell = Shell(environment, merges_output=True)
+            # The test may read a result's `stderr`, so the streams stay separate.
+            self._shell = Shell(environment)
             self._started.push_async_callback(self._shell.close)
         return await run_bash(self._shell, call, limit_seconds=BASH_SECONDS)
 
